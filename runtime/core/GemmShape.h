@@ -1,0 +1,31 @@
+//===- GemmShape.h - One matrix product -------------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CORE_GEMMSHAPE_H
+#define COMMFUSE_RUNTIME_CORE_GEMMSHAPE_H
+
+#include "core/ElementType.h"
+
+#include <compare>
+
+namespace commfuse::runtime {
+
+/// result[m,n] = lhs[m,k] * weight + bias[n], all dense and row-major. The
+/// weight is [k,n], or [n,k] if transposed. The bias has the result's type.
+struct GemmShape {
+  int64_t m = 0, n = 0, k = 0;
+  ElementType inputType = ElementType::F32;
+  ElementType resultType = ElementType::F32;
+  bool transposed = false;
+  bool hasBias = false;
+
+  size_t lhsBytes() const { return m * k * sizeOf(inputType); }
+  size_t weightBytes() const { return n * k * sizeOf(inputType); }
+  size_t biasBytes() const { return hasBias ? n * sizeOf(resultType) : 0; }
+  size_t resultBytes() const { return m * n * sizeOf(resultType); }
+
+  auto operator<=>(const GemmShape &) const = default;
+};
+
+} // namespace commfuse::runtime
+
+#endif // COMMFUSE_RUNTIME_CORE_GEMMSHAPE_H

@@ -1,0 +1,104 @@
+//===- Driver.h - The CUDA driver as a table of functions -------*- C++ -*-===//
+//
+// All that the runtime asks of a GPU goes through this table, which is filled
+// from libcuda.so.1 or by the simulator. The declarations restate the driver's
+// ABI, so that building needs no CUDA toolkit.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_DRIVER_H
+#define COMMFUSE_RUNTIME_CUDA_DRIVER_H
+
+#include <cstddef>
+#include <cstdint>
+
+namespace commfuse::runtime::cu {
+
+using DevicePtr = unsigned long long;
+using Context = struct OpaqueContext *;
+using Module = struct OpaqueModule *;
+using Function = struct OpaqueFunction *;
+using Stream = struct OpaqueStream *;
+using Event = struct OpaqueEvent *;
+
+enum class Result : int {
+  Success = 0,
+  InvalidValue = 1,
+  OutOfMemory = 2,
+  NoDevice = 100,
+  InvalidDevice = 101,
+  InvalidImage = 200,
+  InvalidContext = 201,
+  InvalidPtx = 218,
+  InvalidHandle = 400,
+  NotFound = 500,
+  NotReady = 600,
+  IllegalAddress = 700,
+  LaunchOutOfResources = 701,
+  LaunchFailed = 719,
+};
+
+enum class DeviceAttribute : int {
+  MultiprocessorCount = 16,
+  ComputeCapabilityMajor = 75,
+  ComputeCapabilityMinor = 76,
+  MaxSharedMemoryPerBlockOptin = 97,
+};
+
+enum class FunctionAttribute : int { MaxDynamicSharedSizeBytes = 8 };
+
+constexpr unsigned kStreamNonBlocking = 1;
+constexpr unsigned kEventDisableTiming = 2;
+
+struct Driver {
+  Result (*init)(unsigned flags);
+  Result (*getErrorString)(Result error, const char **text);
+
+  Result (*deviceGetCount)(int *count);
+  Result (*deviceGet)(int *device, int ordinal);
+  Result (*deviceGetName)(char *name, int capacity, int device);
+  Result (*deviceGetAttribute)(int *value, DeviceAttribute, int device);
+  Result (*devicePrimaryCtxRetain)(Context *, int device);
+  Result (*devicePrimaryCtxRelease)(int device);
+  Result (*ctxPushCurrent)(Context);
+  Result (*ctxPopCurrent)(Context *);
+
+  /// `image` is a cubin or NUL-terminated PTX.
+  Result (*moduleLoadData)(Module *, const void *image);
+  Result (*moduleUnload)(Module);
+  Result (*moduleGetFunction)(Function *, Module, const char *name);
+  Result (*funcSetAttribute)(Function, FunctionAttribute, int value);
+  Result (*occupancyMaxActiveBlocksPerMultiprocessor)(int *blocks, Function,
+                                                      int threads,
+                                                      size_t sharedBytes);
+  Result (*launchKernel)(Function, unsigned gridX, unsigned gridY,
+                         unsigned gridZ, unsigned blockX, unsigned blockY,
+                         unsigned blockZ, unsigned sharedBytes, Stream,
+                         void **parameters, void **extra);
+
+  Result (*memAlloc)(DevicePtr *, size_t bytes);
+  Result (*memFree)(DevicePtr);
+  Result (*memsetD8Async)(DevicePtr, unsigned char value, size_t bytes, Stream);
+  /// Either end may be a peer's memory.
+  Result (*memcpyAsync)(DevicePtr to, DevicePtr from, size_t bytes, Stream);
+  /// The host end of these two is pageable: the first has read it on return,
+  /// and the second blocks until it has written it.
+  Result (*memcpyHtoDAsync)(DevicePtr to, const void *from, size_t bytes,
+                            Stream);
+  Result (*memcpyDtoHAsync)(void *to, DevicePtr from, size_t bytes, Stream);
+
+  Result (*streamCreate)(Stream *, unsigned flags);
+  Result (*streamDestroy)(Stream);
+  Result (*streamQuery)(Stream);
+  Result (*streamWaitEvent)(Stream, Event, unsigned flags);
+  Result (*eventCreate)(Event *, unsigned flags);
+  Result (*eventDestroy)(Event);
+  Result (*eventRecord)(Event, Stream);
+};
+
+/// Loads libcuda.so.1 on first use. Throws if it is missing.
+const Driver &loadDriver();
+
+} // namespace commfuse::runtime::cu
+
+#endif // COMMFUSE_RUNTIME_CUDA_DRIVER_H
