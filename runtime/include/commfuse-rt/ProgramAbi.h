@@ -1,0 +1,124 @@
+//===- ProgramAbi.h - What compiled programs rely on ------------*- C++ -*-===//
+//
+// The whole binary contract between generated code and the runtime. The
+// manifest that goes with it is described in docs/program-format.md.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RT_PROGRAMABI_H
+#define COMMFUSE_RT_PROGRAMABI_H
+
+#include <cstdint>
+
+namespace commfuse::abi {
+
+constexpr int kVersion = 1;
+constexpr int kMaxRanks = 4096;
+
+// Data symbols of program.so. The first three are NUL-terminated text.
+constexpr char kManifestSymbol[] = "commfuse_manifest";
+constexpr char kSourceSymbol[] = "commfuse_source";
+constexpr char kPtxSymbol[] = "commfuse_ptx";
+constexpr char kCubinSymbol[] = "commfuse_cubin";
+constexpr char kConstantsSymbol[] = "commfuse_constants";
+
+/// Kernels may assume this of every argument and result.
+constexpr int kTensorAlignment = 16;
+/// Of the scratch and constant arenas, and of each buffer in them.
+constexpr int kArenaAlignment = 256;
+
+/// Carries out, or enqueues, entry `op` of the manifest's table. Addresses and
+/// scalars take a word each, scalars in the low bytes. Returns 0 on success.
+using RunOp = int32_t (*)(void *context, int32_t op, const uint64_t *operands);
+
+/// A function of the program. `buffers` holds the arguments, the results, the
+/// scratch arena and the constant arena, all in the device's memory. Returns 0,
+/// or at once the first other value that `run` returns.
+using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
+                          int64_t rank);
+
+//===----------------------------------------------------------------------===//
+// Channels: how the GPUs of a group pass data through each other's memory
+//===----------------------------------------------------------------------===//
+//
+// Each member owns a control block and a data area, which its peers can write.
+// Every op on the channel is one epoch, e = completed + 1. Counters are never
+// reset and are compared by signed difference, so they may wrap. In epoch e:
+//
+//   1. A sender waits until its released[receiver] >= e - 1.
+//   2. It writes one chunk, at senderIndex * chunkBytes in the receiver's data
+//      area, then sets the receiver's arrived[sender] = e.
+//   3. The receiver waits for arrived[sender] >= e and reads the chunk.
+//   4. When it has read all chunks, it sets released[receiver] = e on every
+//      peer, and its own completed = e.
+//
+// A member never signals or waits for itself.
+
+constexpr int kMaxChannelMembers = 64;
+
+/// Starts with `completed`, `arrived` and `released` all at one value, the same
+/// on every member, and the rest at zero.
+struct ChannelControl {
+  uint32_t completed;
+  /// The current epoch, for copy engines to forward as a signal.
+  uint32_t stamp;
+  /// These two count within a kernel and are zero between kernels.
+  uint32_t finishedBlocks;
+  uint32_t sentTiles[kMaxChannelMembers];
+  uint32_t arrived[kMaxChannelMembers];
+  uint32_t released[kMaxChannelMembers];
+};
+
+/// A member as one GPU addresses it.
+struct ChannelMember {
+  uint64_t control;
+  /// Aligned like an arena.
+  uint64_t data;
+  /// The rank's failure word, which all of its channels share.
+  uint64_t failure;
+  uint64_t rank;
+};
+
+/// Constant, and in the device memory of the member that uses it.
+struct ChannelView {
+  uint32_t index;
+  uint32_t size;
+  uint64_t timeoutNs;
+  ChannelMember members[kMaxChannelMembers];
+};
+
+/// A failure word is 64 bits, zero until a wait times out. The kernel that gave
+/// up then stores (op + 1) << kFailedOpShift | missingRank on every member. Any
+/// wait ends as soon as its own rank's word is set, so all kernels drain.
+constexpr int kFailedOpShift = 32;
+
+//===----------------------------------------------------------------------===//
+// Kernel parameters, in order. Each is one 64-bit kernel parameter.
+//===----------------------------------------------------------------------===//
+
+/// Any number of blocks up to the manifest's will do; on a channel they spin.
+///  - Plain: the last three are ignored.
+///  - All-gather: `lhs` is this member's shard, and the other shards are read
+///    from the data area (step 3). Does step 4 if `release` is not 0.
+///  - Reduce-scatter: does steps 1 and 2, and writes its own chunk into its own
+///    data area. `result` and `release` are ignored.
+struct GemmParameters {
+  uint64_t lhs, weight, bias, result, view, op, release;
+};
+
+/// One block. Does step 1 for all receivers and sets `stamp`, so that copies
+/// ordered after it can do step 2.
+struct AcquireParameters {
+  uint64_t view, op;
+};
+
+/// Does steps 3 and 4: joins the chunks, or reduces them in member order, into
+/// `result`. This member's chunk is read from `own`. Any number of blocks up to
+/// the manifest's will do, and they spin.
+struct CollectParameters {
+  uint64_t view, op, own, result;
+};
+
+} // namespace commfuse::abi
+
+#endif // COMMFUSE_RT_PROGRAMABI_H
