@@ -94,6 +94,7 @@ struct Driver {
   Result (*eventCreate)(Event *, unsigned flags);
   Result (*eventDestroy)(Event);
   Result (*eventRecord)(Event, Stream);
+  Result (*eventQuery)(Event);
 };
 
 /// Loads libcuda.so.1 on first use. Throws if it is missing.

@@ -48,6 +48,15 @@ Lease acquire(const Options &options);
 /// Usable while a lease is held. moduleLoadData takes PTX only.
 const cu::Driver &getDriver();
 
+/// The ordinal of the calling thread's current context; -1 if there is none.
+int currentGpu();
+
+/// memAlloc never allocates at or above this address.
+constexpr cu::DevicePtr kPlacedAddresses = 0x7800'0000'0000;
+
+/// Like memAlloc, at a chosen free address among those. memFree frees it.
+cu::Result allocateAt(cu::DevicePtr address, size_t bytes);
+
 /// Who waits for what, a line each. Empty if the machine is idle.
 std::string describeWaits();
 

@@ -1,0 +1,110 @@
+//===- Simulator.cpp - GPUs that interpret PTX ----------------------------===//
+
+#include "sim/Simulator.h"
+
+#include "sim/driver/Entries.h"
+#include "sim/driver/Session.h"
+
+#include <utility>
+
+namespace commfuse::runtime::sim {
+
+constexpr int kMaxGpus = 255, kMaxMultiprocessors = 1024;
+
+static void releaseLease(unsigned *leases) {
+  // Destroyed outside the lock: what host tasks hold may call the driver.
+  std::unique_ptr<Session> last;
+  std::lock_guard lock(Session::mutex);
+  if (--*leases == 0)
+    last.reset(std::exchange(Session::current, nullptr));
+}
+
+Lease acquire(const Options &options) {
+  if (options.gpus < 1 || options.gpus > kMaxGpus)
+    fail("the simulator has 1 to ", kMaxGpus, " GPUs, not ", options.gpus);
+  if (options.multiprocessors < 1 ||
+      options.multiprocessors > kMaxMultiprocessors)
+    fail("a simulated GPU has 1 to ", kMaxMultiprocessors,
+         " multiprocessors, not ", options.multiprocessors);
+
+  static unsigned leases = 0;
+  std::lock_guard lock(Session::mutex);
+  if (!Session::current)
+    Session::current = new Session(options);
+  else if (Session::current->machine.world.options != options)
+    fail("the simulator is already running with other options");
+  ++leases;
+  return Lease(&leases, releaseLease);
+}
+
+const cu::Driver &getDriver() {
+  static const cu::Driver table = [] {
+    cu::Driver driver{};
+    addDeviceEntries(driver);
+    addKernelEntries(driver);
+    addMemoryEntries(driver);
+    addStreamEntries(driver);
+    return driver;
+  }();
+  return table;
+}
+
+int currentGpu() {
+  int gpu = -1;
+  callSession([&](Session &session) { gpu = session.currentGpu(); });
+  return gpu;
+}
+
+cu::Result allocateAt(cu::DevicePtr address, size_t bytes) {
+  return callSession([&](Session &session) {
+    if (address < kPlacedAddresses ||
+        !session.machine.world.memory.isVacant(address, bytes))
+      refuse(cu::Result::InvalidValue, "cannot place ", bytes, " bytes at ",
+             hex(address));
+    session.allocate(bytes, address);
+  });
+}
+
+std::string describeWaits() {
+  std::string waits;
+  callSession(
+      [&](Session &session) { waits = session.machine.describeWaits(); });
+  return waits;
+}
+
+std::string countersAsJson() {
+  std::string json = "[]";
+  callSession(
+      [&](Session &session) { json = toJson(session.machine.world.counters); });
+  return json;
+}
+
+static std::shared_ptr<TaskProgress>
+progressOf(Session &session, const std::shared_ptr<HostTask> &task) {
+  // A task that only its progress holds can get no more parts.
+  std::erase_if(session.tasks, [](const auto &entry) {
+    return entry.second->finished && entry.second->task.use_count() == 1;
+  });
+  auto &progress = session.tasks[task.get()];
+  if (!progress)
+    progress = std::make_shared<TaskProgress>(TaskProgress{task});
+  return progress;
+}
+
+cu::Result enqueueTaskPart(cu::Stream stream, std::shared_ptr<HostTask> task) {
+  return callSession([&](Session &session) {
+    auto progress = progressOf(session, task);
+    if (progress->enqueued == task->parts)
+      refuse(cu::Result::InvalidValue, "all ", task->parts, " parts of ",
+             task->name, " are already enqueued");
+    session.enqueue(stream, std::make_shared<TaskOperation>(progress));
+    ++progress->enqueued;
+  });
+}
+
+void cancelTask(const std::shared_ptr<HostTask> &task) {
+  callSession(
+      [&](Session &session) { progressOf(session, task)->finished = true; });
+}
+
+} // namespace commfuse::runtime::sim

@@ -1,0 +1,44 @@
+//===- Fragments.cpp - How matrices are spread over a warp's registers ----===//
+
+#include "sim/isa/Fragments.h"
+
+#include <algorithm>
+
+namespace commfuse::runtime::sim {
+
+LeftOperand readLeftFragment(Warp &warp, std::span<const Reg> tiles,
+                             Type type) {
+  LeftOperand left = {};
+  for (unsigned tile = 0; tile < tiles.size(); ++tile)
+    for (unsigned lane = 0; lane < kWarpSize; ++lane) {
+      float *pair = &left[tile % 2 * kTile + rowOf(lane)]
+                         [tile / 2 * kTile + columnOf(lane)];
+      pair[0] = decodeHalf(warp[tiles[tile]][lane], type);
+      pair[1] = decodeHalf(warp[tiles[tile]][lane] >> 16, type);
+    }
+  return left;
+}
+
+void multiplyTile(Warp &warp, std::span<const Reg> result,
+                  std::span<const Reg> addend, const LeftOperand &left,
+                  const float *right, unsigned stride) {
+  float product[kMmaRows][kTile];
+  for (unsigned row = 0; row < kMmaRows; ++row) {
+    float sums[kTile] = {};
+    for (unsigned k = 0; k < kMmaDepth; ++k)
+      for (unsigned column = 0; column < kTile; ++column)
+        sums[column] += left[row][k] * right[k * stride + column];
+    std::ranges::copy(sums, product[row]);
+  }
+  // All addends are read first: a result may use another addend's register.
+  for (unsigned i = 0; i < addend.size(); ++i)
+    for (unsigned lane = 0; lane < kWarpSize; ++lane)
+      product[i / 2 * kTile + rowOf(lane)][columnOf(lane) + i % 2] +=
+          asFloat(warp[addend[i]][lane]);
+  for (unsigned i = 0; i < result.size(); ++i)
+    for (unsigned lane = 0; lane < kWarpSize; ++lane)
+      warp[result[i]][lane] =
+          bitsOf(product[i / 2 * kTile + rowOf(lane)][columnOf(lane) + i % 2]);
+}
+
+} // namespace commfuse::runtime::sim

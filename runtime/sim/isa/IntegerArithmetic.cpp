@@ -1,0 +1,81 @@
+//===- IntegerArithmetic.cpp - Arithmetic on integers ---------------------===//
+
+#include "sim/isa/Decoder.h"
+
+namespace commfuse::runtime::sim {
+
+__extension__ using Wide = __int128;
+
+static Wide widen(uint64_t raw, Type type) {
+  return type.isSigned() ? Wide{int64_t(type.extend(raw))}
+                         : Wide{type.extend(raw)};
+}
+
+static uint64_t highProduct(uint64_t a, uint64_t b, Type type) {
+  __extension__ using Unsigned = unsigned __int128;
+  return Unsigned(widen(a, type)) * Unsigned(widen(b, type)) >> type.bits;
+}
+
+static Action decodeProduct(Decoder &decoder, Type type) {
+  auto finish = [&](auto product, Type sum) {
+    if (decoder.base() == "mul")
+      return decoder.compute(product, type, type);
+    return decoder.compute(
+        [=](uint64_t a, uint64_t b, uint64_t c) { return product(a, b) + c; },
+        type, type, sum);
+  };
+  if (decoder.take("lo"))
+    return finish(std::multiplies(), type);
+  if (decoder.take("hi"))
+    return finish(
+        [=](uint64_t a, uint64_t b) { return highProduct(a, b, type); }, type);
+  decoder.require(decoder.take("wide") && type.bits < 64);
+  return finish(
+      [=](uint64_t a, uint64_t b) { return type.extend(a) * type.extend(b); },
+      type.doubled());
+}
+
+static Action decodeIntegerArithmetic(Decoder &decoder, Type type) {
+  std::string_view base = decoder.base();
+  auto binary = [&](auto fn) {
+    return decoder.compute(
+        [=](uint64_t a, uint64_t b) {
+          return uint64_t(fn(widen(a, type), widen(b, type)));
+        },
+        type, type);
+  };
+  if (base == "add")
+    return decoder.compute(std::plus(), type, type);
+  if (base == "sub")
+    return decoder.compute(std::minus(), type, type);
+  if (base == "mul" || base == "mad")
+    return decodeProduct(decoder, type);
+  // Division by zero does not trap; its result is unspecified.
+  if (base == "div")
+    return binary([](Wide a, Wide b) { return b ? a / b : -1; });
+  if (base == "rem")
+    return binary([](Wide a, Wide b) { return b ? a % b : -1; });
+  if (base == "min")
+    return binary([](Wide a, Wide b) { return a < b ? a : b; });
+  if (base == "max")
+    return binary([](Wide a, Wide b) { return a < b ? b : a; });
+  if (base == "neg")
+    return decoder.compute(std::negate(), type);
+  decoder.require(base == "abs");
+  return decoder.compute(
+      [=](uint64_t a) { return widen(a, type) < 0 ? -a : a; }, type);
+}
+
+void addArithmetic(DecodeTable &table) {
+  for (const char *base :
+       {"add",   "sub", "mul", "mad", "fma",      "div", "rem",
+        "min",   "max", "neg", "abs", "copysign", "rcp", "sqrt",
+        "rsqrt", "ex2", "lg2", "sin", "cos",      "tanh"})
+    table[base] = [](Decoder &decoder) {
+      Type type = decoder.takeType();
+      return type.isFloat() ? decodeFloatArithmetic(decoder, type)
+                            : decodeIntegerArithmetic(decoder, type);
+    };
+}
+
+} // namespace commfuse::runtime::sim

@@ -1,0 +1,59 @@
+//===- Block.cpp - A resident thread block --------------------------------===//
+
+#include "sim/machine/Block.h"
+
+#include "sim/machine/Launch.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace commfuse::runtime::sim {
+
+Block::Block(Launch &launch, unsigned index, unsigned multiprocessor)
+    : launch(launch), index(index), multiprocessor(multiprocessor),
+      agent(launch.stream.withBlock(index)),
+      shared(kSharedWindow + kReservedSharedBytes,
+             launch.kernel->staticSharedBytes + launch.shape.dynamicSharedBytes,
+             launch.gpu.ordinal),
+      barriers(launch.shape.warps()), liveWarps(launch.shape.warps()) {
+  for (unsigned warp = 0; warp < liveWarps; ++warp)
+    warps.push_back(std::make_unique<Warp>(*this, warp));
+}
+
+Step Block::step() {
+  Step result = launch.world.schedule.stepOne(
+      currentWarp, warps.size(),
+      [&](size_t warp) { return warps[warp]->step(); });
+  if (result == Step::Blocked &&
+      std::ranges::none_of(warps, &Warp::waitsOnOutside)) {
+    std::ostringstream waits;
+    describeWaits(waits);
+    fail(describeDeadlock(waits.str()));
+  }
+  return result;
+}
+
+void Block::noteExit(const Warp &warp) {
+  learned.join(warp.knowledgeOf(kAllLanes));
+  --liveWarps;
+  barriers.noteWarpExit();
+}
+
+void Block::describeWaits(std::ostream &out) const {
+  for (const auto &warp : warps)
+    warp->describeWaits(out);
+}
+
+std::string Block::describeWait(const Warp &warp) const {
+  return barriers.describeWait(warp);
+}
+
+std::string Block::describePoll(const Poll &poll) const {
+  uint64_t value = 0;
+  std::memcpy(&value, poll.place.data,
+              std::min<size_t>(poll.bytes, sizeof(value)));
+  return concat(describe(*poll.place.region, poll.place.offset()), " = ",
+                value);
+}
+
+} // namespace commfuse::runtime::sim

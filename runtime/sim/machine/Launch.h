@@ -1,0 +1,46 @@
+//===- Launch.h - A kernel's grid of blocks ---------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_SIM_MACHINE_LAUNCH_H
+#define COMMFUSE_RUNTIME_SIM_MACHINE_LAUNCH_H
+
+#include "sim/machine/Block.h"
+#include "sim/machine/Stream.h"
+
+namespace commfuse::runtime::sim {
+
+class Launch : public Operation {
+public:
+  Launch(Stream &stream, std::shared_ptr<const Kernel> kernel,
+         const LaunchShape &shape, std::vector<std::byte> parameters);
+
+  Step step(Stream &stream) override;
+  void describeWaits(const Stream &stream, std::ostream &out) const override;
+
+  World &world;
+  Gpu &gpu;
+  const Agent stream;
+  const std::shared_ptr<const Kernel> kernel;
+  const LaunchShape shape;
+  std::vector<std::byte> parameters;
+  const uint32_t origin;
+  Counters &counters;
+  /// What every thread knows when it starts.
+  Clock known;
+
+private:
+  void start(const Stream &stream);
+  bool admitBlock();
+  void retire(size_t position);
+
+  const Resources needs;
+  /// Blocks that are not yet resident; the last goes first.
+  std::vector<unsigned> waiting;
+  std::vector<std::unique_ptr<Block>> resident;
+  size_t currentBlock = Schedule::kNobody;
+  bool started = false;
+  Clock learned;
+};
+
+} // namespace commfuse::runtime::sim
+
+#endif // COMMFUSE_RUNTIME_SIM_MACHINE_LAUNCH_H

@@ -1,0 +1,54 @@
+//===- Access.h - One memory access, as the race check sees it --*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_SIM_RACE_ACCESS_H
+#define COMMFUSE_RUNTIME_SIM_RACE_ACCESS_H
+
+#include "sim/Lanes.h"
+#include "sim/race/Clock.h"
+
+namespace commfuse::runtime::sim {
+
+/// Weak marks an access that is not strong at any scope.
+enum class Scope : uint8_t { Block, Gpu, System, Weak };
+constexpr unsigned kScopeCount = 3;
+
+/// ReadOnly is the cache behind ld.global.nc, which is emptied between kernels.
+enum class Proxy : uint8_t { Generic, Async, Multicast, ReadOnly };
+
+enum class Effect : uint8_t { Read, Write, Update };
+
+/// Who performs an access. A collective one is over once any participant has
+/// got past it.
+enum class Performer : uint8_t { Threads, Warp, Warpgroup };
+
+/// The stamp of an asynchronous access that nobody has yet waited for.
+constexpr Tick kInFlight = ~Tick{0};
+
+struct Access {
+  /// A warp, a stream, or an mbarrier.
+  Agent agent;
+  Tick tick = 0;
+  /// Of a warp; else none.
+  LaneMask lanes = 0;
+  uint32_t line = 0;
+  /// Identifies the kernel or copy in reports.
+  uint32_t origin = 0;
+  /// Which bytes of a granule of shadow memory.
+  uint16_t bytes = 0;
+  uint8_t gpu = 0;
+  Effect effect = Effect::Read;
+  Scope scope = Scope::Weak;
+  Proxy proxy = Proxy::Generic;
+  Performer performer = Performer::Threads;
+  /// A store of the value that was there.
+  bool redundant = false;
+
+  bool writes() const { return effect != Effect::Read; }
+  bool isStrong() const { return scope != Scope::Weak; }
+
+  bool operator==(const Access &) const = default;
+};
+
+} // namespace commfuse::runtime::sim
+
+#endif // COMMFUSE_RUNTIME_SIM_RACE_ACCESS_H

@@ -1,0 +1,56 @@
+//===- Signals.h - Release and acquire patterns, with scopes ----*- C++ -*-===//
+//
+// A release and an acquire synchronise if each one's scope holds the other's
+// thread. So a release is published once for its block, once for its GPU and
+// once for the system, as far as its scope reaches, and an acquire collects
+// from its own block, GPU and system, as far as its scope reaches.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_SIM_RACE_SIGNALS_H
+#define COMMFUSE_RUNTIME_SIM_RACE_SIGNALS_H
+
+#include "sim/race/Access.h"
+
+#include <map>
+
+namespace commfuse::runtime::sim {
+
+using ClockPerScope = std::array<Clock, kScopeCount>;
+
+/// What one thread knows, and what its fences have left half done.
+struct ThreadOrder {
+  Clock known;
+  /// Seen by relaxed reads; a fence acquires it.
+  ClockPerScope observed;
+  /// Known at the last fence; a relaxed write releases it.
+  ClockPerScope fenced;
+
+  void acquireFence(Scope scope);
+  /// `released` is all that precedes the fence.
+  void releaseFence(Scope scope, const Clock &released);
+};
+
+/// What the current value of each flag in a region carries.
+class Signals {
+public:
+  void observe(uint64_t offset, const Access &read, bool acquires,
+               ThreadOrder &order) const;
+  void publish(uint64_t offset, const Access &write,
+               const ClockPerScope &released);
+  /// A weak write carries nothing.
+  void clear(uint64_t offset, uint64_t bytes);
+
+private:
+  struct Flag {
+    /// By the block, GPU or system that may acquire it.
+    std::map<uint64_t, Clock> released;
+    Access writer;
+  };
+
+  std::map<uint64_t, Flag> flags;
+};
+
+} // namespace commfuse::runtime::sim
+
+#endif // COMMFUSE_RUNTIME_SIM_RACE_SIGNALS_H
