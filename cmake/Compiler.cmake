@@ -1,0 +1,39 @@
+# Finds MLIR and defines how the compiler's libraries and tools are built.
+
+find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+if(NOT LLVM_VERSION_MAJOR EQUAL 22)
+  message(FATAL_ERROR "commfuse needs MLIR 22, not ${LLVM_PACKAGE_VERSION}")
+endif()
+list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
+include(TableGen)
+include(AddLLVM)
+include(AddMLIR)
+
+add_library(CommFuseOptions INTERFACE)
+target_include_directories(CommFuseOptions INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/runtime/include)
+target_include_directories(CommFuseOptions SYSTEM INTERFACE
+  ${PROJECT_BINARY_DIR}/include ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS})
+# The compiler's own speed lies in LLVM; -O1 halves the time to build it.
+target_compile_options(CommFuseOptions INTERFACE -O1 -fno-exceptions -fPIC
+  $<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang$<1: >-fno-pch-timestamp>)
+# The shared libraries alone: component archives would duplicate their state.
+target_link_libraries(CommFuseOptions INTERFACE MLIR LLVM)
+
+file(CONFIGURE OUTPUT Precompiled.cpp CONTENT "")
+add_library(CommFusePrecompiled OBJECT ${PROJECT_BINARY_DIR}/Precompiled.cpp)
+target_link_libraries(CommFusePrecompiled PRIVATE CommFuseOptions)
+target_precompile_headers(CommFusePrecompiled PRIVATE lib/Precompiled.h)
+
+function(commfuse_library name)
+  cmake_parse_arguments(ARG "" "" "LINK" ${ARGN})
+  add_library(${name} STATIC ${ARG_UNPARSED_ARGUMENTS})
+  target_link_libraries(${name} PUBLIC CommFuseOptions ${ARG_LINK})
+  target_precompile_headers(${name} REUSE_FROM CommFusePrecompiled)
+  add_dependencies(${name} CommFuseGenerated)
+endfunction()
+
+function(commfuse_tool name)
+  add_executable(${name} ${name}.cpp)
+  target_link_libraries(${name} PRIVATE CommFusePipelines ${ARGN})
+endfunction()

@@ -1,0 +1,34 @@
+//===- Passes.h - Passes into and out of the dialect ------------*- C++ -*-===//
+
+#ifndef COMMFUSE_CONVERSION_PASSES_H
+#define COMMFUSE_CONVERSION_PASSES_H
+
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Pass/Pass.h"
+#include "llvm/Support/JSON.h"
+
+namespace mlir::gpu {
+class GPUModuleOp;
+} // namespace mlir::gpu
+
+namespace mlir::commfuse {
+
+/// Marks the buffer arguments that take results. The name is upstream's.
+constexpr StringLiteral kResultArgumentAttr = "bufferize.result";
+
+/// The one module that holds all of a program's kernels.
+gpu::GPUModuleOp getOrCreateKernelModule(ModuleOp module);
+
+/// The manifest's `functions`, `ops` and `constants_bytes`, for a module that
+/// convert-commfuse-to-llvm is about to convert.
+llvm::json::Object describeHostCode(ModuleOp module);
+
+#define GEN_PASS_DECL
+#include "commfuse/Conversion/Passes.h.inc"
+
+#define GEN_PASS_REGISTRATION
+#include "commfuse/Conversion/Passes.h.inc"
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_CONVERSION_PASSES_H

@@ -1,0 +1,106 @@
+//===- Passes.td - Passes into and out of the dialect ------*- tablegen -*-===//
+
+#ifndef COMMFUSE_CONVERSION_PASSES_TD
+#define COMMFUSE_CONVERSION_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def ConvertShardToCommFuse : Pass<"convert-shard-to-commfuse", "ModuleOp"> {
+  let summary = "Translate a partitioned program's shard ops";
+  let description = [{
+    The ranks of a grid are numbered row-major. Within a group, the first of
+    `grid_axes` varies slowest. An `all_slice` of an `all_reduce` over the same
+    axes, which is what `shard-partition` makes, becomes a `reduce_scatter`.
+  }];
+  let dependentDialects = ["CommFuseDialect"];
+}
+
+def ConvertLinalgToCommFuse : Pass<"convert-linalg-to-commfuse"> {
+  let summary = "Recover GEMMs from linalg contractions";
+  let description = [{
+    Takes any f32, bf16 or f16 contraction, named or generic, of a matrix with a
+    tensor over one dimension. The sum is then kept in f32, whatever the type of
+    the result. Batched and integer contractions stay in linalg.
+  }];
+  let dependentDialects = ["CommFuseDialect"];
+}
+
+def ConvertCommFuseToLaunches : Pass<"convert-commfuse-to-launches"> {
+  let summary = "Turn GEMMs and collectives into calls of the runtime";
+  let description = [{
+    The runtime moves contiguous chunks, so a collective on an inner dimension
+    gets a transpose before or after it.
+  }];
+  let dependentDialects = ["CommFuseDialect", "linalg::LinalgDialect"];
+}
+
+def PrepareBufferization : Pass<"commfuse-prepare-bufferization", "func::FuncOp"> {
+  let summary = "Pass arguments and results in the caller's buffers";
+  let description = [{
+    Arguments become read-only buffers, and each result is computed into a
+    buffer argument marked `bufferize.result`. Also expands softmax, and turns
+    splat constants into fills so that they take no room in the program.
+  }];
+  let dependentDialects = ["bufferization::BufferizationDialect",
+                           "linalg::LinalgDialect", "math::MathDialect",
+                           "memref::MemRefDialect"];
+}
+
+def LegalizeBuffers : Pass<"commfuse-legalize-buffers", "func::FuncOp"> {
+  let summary = "Add the copies that static memory and the runtime need";
+  let description = [{
+    Each value that a loop carries gets one buffer for all trips, and every
+    operand of a launch becomes dense and aligned. All copies become linalg ops.
+  }];
+  let dependentDialects = ["linalg::LinalgDialect", "memref::MemRefDialect"];
+}
+
+def PlanArenas : Pass<"commfuse-plan-arenas", "ModuleOp"> {
+  let summary = "Place temporaries and constants at fixed offsets";
+  let description = [{
+    Appends a scratch and a constant arena to each function's arguments, so that
+    a call allocates nothing. Buffers that are never live together share bytes.
+  }];
+  let dependentDialects = ["arith::ArithDialect", "memref::MemRefDialect"];
+}
+
+def OutlineKernels : Pass<"commfuse-outline-kernels", "ModuleOp"> {
+  let summary = "Move linalg ops on buffers into GPU kernels";
+  let description = [{
+    One thread takes each point of an op's parallel loops. Equal kernels are
+    kept once.
+  }];
+  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect",
+                           "gpu::GPUDialect", "scf::SCFDialect"];
+}
+
+def ConvertCommFuseToNVVM : Pass<"convert-commfuse-to-nvvm", "ModuleOp"> {
+  let summary = "Generate the GEMM and communication kernels";
+  let description = [{
+    Gives each launch its kernels. Equal kernels are generated once.
+  }];
+  let dependentDialects = ["gpu::GPUDialect", "LLVM::LLVMDialect",
+                           "NVVM::NVVMDialect", "scf::SCFDialect"];
+}
+
+def ExpandMath : Pass<"commfuse-expand-math"> {
+  let summary = "Lower the common math ops without a math library";
+  let description = [{
+    Exponentials, logarithms, tanh and erf in f32 become upstream's polynomials,
+    which vectorize on CPUs and need no CUDA toolkit on GPUs. Roots and
+    roundings become LLVM intrinsics.
+  }];
+  let dependentDialects = ["arith::ArithDialect", "LLVM::LLVMDialect"];
+}
+
+def ConvertCommFuseToLLVM : Pass<"convert-commfuse-to-llvm", "ModuleOp"> {
+  let summary = "Give functions the runtime's calling convention";
+  let description = [{
+    Each launch becomes a call that returns from the function if it fails, so
+    control flow must already be unstructured.
+  }];
+  let dependentDialects = ["arith::ArithDialect", "cf::ControlFlowDialect",
+                           "LLVM::LLVMDialect"];
+}
+
+#endif // COMMFUSE_CONVERSION_PASSES_TD

@@ -1,0 +1,70 @@
+//===- CommFuse.h - The commfuse dialect ------------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_DIALECT_COMMFUSE_H
+#define COMMFUSE_DIALECT_COMMFUSE_H
+
+#include "commfuse-rt/ProgramAbi.h"
+#include "mlir/Bytecode/BytecodeOpInterface.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/IR/Dialect.h"
+#include "mlir/IR/PatternMatch.h"
+#include "mlir/Interfaces/DestinationStyleOpInterface.h"
+#include "mlir/Interfaces/InferTypeOpInterface.h"
+#include "mlir/Interfaces/SideEffectInterfaces.h"
+
+namespace mlir::commfuse {
+
+namespace abi = ::commfuse::abi;
+
+/// The latest value of `commfuse.version`.
+constexpr int64_t kIrVersion = 1;
+
+/// Written by every collective, which keeps them in order.
+struct CollectiveOrder : SideEffects::Resource::Base<CollectiveOrder> {
+  StringRef getName() final { return "CollectiveOrder"; }
+};
+
+/// The right-hand side of a GEMM.
+struct Weight {
+  Value matrix;
+  bool transposed = false;
+  /// May be null.
+  Value bias;
+};
+
+int64_t getNumRanks(ModuleOp module);
+
+/// "file:line:column", or "unknown".
+std::string describeLocation(Location loc);
+
+/// In memory, where an i1 takes a byte.
+int64_t getElementBytes(Type elementType);
+int64_t getSizeInBytes(ShapedType type);
+
+/// `type` with dimension `dim` set to `size`.
+RankedTensorType withDimSize(RankedTensorType type, int64_t dim, int64_t size);
+
+/// Whether equal parts of `type` along `dim` lie one after another in memory.
+bool hasContiguousParts(ShapedType type, int64_t dim);
+
+/// A view of the statically shaped `tensor` with as many elements.
+Value createReshape(OpBuilder &builder, Location loc, Value tensor,
+                    ArrayRef<int64_t> shape);
+
+/// Lets One-Shot Bufferize handle `commfuse.launch`.
+void registerBufferizationModels(DialectRegistry &registry);
+
+} // namespace mlir::commfuse
+
+#include "commfuse/Dialect/CommFuseDialect.h.inc"
+#include "commfuse/Dialect/CommFuseEnums.h.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "commfuse/Dialect/CommFuseAttrs.h.inc"
+
+#include "commfuse/Dialect/CommFuseInterfaces.h.inc"
+
+#define GET_OP_CLASSES
+#include "commfuse/Dialect/CommFuseOps.h.inc"
+
+#endif // COMMFUSE_DIALECT_COMMFUSE_H

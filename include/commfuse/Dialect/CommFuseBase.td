@@ -1,0 +1,145 @@
+//===- CommFuseBase.td - The dialect and its attributes ----*- tablegen -*-===//
+
+#ifndef COMMFUSE_DIALECT_COMMFUSEBASE_TD
+#define COMMFUSE_DIALECT_COMMFUSEBASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+
+def CommFuse_Dialect : Dialect {
+  let name = "commfuse";
+  let cppNamespace = "::mlir::commfuse";
+  let summary = "Collectives and GEMMs of a per-rank program";
+  let description = [{
+    Every rank runs the same program on its own tensors. Ops take and give
+    statically shaped tensors by value. All other computation stays in upstream
+    dialects.
+
+    Two attributes may stand on the module. `commfuse.ranks` is the number of
+    ranks, and defaults to the number in the ops' groups, or else to 1.
+    `commfuse.version` is the version of the IR, and defaults to 1.
+
+    Each rule below has a label, which also marks its check and its test.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::tensor::TensorDialect"];
+  let useDefaultAttributePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
+  let discardableAttrs = (ins
+    "::mlir::IntegerAttr":$ranks,
+    "::mlir::IntegerAttr":$version
+  );
+}
+
+class CommFuse_Attr<string name, string attrMnemonic>
+    : AttrDef<CommFuse_Dialect, name> {
+  let mnemonic = attrMnemonic;
+}
+
+class CommFuse_Op<string mnemonic, list<Trait> traits = []>
+    : Op<CommFuse_Dialect, mnemonic, traits>;
+
+def CommFuse_Reduction : I32EnumAttr<"Reduction", "how to combine values", [
+    I32EnumAttrCase<"Sum", 0, "sum">, I32EnumAttrCase<"Avg", 1, "avg">,
+    I32EnumAttrCase<"Min", 2, "min">, I32EnumAttrCase<"Max", 3, "max">]> {
+  let cppNamespace = "::mlir::commfuse";
+}
+
+def CommFuse_LaunchKind : I32EnumAttr<"LaunchKind", "an op of the runtime", [
+    I32EnumAttrCase<"Gemm", 0, "gemm">,
+    I32EnumAttrCase<"AllGather", 1, "all_gather">,
+    I32EnumAttrCase<"ReduceScatter", 2, "reduce_scatter">,
+    I32EnumAttrCase<"AllReduce", 3, "all_reduce">,
+    I32EnumAttrCase<"AllToAll", 4, "all_to_all">,
+    I32EnumAttrCase<"AllGatherGemm", 5, "all_gather_gemm">,
+    I32EnumAttrCase<"GemmReduceScatter", 6, "gemm_reduce_scatter">,
+    I32EnumAttrCase<"Copy", 7, "copy">,
+    I32EnumAttrCase<"Kernel", 8, "kernel">]> {
+  let cppNamespace = "::mlir::commfuse";
+}
+
+def CommFuse_GroupsAttr : CommFuse_Attr<"Groups", "groups"> {
+  let summary = "A partition of the ranks into ordered groups";
+  let description = [{
+    A collective runs in each group separately. A rank's place in its list is
+    its place in every concatenation, split and sum. W is the size of a group.
+
+    ```mlir
+    [[0, 2], [1, 3]]
+    ```
+
+    - groups_c1: The groups are not empty and have one size.
+    - groups_c2: They hold each of the ranks 0 to R - 1 once, with R <= 4096.
+    - groups_c3: R is the module's number of ranks.
+  }];
+  let parameters = (ins ArrayRefParameter<"int64_t">:$ranks, "int64_t":$size);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    int64_t getNumRanks() const { return getRanks().size(); }
+    int64_t getNumGroups() const { return getNumRanks() / getSize(); }
+    ArrayRef<int64_t> getGroup(int64_t index) const {
+      return getRanks().slice(index * getSize(), getSize());
+    }
+  }];
+}
+
+def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
+  let summary = "The description of a generated GEMM kernel";
+  let description = [{
+    A block of `warpsM` by `warpsN` warps computes `m` by `n` results, `k`
+    columns at a step, through `stages` shared-memory buffers. The cost model
+    and the kernel generator both read it.
+
+    ```mlir
+    <m = 128, n = 128, k = 32, stages = 4, warpsM = 2, warpsN = 2>
+    ```
+
+    - tile_c1: `m` and `n` are 64, 128 or 256, and `k` is 32 or 64.
+    - tile_c2: A warp's part is 32 or 64 each way, and there are at most 8 warps.
+    - tile_c3: There are 3 to 8 stages.
+  }];
+  let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
+                        "int64_t":$stages, "int64_t":$warpsM,
+                        "int64_t":$warpsN);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t kElementBytes = 2;
+    int64_t getThreads() const { return 32 * getWarpsM() * getWarpsN(); }
+    int64_t getStageBytes() const {
+      return (getM() + getN()) * getK() * kElementBytes;
+    }
+    int64_t getSharedBytes() const { return getStages() * getStageBytes(); }
+  }];
+}
+
+def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
+  let summary = "The sizes and types of one matrix product";
+  let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
+                        "Type":$inputType, "Type":$resultType,
+                        "bool":$transposed, "bool":$bias);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let extraClassDeclaration = [{
+    bool isEmpty() const { return !getM() || !getN() || !getK(); }
+  }];
+}
+
+def CommFuse_KernelAttr : CommFuse_Attr<"Kernel", "kernel"> {
+  let summary = "A GPU kernel and how to launch it";
+  let parameters = (ins "StringAttr":$symbol, "int64_t":$blocks,
+                        "int64_t":$threads, "int64_t":$sharedBytes);
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def CommFuse_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
+  let cppNamespace = "::mlir::commfuse";
+  let description = [{
+    An op that all ranks of a group must reach together. It writes the
+    `CollectiveOrder` resource, so no general pass moves, merges or deletes it.
+  }];
+  let methods = [InterfaceMethod<"The groups.", "GroupsAttr", "getGroups">];
+}
+
+#endif // COMMFUSE_DIALECT_COMMFUSEBASE_TD

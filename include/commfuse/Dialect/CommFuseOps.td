@@ -1,0 +1,288 @@
+//===- CommFuseOps.td - The dialect's operations -----------*- tablegen -*-===//
+
+#ifndef COMMFUSE_DIALECT_COMMFUSEOPS_TD
+#define COMMFUSE_DIALECT_COMMFUSEOPS_TD
+
+include "commfuse/Dialect/CommFuseBase.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def CommFuse_Tensor
+    : StaticShapeTensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
+def CommFuse_GemmTensor : StaticShapeTensorOf<[F32, BF16, F16]>;
+
+def CommFuse_CollectiveOrder : Resource<"::mlir::commfuse::CollectiveOrder">;
+
+class CommFuse_CollectiveOp<string mnemonic, list<Trait> traits = []>
+    : CommFuse_Op<mnemonic, traits # [
+          CommFuse_CollectiveOpInterface,
+          MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>]> {
+  let hasVerifier = 1;
+  let hasCanonicalizeMethod = 1;
+}
+
+def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
+  let summary = "The number of the rank that runs this";
+  let description = [{
+    ```mlir
+    %rank = commfuse.rank
+    ```
+  }];
+  let results = (outs Index:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+//===----------------------------------------------------------------------===//
+// Collectives
+//===----------------------------------------------------------------------===//
+
+def CommFuse_AllGatherOp : CommFuse_CollectiveOp<"all_gather"> {
+  let summary = "Concatenates the members' tensors on every member";
+  let description = [{
+    ```mlir
+    %y = commfuse.all_gather %x dim 0 over [[0, 1]]
+        : tensor<4x8xf32> -> tensor<8x8xf32>
+    ```
+
+    - all_gather_c1: `dim` is a dimension of the input.
+    - all_gather_c2: The result is the input with `dim` W times as long.
+  }];
+  let arguments = (ins CommFuse_Tensor:$input, I64Attr:$dim,
+                       CommFuse_GroupsAttr:$groups);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $input `dim` $dim `over` $groups attr-dict `:` type($input) `->`
+    type($result)
+  }];
+}
+
+def CommFuse_ReduceScatterOp : CommFuse_CollectiveOp<"reduce_scatter"> {
+  let summary = "Reduces the members' tensors and gives each member one part";
+  let description = [{
+    ```mlir
+    %y = commfuse.reduce_scatter sum %x dim 0 over [[0, 1]]
+        : tensor<8x8xf32> -> tensor<4x8xf32>
+    ```
+
+    - reduce_scatter_c1: `dim` is a dimension of the input, and W divides it.
+    - reduce_scatter_c2: The result is the input with `dim` divided by W.
+    - reduce_scatter_c3: `avg` needs a floating-point type.
+  }];
+  let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_Tensor:$input,
+                       I64Attr:$dim, CommFuse_GroupsAttr:$groups);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $reduction $input `dim` $dim `over` $groups attr-dict `:` type($input) `->`
+    type($result)
+  }];
+}
+
+def CommFuse_AllReduceOp
+    : CommFuse_CollectiveOp<"all_reduce", [SameOperandsAndResultType]> {
+  let summary = "Reduces the members' tensors on every member";
+  let description = [{
+    ```mlir
+    %y = commfuse.all_reduce max %x over [[0, 1]] : tensor<8xi32>
+    ```
+
+    - all_reduce_c1: `avg` needs a floating-point type.
+  }];
+  let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_Tensor:$input,
+                       CommFuse_GroupsAttr:$groups);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $reduction $input `over` $groups attr-dict `:` type($result)
+  }];
+}
+
+def CommFuse_AllToAllOp : CommFuse_CollectiveOp<"all_to_all"> {
+  let summary = "Sends each member one part, and concatenates what arrives";
+  let description = [{
+    ```mlir
+    %y = commfuse.all_to_all %x split 1 concat 0 over [[0, 1]]
+        : tensor<4x8xf32> -> tensor<8x4xf32>
+    ```
+
+    - all_to_all_c1: `split` is a dimension of the input, and W divides it.
+    - all_to_all_c2: `concat` is a dimension of the input.
+    - all_to_all_c3: The result is the input with `split` divided by W and then
+      `concat` multiplied by W.
+  }];
+  let arguments = (ins CommFuse_Tensor:$input, I64Attr:$split_dim,
+                       I64Attr:$concat_dim, CommFuse_GroupsAttr:$groups);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $input `split` $split_dim `concat` $concat_dim `over` $groups attr-dict `:`
+    type($input) `->` type($result)
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// GEMMs
+//===----------------------------------------------------------------------===//
+
+def CommFuse_GemmOp : CommFuse_Op<"gemm", [Pure]> {
+  let summary = "A matrix product, accumulated in f32";
+  let description = [{
+    Computes `lhs * weight + bias` and rounds it once, to the result's type.
+    On a GPU, a generated kernel computes it if it has a `tile`, and the library
+    if not.
+
+    ```mlir
+    %y = commfuse.gemm %x, %w transposed bias %b
+        : (tensor<4x8xbf16>, tensor<2x8xbf16>, tensor<2xf32>) -> tensor<4x2xf32>
+    ```
+
+    - gemm_c1: `lhs` is M x K. `weight` is K x N, or N x K if `transposed`.
+    - gemm_c2: They have one element type.
+    - gemm_c3: The result is M x N, of that type or f32.
+    - gemm_c4: `bias` has N elements of the result's type.
+    - gemm_c5: A `tile` needs bf16 or f16 operands.
+  }];
+  let arguments = (ins CommFuse_GemmTensor:$lhs, CommFuse_GemmTensor:$weight,
+                       UnitAttr:$transposed,
+                       Optional<CommFuse_GemmTensor>:$bias,
+                       OptionalAttr<CommFuse_TileAttr>:$tile);
+  let results = (outs CommFuse_GemmTensor:$result);
+  let assemblyFormat = [{
+    $lhs `,` $weight (`transposed` $transposed^)? (`bias` $bias^)?
+    (`tile` $tile^)? attr-dict `:` functional-type(operands, results)
+  }];
+  let builders = [OpBuilder<(ins "Value":$lhs, "const Weight &":$weight,
+                                 "Type":$resultElementType)>];
+  let extraClassDeclaration = [{
+    Weight getWeightInfo() { return {getWeight(), getTransposed(), getBias()}; }
+    ProductAttr getProduct();
+  }];
+  let hasVerifier = 1;
+  let hasCanonicalizer = 1;
+}
+
+def CommFuse_AllGatherGemmOp
+    : CommFuse_CollectiveOp<"all_gather_gemm", [AttrSizedOperandSegments]> {
+  let summary = "Gathers rows and multiplies them by each of several weights";
+  let description = [{
+    Equals `all_gather` on dimension 0 and then one `gemm` for each weight. One
+    further result, if there is one, is the gathered value.
+
+    ```mlir
+    %y:3 = commfuse.all_gather_gemm %x [%u, %v transposed] over [[0, 1]]
+        : (tensor<4x8xf16>, tensor<8x2xf16>, tensor<6x8xf16>)
+        -> (tensor<8x2xf16>, tensor<8x6xf32>, tensor<8x8xf16>)
+    ```
+
+    - all_gather_gemm_c1: There is a weight, a result for each weight, and at
+      most one more.
+    - all_gather_gemm_c2: Each product obeys the rules of `gemm`.
+    - all_gather_gemm_c3: The further result has the gathered type.
+  }];
+  let arguments = (ins CommFuse_GemmTensor:$input,
+                       Variadic<CommFuse_GemmTensor>:$weights,
+                       Variadic<CommFuse_GemmTensor>:$biases,
+                       DenseBoolArrayAttr:$transposed,
+                       DenseBoolArrayAttr:$biased,
+                       CommFuse_GroupsAttr:$groups,
+                       OptionalAttr<CommFuse_TileAttr>:$tile);
+  let results = (outs Variadic<CommFuse_GemmTensor>:$outputs);
+  let assemblyFormat = [{
+    $input ` ` custom<Weights>($weights, $biases, $transposed, $biased)
+    `over` $groups (`tile` $tile^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let builders = [OpBuilder<(ins "TypeRange":$resultTypes, "Value":$input,
+                                 "ArrayRef<Weight>":$weights,
+                                 "GroupsAttr":$groups, "TileAttr":$tile)>];
+  let extraClassDeclaration = [{
+    SmallVector<Weight> getWeightInfos();
+    SmallVector<ProductAttr> getProducts();
+    RankedTensorType getGatheredType();
+    /// Null unless the op returns it.
+    Value getGathered();
+    /// Replaces this with the separate ops.
+    void unfuse(RewriterBase &rewriter);
+  }];
+}
+
+def CommFuse_GemmReduceScatterOp
+    : CommFuse_CollectiveOp<"gemm_reduce_scatter"> {
+  let summary = "Reduces the members' products and gives each member some rows";
+  let description = [{
+    Equals `gemm`, to the result's element type, and then `reduce_scatter` on
+    dimension 0. So every member's bias counts.
+
+    ```mlir
+    %y = commfuse.gemm_reduce_scatter sum %x, %w over [[0, 1]]
+        : (tensor<8x4xbf16>, tensor<4x2xbf16>) -> tensor<4x2xbf16>
+    ```
+
+    - gemm_reduce_scatter_c1: The result has M / W rows.
+    - gemm_reduce_scatter_c2: The product obeys the rules of `gemm`.
+  }];
+  let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_GemmTensor:$lhs,
+                       CommFuse_GemmTensor:$weight, UnitAttr:$transposed,
+                       Optional<CommFuse_GemmTensor>:$bias,
+                       CommFuse_GroupsAttr:$groups,
+                       OptionalAttr<CommFuse_TileAttr>:$tile);
+  let results = (outs CommFuse_GemmTensor:$result);
+  let assemblyFormat = [{
+    $reduction $lhs `,` $weight (`transposed` $transposed^)? (`bias` $bias^)?
+    `over` $groups (`tile` $tile^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    Weight getWeightInfo() { return {getWeight(), getTransposed(), getBias()}; }
+    ProductAttr getProduct();
+    /// Replaces this with the separate ops.
+    void unfuse(RewriterBase &rewriter);
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// Lowered form
+//===----------------------------------------------------------------------===//
+
+def CommFuse_LaunchOp : CommFuse_Op<"launch", [
+    AttrSizedOperandSegments, DestinationStyleOpInterface,
+    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "One call of the runtime";
+  let description = [{
+    What the other ops become on the way to `program.so`: an entry of the
+    manifest's table with its operands, as tensors or buffers. It is not meant
+    as input. A collective's chunks lie one after another.
+
+    ```mlir
+    commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
+    ```
+
+    - launch_c1: Exactly the kinds that communicate have `groups`.
+    - launch_c2: Exactly the kinds that multiply have `products`.
+  }];
+  let arguments = (ins CommFuse_LaunchKind:$kind,
+      Variadic<AnyType>:$inputs, Variadic<AnyShaped>:$outputs,
+      OptionalAttr<CommFuse_GroupsAttr>:$groups,
+      OptionalAttr<CommFuse_Reduction>:$reduction,
+      OptionalAttr<TypedArrayAttrBase<CommFuse_ProductAttr, "products">>:$products,
+      OptionalAttr<CommFuse_TileAttr>:$tile,
+      OptionalAttr<TypedArrayAttrBase<CommFuse_KernelAttr, "kernels">>:$kernels,
+      OptionalAttr<CommFuse_KernelAttr>:$acquire,
+      OptionalAttr<CommFuse_KernelAttr>:$collect);
+  let results = (outs Variadic<AnyRankedTensor>:$results);
+  let assemblyFormat = [{
+    $kind (`ins` `(` $inputs^ `:` type($inputs) `)`)?
+    (`outs` `(` $outputs^ `:` type($outputs) `)`)? attr-dict
+    (`->` type($results)^)?
+  }];
+  let builders = [OpBuilder<(ins "LaunchKind":$kind, "ValueRange":$inputs,
+                                 "ValueRange":$outputs)>];
+  let extraClassDeclaration = [{
+    MutableOperandRange getDpsInitsMutable() { return getOutputsMutable(); }
+    SmallVector<ProductAttr> getProductList();
+    /// What one member passes to one other.
+    RankedTensorType getChunkType();
+    bool returnsGathered();
+  }];
+  let hasVerifier = 1;
+}
+
+#endif // COMMFUSE_DIALECT_COMMFUSEOPS_TD

@@ -1,0 +1,32 @@
+//===- Decision.h - What the compiler chose, and why ------------*- C++ -*-===//
+
+#ifndef COMMFUSE_TRANSFORMS_DECISION_H
+#define COMMFUSE_TRANSFORMS_DECISION_H
+
+#include "mlir/IR/Operation.h"
+#include "mlir/IR/Remarks.h"
+
+namespace mlir::commfuse {
+
+/// The category of the remarks that carry decisions.
+constexpr StringLiteral kRemarkCategory = "commfuse";
+
+struct Decision {
+  struct Alternative {
+    std::string choice;
+    double predictedUs;
+  };
+
+  std::string kind;
+  std::string choice;
+  std::string reason;
+  SmallVector<Alternative, 2> alternatives;
+
+  /// Emits a remark at `op`: a missed one if the choice is "unfused".
+  void report(Operation *op) const;
+  static Decision fromRemark(const remark::detail::Remark &remark);
+};
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_TRANSFORMS_DECISION_H

@@ -1,0 +1,77 @@
+//===- Passes.td - Passes that check, normalize and decide -*- tablegen -*-===//
+
+#ifndef COMMFUSE_TRANSFORMS_PASSES_TD
+#define COMMFUSE_TRANSFORMS_PASSES_TD
+
+include "mlir/Pass/PassBase.td"
+
+def CheckProgram : Pass<"commfuse-check-program", "ModuleOp"> {
+  let summary = "Refuse programs that cannot be compiled, or that could hang";
+  let description = [{
+    Accepts public functions from tensors to tensors, with static shapes, made
+    of `commfuse`, `linalg`, `tensor`, `arith`, `math` and `affine` index ops,
+    `scf.for` and `scf.if`. The conditions and loop bounds around a collective
+    must be the same on every rank, so they may depend on neither the rank nor
+    the data. Records the number of ranks and the IR version on the module.
+  }];
+  let dependentDialects = ["CommFuseDialect"];
+}
+
+def SeeThroughViews : Pass<"commfuse-see-through-views"> {
+  let summary = "Move reshapes out from between collectives and GEMMs";
+  let description = [{
+    Activations often have a batch dimension, which is collapsed for the GEMM
+    and restored after it. This makes a collective on contiguous parts work on
+    the GEMM's own matrix, so that the fusion passes find the two side by side.
+  }];
+  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect"];
+}
+
+def TargetOption : Option<"target", "target", "std::string",
+                          [{"h100-sxm"}], "A built-in profile or a JSON file">;
+def FuseOption : Option<"fuse", "fuse", "FuseMode", "FuseMode::Auto",
+                        "When to fuse", "getFuseModeValues()">;
+
+def FuseAllGatherGemm : Pass<"commfuse-fuse-all-gather-gemm", "ModuleOp"> {
+  let summary = "Fuse each all-gather with the GEMMs that read it, if it pays";
+  let description = [{
+    Emits one remark for each `all_gather` and `all_gather_gemm`. An op that is
+    already fused stays so, unless `fuse=never` or the target cannot run it.
+  }];
+  let options = [TargetOption, FuseOption];
+}
+
+def FuseGemmReduceScatter
+    : Pass<"commfuse-fuse-gemm-reduce-scatter", "ModuleOp"> {
+  let summary = "Fuse each reduce-scatter with the GEMM before it, if it pays";
+  let description = [{
+    Emits one remark for each `reduce_scatter` and `gemm_reduce_scatter`. An op
+    that is already fused stays so, unless `fuse=never` or the target cannot run
+    it.
+  }];
+  let options = [TargetOption, FuseOption];
+}
+
+def ChooseCollectives : Pass<"commfuse-choose-collectives", "ModuleOp"> {
+  let summary = "Report how each all-reduce and all-to-all will run";
+  let description = [{
+    The library carries both. Asking for another all-reduce algorithm is an
+    error if the program has an all-reduce.
+  }];
+  let options = [TargetOption,
+    Option<"allReduce", "all-reduce", "AllReduceMode", "AllReduceMode::Auto",
+           "The all-reduce algorithm", "getAllReduceModeValues()">];
+}
+
+def ChooseGemmKernels : Pass<"commfuse-choose-gemm-kernels", "ModuleOp"> {
+  let summary = "Give unfused GEMMs to the library or to a generated kernel";
+  let description = [{
+    `auto` keeps the tiles written in the program and leaves the other GEMMs to
+    the library. CPUs and f32 GEMMs always use the library.
+  }];
+  let options = [TargetOption,
+    Option<"gemm", "gemm", "GemmMode", "GemmMode::Auto",
+           "Who computes unfused GEMMs", "getGemmModeValues()">];
+}
+
+#endif // COMMFUSE_TRANSFORMS_PASSES_TD

@@ -1,0 +1,69 @@
+commfuse_library(CommFuseDialect
+  Dialect/CollectiveOps.cpp
+  Dialect/CommFuseAttrs.cpp
+  Dialect/CommFuseDialect.cpp
+  Dialect/CommFuseOps.cpp
+  Dialect/GemmOps.cpp
+  Dialect/GemmPatterns.cpp
+  Dialect/LaunchOp.cpp
+  Dialect/LinalgMatchers.cpp
+  Dialect/Shapes.cpp)
+
+# The profiles in targets/ are compiled in, so the tools need no data files.
+file(GLOB profiles CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/targets/*.json)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${profiles})
+foreach(profile ${profiles})
+  cmake_path(GET profile STEM name)
+  file(READ ${profile} json)
+  string(APPEND table "{\"${name}\", R\"json(${json})json\"},\n")
+endforeach()
+file(CONFIGURE CONTENT "@table@" @ONLY
+  OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/CostModel/BuiltInProfiles.inc)
+
+commfuse_library(CommFuseCostModel
+  CostModel/CostModel.cpp
+  CostModel/ProgramTime.cpp
+  CostModel/TargetProfile.cpp
+  LINK CommFuseDialect)
+
+commfuse_library(CommFuseTransforms
+  Transforms/CheckProgram.cpp
+  Transforms/ChooseCollectives.cpp
+  Transforms/ChooseGemmKernels.cpp
+  Transforms/Decision.cpp
+  Transforms/FuseAllGatherGemm.cpp
+  Transforms/FuseGemmReduceScatter.cpp
+  Transforms/FusionPolicy.cpp
+  Transforms/SeeThroughViews.cpp
+  LINK CommFuseCostModel)
+
+commfuse_library(CommFuseConversion
+  Conversion/Buffers/CommFuseToLaunches.cpp
+  Conversion/Buffers/LegalizeBuffers.cpp
+  Conversion/Buffers/PlanArenas.cpp
+  Conversion/Buffers/PrepareBufferization.cpp
+  Conversion/CommFuseToLLVM/CommFuseToLLVM.cpp
+  Conversion/CommFuseToLLVM/ExpandMath.cpp
+  Conversion/CommFuseToLLVM/Manifest.cpp
+  Conversion/CommFuseToNVVM/Channel.cpp
+  Conversion/CommFuseToNVVM/CollectiveKernels.cpp
+  Conversion/CommFuseToNVVM/CommFuseToNVVM.cpp
+  Conversion/CommFuseToNVVM/Epilogue.cpp
+  Conversion/CommFuseToNVVM/GemmTraffic.cpp
+  Conversion/CommFuseToNVVM/KernelBuilder.cpp
+  Conversion/CommFuseToNVVM/MmaSyncGemm.cpp
+  Conversion/CommFuseToNVVM/OutlineKernels.cpp
+  Conversion/CommFuseToNVVM/SwizzledTile.cpp
+  Conversion/Import/LinalgToCommFuse.cpp
+  Conversion/Import/ShardToCommFuse.cpp
+  LINK CommFuseDialect)
+
+commfuse_library(CommFusePipelines
+  Pipelines/CodeGen.cpp
+  Pipelines/Compile.cpp
+  Pipelines/HostCodeGen.cpp
+  Pipelines/KernelCodeGen.cpp
+  Pipelines/Pipelines.cpp
+  Pipelines/Plan.cpp
+  Pipelines/Registration.cpp
+  LINK CommFuseConversion CommFuseTransforms)

@@ -1,0 +1,97 @@
+//===- LegalizeBuffers.cpp ------------------------------------------------===//
+
+#include "Views.h"
+
+#include "commfuse/Conversion/Passes.h"
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+namespace mlir::commfuse {
+#define GEN_PASS_DEF_LEGALIZEBUFFERS
+#include "commfuse/Conversion/Passes.h.inc"
+} // namespace mlir::commfuse
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static Value allocateLike(OpBuilder &builder, Location loc, Value buffer) {
+  auto type = cast<MemRefType>(buffer.getType());
+  return memref::AllocOp::create(
+      builder, loc, MemRefType::get(type.getShape(), type.getElementType()));
+}
+
+/// A buffer made in one trip has the same address in the next, so it cannot be
+/// carried over: its contents are. Bufferization has already copied any yielded
+/// value that aliases another carried one.
+static void pinCarriedBuffers(scf::ForOp loop) {
+  Location loc = loop.getLoc();
+  for (BlockArgument carried : loop.getRegionIterArgs()) {
+    OpOperand *yielded = loop.getTiedLoopYieldedValue(carried);
+    if (!isa<MemRefType>(carried.getType()) || yielded->get() == carried)
+      continue;
+    OpBuilder builder(loop);
+    OpOperand *init = loop.getTiedLoopInit(carried);
+    Value home = allocateLike(builder, loc, carried);
+    linalg::CopyOp::create(builder, loc, init->get(), home);
+    init->set(builder.createOrFold<memref::CastOp>(loc, carried.getType(), home));
+
+    builder.setInsertionPoint(yielded->getOwner());
+    linalg::CopyOp::create(builder, loc, yielded->get(), home);
+    yielded->set(carried);
+  }
+}
+
+static bool isAligned(Value buffer) {
+  auto type = cast<MemRefType>(buffer.getType());
+  auto isAlignedStep = [&](int64_t elements) {
+    return ShapedType::isStatic(elements) &&
+           elements * getElementBytes(type.getElementType()) %
+                   abi::kTensorAlignment == 0;
+  };
+  if (isAlignedStep(type.getStridesAndOffset().second))
+    return true;
+  if (auto slice = buffer.getDefiningOp<memref::SubViewOp>())
+    for (auto [offset, stride] :
+         llvm::zip_equal(slice.getStaticOffsets(),
+                         slice.getSourceType().getStridesAndOffset().first))
+      if (offset != 0 && !isAlignedStep(stride))
+        return false;
+  Value source = getViewedBuffer(buffer);
+  return source && isAligned(source);
+}
+
+static void stageOperands(LaunchOp launch) {
+  Location loc = launch.getLoc();
+  for (OpOperand &operand : launch->getOpOperands()) {
+    Value buffer = operand.get();
+    if (!isa<MemRefType>(buffer.getType()) ||
+        (isDense(buffer) && isAligned(buffer)))
+      continue;
+    OpBuilder builder(launch);
+    Value staged = allocateLike(builder, loc, buffer);
+    operand.set(staged);
+    if (launch.isDpsInput(&operand)) {
+      linalg::CopyOp::create(builder, loc, buffer, staged);
+      continue;
+    }
+    builder.setInsertionPointAfter(launch);
+    linalg::CopyOp::create(builder, loc, staged, buffer);
+  }
+}
+
+namespace {
+struct LegalizeBuffersPass
+    : mlir::commfuse::impl::LegalizeBuffersBase<LegalizeBuffersPass> {
+  void runOnOperation() override {
+    getOperation().walk(pinCarriedBuffers);
+    getOperation().walk(stageOperands);
+    getOperation().walk([](memref::CopyOp copy) {
+      IRRewriter(copy).replaceOpWithNewOp<linalg::CopyOp>(
+          copy, copy.getSource(), copy.getTarget());
+    });
+  }
+};
+} // namespace

@@ -1,0 +1,56 @@
+//===- ExpandMath.cpp -----------------------------------------------------===//
+
+#include "commfuse/Conversion/Passes.h"
+
+#include "mlir/Conversion/LLVMCommon/TypeConverter.h"
+#include "mlir/Conversion/MathToLLVM/MathToLLVM.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Transforms/GreedyPatternRewriteDriver.h"
+
+namespace mlir::commfuse {
+#define GEN_PASS_DEF_EXPANDMATH
+#include "commfuse/Conversion/Passes.h.inc"
+} // namespace mlir::commfuse
+
+using namespace mlir;
+
+/// Upstream's trigonometric polynomials are left out: they lose accuracy at the
+/// large angles of rotary embeddings.
+static bool hasAccuratePolynomial(StringRef name) {
+  return llvm::is_contained(
+      {math::ExpOp::getOperationName(), math::ExpM1Op::getOperationName(),
+       math::LogOp::getOperationName(), math::Log2Op::getOperationName(),
+       math::Log1pOp::getOperationName(), math::TanhOp::getOperationName(),
+       math::ErfOp::getOperationName()},
+      name);
+}
+
+namespace {
+struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
+  void runOnOperation() override {
+    MLIRContext *context = &getContext();
+    RewritePatternSet expansions(context);
+    populateMathF32ExpansionPatterns(expansions, hasAccuratePolynomial);
+    populateMathPolynomialApproximationPatterns(expansions, hasAccuratePolynomial);
+    if (failed(applyPatternsGreedily(getOperation(), std::move(expansions))))
+      return signalPassFailure();
+
+    LLVMTypeConverter converter(context);
+    RewritePatternSet intrinsics(context);
+    populateMathToLLVMConversionPatterns(converter, intrinsics);
+    ConversionTarget target(*context);
+    target.addLegalDialect<LLVM::LLVMDialect>();
+    target.addIllegalOp<math::AbsFOp, math::CeilOp, math::CopySignOp,
+                        math::FloorOp, math::FmaOp, math::IsFiniteOp,
+                        math::IsInfOp, math::IsNaNOp, math::RoundEvenOp,
+                        math::RsqrtOp, math::SqrtOp, math::TruncOp>();
+    // Left unmarked, these would become intrinsics that GPUs do not have.
+    target.addLegalDialect<math::MathDialect>();
+    if (failed(applyPartialConversion(getOperation(), target, std::move(intrinsics))))
+      signalPassFailure();
+  }
+};
+} // namespace

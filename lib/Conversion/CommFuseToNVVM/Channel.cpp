@@ -1,0 +1,159 @@
+//===- Channel.cpp - Signals between the GPUs of a group ------------------===//
+
+#include "Channel.h"
+
+using namespace mlir;
+using namespace mlir::commfuse::kernel;
+using ::commfuse::abi::ChannelControl;
+using ::commfuse::abi::ChannelMember;
+using ::commfuse::abi::ChannelView;
+using LLVM::AtomicOrdering;
+
+static constexpr int64_t kFlagBytes = sizeof(uint32_t);
+static constexpr int64_t kPollIntervalNs = 64;
+
+// With no sync scope, these two have system scope.
+static Int loadSystemWide(KernelBuilder &b, Type type, Ptr from,
+                          AtomicOrdering ordering) {
+  Value loaded = b.load(type, from);
+  loaded.getDefiningOp<LLVM::LoadOp>().setOrdering(ordering);
+  return b.wrap(loaded);
+}
+
+static void storeSystemWide(KernelBuilder &b, Value value, Ptr to,
+                            AtomicOrdering ordering) {
+  unsigned bytes = value.getType().getIntOrFloatBitWidth() / 8;
+  LLVM::StoreOp::create(b, value, to, bytes).setOrdering(ordering);
+}
+
+static Int readClockNs(KernelBuilder &b) {
+  return b.wrap(NVVM::GlobalTimerOp::create(b, b.getI64Type()));
+}
+
+Channel::Channel(KernelBuilder &b, Ptr view, Int op, int64_t size)
+    : b(b), view(view), op(op), size(size) {
+  index = b.wrap(
+      b.loadInvariant(b.getI32Type(), view + offsetof(ChannelView, index)));
+  control = getControl(index);
+  Ptr completed = control + offsetof(ChannelControl, completed);
+  epoch = b.wrap(b.load(b.getI32Type(), completed)) + 1;
+}
+
+Int Channel::loadMemberField(Int member, size_t offset) {
+  Ptr entry = view + offsetof(ChannelView, members) + member * sizeof(ChannelMember);
+  return b.wrap(b.loadInvariant(b.getI64Type(), entry + offset));
+}
+
+Ptr Channel::getControl(Int member) {
+  return b.toGlobal(loadMemberField(member, offsetof(ChannelMember, control)));
+}
+
+Ptr Channel::getData(Int member) {
+  return b.toGlobal(loadMemberField(member, offsetof(ChannelMember, data)));
+}
+
+Int Channel::awaitFlag(Ptr flag, Int target, Int member) {
+  Type word = b.getI64Type();
+  auto getFailureWord = [&](Int owner) {
+    return b.toGlobal(loadMemberField(owner, offsetof(ChannelMember, failure)));
+  };
+  Ptr ownFailure = getFailureWord(index);
+  Int timeout =
+      b.wrap(b.loadInvariant(word, view + offsetof(ChannelView, timeoutNs)));
+  Int blame = (op + 1) * (int64_t{1} << abi::kFailedOpShift) |
+              loadMemberField(member, offsetof(ChannelMember, rank));
+  Int start = readClockNs(b);
+
+  auto poll = [&]() -> KernelBuilder::Carried {
+    Int earlier = loadSystemWide(b, word, ownFailure, AtomicOrdering::monotonic);
+    Int isSet = loadSystemWide(b, b.getI32Type(), flag, AtomicOrdering::acquire)
+                    .hasReached(target);
+    Int isLate = (!isSet) & (timeout < readClockNs(b) - start);
+    Int failure = earlier.differs(0).select(earlier, isLate.select(blame, 0));
+    Int isOver = isSet | failure.differs(0);
+    b.emitIf(!isOver,
+             [&] { NVVM::NanosleepOp::create(b, b.i32(kPollIntervalNs)); });
+    return {isOver, failure};
+  };
+  Int failure = b.wrap(b.emitUntil(word, poll).front());
+
+  // An earlier failure is passed on too, even if the flag is set: it may have
+  // come from another group, and spoiled what this rank is about to send.
+  Int gaveUp = failure.differs(0);
+  b.emitIf(gaveUp, [&] {
+    b.emitFor(b.i32(0), b.i32(size), b.i32(1), [&](Int other) {
+      storeSystemWide(b, failure, getFailureWord(other), AtomicOrdering::monotonic);
+    });
+  });
+  return gaveUp;
+}
+
+Int Channel::awaitFlags(Int first, Int last, size_t flagsOffset, Int target) {
+  // Stepping over this GPU's own place keeps the wait free of branches.
+  Int skipsSelf = (!(index < first)) & !(last < index);
+  Int end = skipsSelf.select(last, last + 1);
+  auto wait = [&](Int place, ValueRange gaveUp) -> KernelBuilder::Carried {
+    Int member = (skipsSelf & !(place < index)).select(place + 1, place);
+    Ptr flag = control + flagsOffset + member * kFlagBytes;
+    return {b.wrap(gaveUp.front()) | awaitFlag(flag, target, member)};
+  };
+  Value no = b.i1(false);
+  return b.wrap(
+      b.emitFor(first + b.thread(), end, b.i32(b.numThreads()), no, wait).front());
+}
+
+Int Channel::awaitArrivals(Int first, Int last) {
+  return awaitFlags(first, last, offsetof(ChannelControl, arrived), epoch);
+}
+
+Int Channel::awaitReleases(Int first, Int last) {
+  return awaitFlags(first, last, offsetof(ChannelControl, released), epoch - 1);
+}
+
+void Channel::forEachPeer(Int first, Int last, function_ref<void(Int)> body) {
+  b.emitFor(first + b.thread(), last + 1, b.i32(b.numThreads()), [&](Int member) {
+    b.emitIf(member.differs(index), [&] { body(member); });
+  });
+}
+
+Int Channel::countDown(Ptr counter, Int total) {
+  Int limit = total - 1;
+  // llvm.atomicrmw would lose its ordering and scope on the way to PTX.
+  auto increment = LLVM::InlineAsmOp::create(
+      b, b.getI32Type(), ValueRange{Value(counter), Value(limit)},
+      "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", "=r,l,r,~{memory}",
+      /*has_side_effects=*/true, /*is_align_stack=*/false,
+      LLVM::TailCallKind::None, /*asm_dialect=*/{}, /*operand_attrs=*/{});
+  return b.wrap(increment.getRes()).equals(limit);
+}
+
+void Channel::noteTileSent(Int member, Int tiles) {
+  Ptr counter = control + offsetof(ChannelControl, sentTiles) + member * kFlagBytes;
+  b.emitIf(countDown(counter, tiles), [&] {
+    Ptr flag =
+        getControl(member) + offsetof(ChannelControl, arrived) + index * kFlagBytes;
+    storeSystemWide(b, epoch, flag, AtomicOrdering::release);
+  });
+}
+
+void Channel::writeStamp() {
+  b.emitIf(b.thread().equals(0),
+           [&] { b.store(epoch, control + offsetof(ChannelControl, stamp)); });
+}
+
+void Channel::finishEpoch() {
+  Int isLast = b.wrap(b.emitIfOrZero(b.thread().equals(0), b.getI1Type(), [&] {
+    return countDown(control + offsetof(ChannelControl, finishedBlocks),
+                     b.numBlocks());
+  }));
+  b.emitIf(b.syncBlockAny(isLast), [&] {
+    forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
+      Ptr flag = getControl(member) + offsetof(ChannelControl, released) +
+                 index * kFlagBytes;
+      storeSystemWide(b, epoch, flag, AtomicOrdering::release);
+    });
+    b.emitIf(b.thread().equals(0), [&] {
+      b.store(epoch, control + offsetof(ChannelControl, completed));
+    });
+  });
+}

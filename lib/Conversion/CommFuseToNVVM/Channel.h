@@ -1,0 +1,65 @@
+//===- Channel.h - Signals between the GPUs of a group ----------*- C++ -*-===//
+//
+// Emits the steps of the protocol in ProgramAbi.h. A wait or signal is made by
+// one thread; a block barrier extends it to the block's other accesses.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_CHANNEL_H
+#define COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_CHANNEL_H
+
+#include "KernelBuilder.h"
+
+namespace mlir::commfuse::kernel {
+
+class Channel {
+public:
+  /// Reads the current epoch. `view` and `op` are the kernel's parameters.
+  Channel(KernelBuilder &b, Ptr view, Int op, int64_t size);
+
+  int64_t getSize() const { return size; }
+  /// This GPU's place in the group.
+  Int getIndex() const { return index; }
+  Ptr getData(Int member);
+
+  /// Waits for the chunks of the members `first` to `last`, which the block's
+  /// threads share out. True in a thread that gave up.
+  Int awaitArrivals(Int first, Int last);
+  /// Likewise, until those members' data areas may be overwritten.
+  Int awaitReleases(Int first, Int last);
+
+  /// Calls `body` once for each peer from `first` to `last`, on some thread.
+  void forEachPeer(Int first, Int last, function_ref<void(Int)> body);
+
+  /// Counts one finished tile of the `tiles` that make up `member`'s chunk, and
+  /// signals the chunk's arrival with the last.
+  void noteTileSent(Int member, Int tiles);
+
+  /// Prepares the signal that copy engines will send.
+  void writeStamp();
+
+  /// For all threads of every block, after a barrier that follows their reads.
+  /// The last block to get here releases the data area and ends the epoch.
+  void finishEpoch();
+
+private:
+  Int loadMemberField(Int member, size_t offset);
+  Ptr getControl(Int member);
+  Int awaitFlags(Int first, Int last, size_t flagsOffset, Int target);
+  Int awaitFlag(Ptr flag, Int target, Int member);
+  /// Counts to `total` and starts again. True for the one that completes it,
+  /// which then follows all that came before the others.
+  Int countDown(Ptr counter, Int total);
+
+  KernelBuilder &b;
+  Ptr view;
+  Int op;
+  int64_t size;
+  Int index;
+  Ptr control;
+  Int epoch;
+};
+
+} // namespace mlir::commfuse::kernel
+
+#endif // COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_CHANNEL_H

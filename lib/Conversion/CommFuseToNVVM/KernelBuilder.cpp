@@ -1,0 +1,225 @@
+//===- KernelBuilder.cpp - A vocabulary for kernel generators -------------===//
+
+#include "KernelBuilder.h"
+
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
+using namespace mlir;
+using namespace mlir::commfuse::kernel;
+
+static constexpr unsigned kGlobalSpace = 1, kSharedSpace = 3;
+
+Value Int::materialize(Operand operand) const {
+  if (operand.value)
+    return operand.value;
+  Type type = value.getType();
+  APInt bits(type.getIntOrFloatBitWidth(), operand.constant, /*isSigned=*/true,
+             /*implicitTrunc=*/true);
+  return LLVM::ConstantOp::create(*builder, type, bits);
+}
+
+Int Int::compare(Predicate predicate, Operand other) const {
+  return {*builder,
+          LLVM::ICmpOp::create(*builder, predicate, value, materialize(other))};
+}
+
+Int Int::wide() const {
+  if (value.getType().isInteger(64))
+    return *this;
+  return {*builder, LLVM::ZExtOp::create(*builder, builder->getI64Type(), value)};
+}
+
+Int Int::select(Int ifTrue, Operand ifFalse) const {
+  return {*builder, LLVM::SelectOp::create(*builder, value, ifTrue.value,
+                                           ifTrue.materialize(ifFalse))};
+}
+
+Ptr Ptr::operator+(Int bytes) const {
+  return {*builder,
+          LLVM::GEPOp::create(*builder, value.getType(), builder->getI8Type(),
+                              value, ValueRange(Value(bytes.wide())))};
+}
+
+Ptr Ptr::operator+(int64_t bytes) const {
+  return *this + Int(*builder, LLVM::ConstantOp::create(
+                                   *builder, builder->getI64Type(), bytes));
+}
+
+KernelBuilder::KernelBuilder(gpu::GPUModuleOp module, Location loc,
+                             StringAttr name, size_t parameterBytes,
+                             int64_t threads)
+    : ImplicitLocOpBuilder(loc, module.getContext()), module(module),
+      threads(threads) {
+  setInsertionPointToEnd(module.getBody());
+  SmallVector<Type> parameters(parameterBytes / sizeof(uint64_t), getI64Type());
+  function = LLVM::LLVMFuncOp::create(
+      *this, name,
+      LLVM::LLVMFunctionType::get(getType<LLVM::LLVMVoidType>(), parameters));
+  function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), getUnitAttr());
+  function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
+                    getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
+  // Lets ptxas spend registers rather than spill for the sake of occupancy.
+  function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
+                    getI32IntegerAttr(1));
+  setInsertionPointToStart(function.addEntryBlock(*this));
+  setInsertionPoint(LLVM::ReturnOp::create(*this, ValueRange()));
+}
+
+Int KernelBuilder::parameter(size_t offset) {
+  return wrap(function.getArgument(offset / sizeof(uint64_t)));
+}
+
+Ptr KernelBuilder::toGlobal(Int address) {
+  Type pointer = LLVM::LLVMPointerType::get(context, kGlobalSpace);
+  return {*this, LLVM::IntToPtrOp::create(*this, pointer, Value(address))};
+}
+
+Ptr KernelBuilder::sharedMemory() {
+  constexpr StringLiteral kName = "dynamic_shared";
+  auto global = module.lookupSymbol<LLVM::GlobalOp>(kName);
+  if (!global) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(module.getBody());
+    global = LLVM::GlobalOp::create(
+        *this, LLVM::LLVMArrayType::get(getI8Type(), 0), /*isConstant=*/false,
+        LLVM::Linkage::External, kName, Attribute(), /*alignment=*/1024,
+        kSharedSpace);
+  }
+  return {*this, LLVM::AddressOfOp::create(*this, global)};
+}
+
+Int KernelBuilder::constant(Type type, int64_t value) {
+  return wrap(LLVM::ConstantOp::create(*this, type, value));
+}
+
+Int KernelBuilder::thread() {
+  return wrap(NVVM::ThreadIdXOp::create(*this, getI32Type()));
+}
+
+Int KernelBuilder::block() {
+  return wrap(NVVM::BlockIdXOp::create(*this, getI32Type()));
+}
+
+Int KernelBuilder::numBlocks() {
+  return wrap(NVVM::GridDimXOp::create(*this, getI32Type()));
+}
+
+static unsigned getBytes(Type type) {
+  auto vector = dyn_cast<VectorType>(type);
+  return vector ? mlir::commfuse::getSizeInBytes(vector)
+                : mlir::commfuse::getElementBytes(type);
+}
+
+Value KernelBuilder::load(Type type, Ptr from) {
+  return LLVM::LoadOp::create(*this, type, from, getBytes(type));
+}
+
+Value KernelBuilder::loadOrZero(Type type, Ptr from, Int isValid) {
+  return emitIfOrZero(isValid, type, [&] { return load(type, from); });
+}
+
+Value KernelBuilder::loadInvariant(Type type, Ptr from) {
+  Value loaded = load(type, from);
+  loaded.getDefiningOp<LLVM::LoadOp>().setInvariant(true);
+  return loaded;
+}
+
+void KernelBuilder::store(Value value, Ptr to) {
+  LLVM::StoreOp::create(*this, value, to, getBytes(value.getType()));
+}
+
+Type KernelBuilder::getTransferType(int64_t bytes) {
+  if (bytes <= 4)
+    return getIntegerType(8 * bytes);
+  return VectorType::get({bytes / 4}, getI32Type());
+}
+
+Ptr KernelBuilder::select(Int condition, Ptr ifTrue, Ptr ifFalse) {
+  return {*this, LLVM::SelectOp::create(*this, Value(condition), Value(ifTrue),
+                                        Value(ifFalse))};
+}
+
+Value KernelBuilder::createVector(ArrayRef<Value> elements) {
+  Value vector = LLVM::PoisonOp::create(
+      *this, VectorType::get(elements.size(), elements.front().getType()));
+  for (auto [index, element] : llvm::enumerate(elements))
+    vector = LLVM::InsertElementOp::create(*this, vector, element, i32(index));
+  return vector;
+}
+
+SmallVector<Value> KernelBuilder::unpackStruct(Value aggregate) {
+  SmallVector<Value> fields;
+  int64_t count = cast<LLVM::LLVMStructType>(aggregate.getType()).getBody().size();
+  for (int64_t index : llvm::seq(count))
+    fields.push_back(LLVM::ExtractValueOp::create(*this, aggregate, index));
+  return fields;
+}
+
+void KernelBuilder::syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
+
+void KernelBuilder::syncBlock() { NVVM::Barrier0Op::create(*this); }
+
+Int KernelBuilder::syncBlockAny(Int condition) {
+  auto any = NVVM::BarrierReductionAttr::get(context, NVVM::BarrierReduction::OR);
+  Value vote = LLVM::ZExtOp::create(*this, getI32Type(), Value(condition));
+  auto barrier = NVVM::BarrierOp::create(*this, getI32Type(), Value(), Value(),
+                                         any, vote);
+  return wrap(barrier->getResult(0)).differs(0);
+}
+
+void KernelBuilder::emitIf(Int condition, function_ref<void()> body) {
+  auto branch = scf::IfOp::create(*this, Value(condition));
+  InsertionGuard guard(*this);
+  setInsertionPoint(branch.thenYield());
+  body();
+}
+
+Value KernelBuilder::emitIfOrZero(Int condition, Type type,
+                                  function_ref<Value()> body) {
+  Value zero = LLVM::ZeroOp::create(*this, type);
+  auto branch = scf::IfOp::create(*this, type, condition, /*withElseRegion=*/true);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(branch.thenBlock());
+  scf::YieldOp::create(*this, body());
+  setInsertionPointToStart(branch.elseBlock());
+  scf::YieldOp::create(*this, zero);
+  return branch.getResult(0);
+}
+
+void KernelBuilder::emitFor(Int from, Int to, Int step,
+                            function_ref<void(Int)> body) {
+  emitFor(from, to, step, {}, [&](Int index, ValueRange) {
+    body(index);
+    return Carried();
+  });
+}
+
+KernelBuilder::Carried
+KernelBuilder::emitFor(Int from, Int to, Int step, ValueRange initial,
+                       function_ref<Carried(Int, ValueRange)> body) {
+  auto fill = [&](OpBuilder &nested, Location, Value index, ValueRange carried) {
+    InsertionGuard guard(*this);
+    setInsertionPointToEnd(nested.getInsertionBlock());
+    Carried next = body(wrap(index), carried);
+    scf::YieldOp::create(*this, next);
+  };
+  return scf::ForOp::create(*this, Value(from), Value(to), Value(step), initial,
+                            fill)
+      .getResults();
+}
+
+KernelBuilder::Carried KernelBuilder::emitUntil(TypeRange types,
+                                                function_ref<Carried()> body) {
+  auto before = [&](OpBuilder &nested, Location, ValueRange) {
+    InsertionGuard guard(*this);
+    setInsertionPointToEnd(nested.getInsertionBlock());
+    Carried values = body();
+    scf::ConditionOp::create(*this, Value(!wrap(values.front())),
+                             ArrayRef(values).drop_front());
+  };
+  auto after = [](OpBuilder &nested, Location loc, ValueRange) {
+    scf::YieldOp::create(nested, loc);
+  };
+  return scf::WhileOp::create(*this, types, ValueRange(), before, after)
+      .getResults();
+}

@@ -1,0 +1,154 @@
+//===- KernelBuilder.h - A vocabulary for kernel generators -----*- C++ -*-===//
+
+#ifndef COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_KERNELBUILDER_H
+#define COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_KERNELBUILDER_H
+
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+
+namespace mlir::commfuse::kernel {
+
+constexpr int64_t kWarpSize = 32;
+
+/// An unsigned integer of the kernel. Its operators emit pure ops, so the order
+/// in which C++ evaluates them does not matter.
+class Int {
+public:
+  /// The right side of an operator: a constant takes the left side's type.
+  struct Operand {
+    Operand(Int other) : value(other.value) {}
+    Operand(int64_t constant) : constant(constant) {}
+    Value value;
+    int64_t constant = 0;
+  };
+
+  Int() = default;
+  Int(ImplicitLocOpBuilder &builder, Value value)
+      : builder(&builder), value(value) {}
+  operator Value() const { return value; }
+
+  Int operator+(Operand other) const { return apply<LLVM::AddOp>(other); }
+  Int operator-(Operand other) const { return apply<LLVM::SubOp>(other); }
+  Int operator*(Operand other) const { return apply<LLVM::MulOp>(other); }
+  Int operator/(Operand other) const { return apply<LLVM::UDivOp>(other); }
+  Int operator%(Operand other) const { return apply<LLVM::URemOp>(other); }
+  Int operator&(Operand other) const { return apply<LLVM::AndOp>(other); }
+  Int operator|(Operand other) const { return apply<LLVM::OrOp>(other); }
+  Int operator^(Operand other) const { return apply<LLVM::XOrOp>(other); }
+  Int min(Operand other) const { return apply<LLVM::UMinOp>(other); }
+  Int operator!() const { return *this ^ -1; }
+
+  Int operator<(Operand other) const { return compare(Predicate::ult, other); }
+  Int equals(Operand other) const { return compare(Predicate::eq, other); }
+  Int differs(Operand other) const { return compare(Predicate::ne, other); }
+  /// Whether this counter is at or past `target`, even if it has wrapped.
+  Int hasReached(Int target) const {
+    return (*this - target).compare(Predicate::sge, 0);
+  }
+
+  /// As 64 bits.
+  Int wide() const;
+  /// `ifTrue` where this i1 is set, or else `ifFalse`.
+  Int select(Int ifTrue, Operand ifFalse) const;
+
+private:
+  using Predicate = LLVM::ICmpPredicate;
+
+  Value materialize(Operand operand) const;
+  Int compare(Predicate predicate, Operand other) const;
+  template <typename OpTy>
+  Int apply(Operand other) const {
+    return {*builder, OpTy::create(*builder, value, materialize(other))};
+  }
+
+  ImplicitLocOpBuilder *builder = nullptr;
+  Value value;
+};
+
+/// An address in global or shared memory. Offsets are in bytes.
+class Ptr {
+public:
+  Ptr() = default;
+  Ptr(ImplicitLocOpBuilder &builder, Value value)
+      : builder(&builder), value(value) {}
+  operator Value() const { return value; }
+
+  Ptr operator+(Int bytes) const;
+  Ptr operator+(int64_t bytes) const;
+
+private:
+  ImplicitLocOpBuilder *builder = nullptr;
+  Value value;
+};
+
+/// Builds one kernel, whose parameters are the 64-bit fields of a struct.
+class KernelBuilder : public ImplicitLocOpBuilder {
+public:
+  KernelBuilder(gpu::GPUModuleOp module, Location loc, StringAttr name,
+                size_t parameterBytes, int64_t threads);
+
+  /// `offset` is that of the field.
+  Int parameter(size_t offset);
+  Ptr pointerParameter(size_t offset) { return toGlobal(parameter(offset)); }
+  Ptr toGlobal(Int address);
+  /// The start of dynamic shared memory.
+  Ptr sharedMemory();
+
+  Int wrap(Value value) { return {*this, value}; }
+  Int constant(Type type, int64_t value);
+  Int i1(bool value) { return constant(getI1Type(), value); }
+  Int i32(int64_t value) { return constant(getI32Type(), value); }
+  Int i64(int64_t value) { return constant(getI64Type(), value); }
+
+  int64_t numThreads() const { return threads; }
+  Int thread();
+  Int lane() { return thread() % kWarpSize; }
+  Int warp() { return thread() / kWarpSize; }
+  Int block();
+  Int numBlocks();
+
+  /// Plain accesses, aligned to their size.
+  Value load(Type type, Ptr from);
+  void store(Value value, Ptr to);
+  /// Touches no memory unless `isValid`.
+  Value loadOrZero(Type type, Ptr from, Int isValid);
+  /// For memory that no one writes while the kernel runs.
+  Value loadInvariant(Type type, Ptr from);
+  /// The type that moves `bytes`, a power of two up to 16, in one access.
+  Type getTransferType(int64_t bytes);
+
+  Ptr select(Int condition, Ptr ifTrue, Ptr ifFalse);
+  Value createVector(ArrayRef<Value> elements);
+  SmallVector<Value> unpackStruct(Value aggregate);
+
+  void syncWarp();
+  void syncBlock();
+  /// A block barrier that also tells whether `condition` held in any thread.
+  Int syncBlockAny(Int condition);
+
+  void emitIf(Int condition, function_ref<void()> body);
+  /// The value of `body`, or zero where it does not run.
+  Value emitIfOrZero(Int condition, Type type, function_ref<Value()> body);
+  void emitFor(Int from, Int to, Int step, function_ref<void(Int)> body);
+  using Carried = SmallVector<Value>;
+  Carried emitFor(Int from, Int to, Int step, ValueRange initial,
+                  function_ref<Carried(Int, ValueRange)> body);
+  /// Runs `body` until its first value is true, and returns its other values.
+  Carried emitUntil(TypeRange types, function_ref<Carried()> body);
+
+private:
+  gpu::GPUModuleOp module;
+  LLVM::LLVMFuncOp function;
+  int64_t threads;
+};
+
+/// The largest access, up to 16 bytes, that suits every multiple of `bytes`.
+inline int64_t getWidestAccess(int64_t bytes) {
+  return llvm::MinAlign(bytes, abi::kTensorAlignment);
+}
+
+} // namespace mlir::commfuse::kernel
+
+#endif // COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_KERNELBUILDER_H

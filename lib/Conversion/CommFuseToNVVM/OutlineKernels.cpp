@@ -1,0 +1,230 @@
+//===- OutlineKernels.cpp -------------------------------------------------===//
+
+#include "../Buffers/Views.h"
+
+#include "commfuse/Conversion/Passes.h"
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+#include "mlir/Dialect/GPU/Utils/GPUUtils.h"
+#include "mlir/Dialect/Linalg/Transforms/Transforms.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/Transforms/RegionUtils.h"
+
+namespace mlir::commfuse {
+#define GEN_PASS_DEF_OUTLINEKERNELS
+#include "commfuse/Conversion/Passes.h.inc"
+} // namespace mlir::commfuse
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static constexpr int64_t kThreads = 256;
+
+gpu::GPUModuleOp mlir::commfuse::getOrCreateKernelModule(ModuleOp module) {
+  auto existing = module.getOps<gpu::GPUModuleOp>();
+  if (!existing.empty())
+    return *existing.begin();
+  auto builder = OpBuilder::atBlockEnd(module.getBody());
+  auto kernels = gpu::GPUModuleOp::create(builder, module.getLoc(), "kernels");
+  // Renames the module if a function has its name.
+  kernels->remove();
+  SymbolTable(module).insert(kernels);
+  return kernels;
+}
+
+/// The argument or place in an arena that `buffer` lies in, if that is certain.
+static Value getStorage(Value buffer) {
+  while (Value source = getViewedBuffer(buffer))
+    buffer = source;
+  auto argument = dyn_cast<BlockArgument>(buffer);
+  bool isCertain = argument ? isa<func::FuncOp>(argument.getOwner()->getParentOp())
+                            : isa<memref::ViewOp>(buffer.getDefiningOp());
+  return isCertain ? buffer : nullptr;
+}
+
+static bool suitsCopyEngine(linalg::CopyOp copy) {
+  Value from = copy.getInputs()[0], to = copy.getOutputs()[0];
+  return isa<MemRefType>(from.getType()) &&
+         getElementTypeOrSelf(from) == getElementTypeOrSelf(to) &&
+         isDense(from) && isDense(to) && getStorage(from) && getStorage(to) &&
+         getStorage(from) != getStorage(to);
+}
+
+/// A kernel takes buffers as bare pointers, so it rebuilds each view from its
+/// base, offset and strides.
+static void rebuildViewsInside(gpu::LaunchOp launch) {
+  SetVector<Value> captured;
+  getUsedValuesDefinedAbove(launch.getBody(), captured);
+  for (Value view : captured) {
+    auto type = dyn_cast<MemRefType>(view.getType());
+    if (!type || type.getLayout().isIdentity())
+      continue;
+    ImplicitLocOpBuilder builder(launch.getLoc(), launch);
+    auto parts = memref::ExtractStridedMetadataOp::create(builder, view);
+    builder.setInsertionPointToStart(&launch.getBody().front());
+    Value rebuilt = memref::ReinterpretCastOp::create(
+        builder, type, parts.getBaseBuffer(), parts.getConstifiedMixedOffset(),
+        parts.getConstifiedMixedSizes(), parts.getConstifiedMixedStrides());
+    replaceAllUsesInRegionWith(view, rebuilt, launch.getBody());
+  }
+}
+
+/// Replaces `op`, whose first loops have the given `sizes`, by the point
+/// `thread` of those loops.
+static void lowerOnePoint(RewriterBase &rewriter, linalg::LinalgOp op,
+                          ArrayRef<int64_t> sizes, Value thread) {
+  rewriter.setInsertionPoint(op);
+  Location loc = op.getLoc();
+  ValueRange point = sizes.empty() ? ValueRange()
+                                   : affine::AffineDelinearizeIndexOp::create(
+                                         rewriter, loc, thread, sizes)
+                                         .getResults();
+  linalg::LinalgLoops loops = *linalg::linalgOpToLoops(rewriter, op);
+  rewriter.eraseOp(op);
+  for (auto [loop, index] : llvm::zip(loops, point)) {
+    Block *body = cast<scf::ForOp>(loop).getBody();
+    rewriter.eraseOp(body->getTerminator());
+    rewriter.inlineBlockBefore(body, loop, index);
+    rewriter.eraseOp(loop);
+  }
+}
+
+namespace {
+class KernelOutliner {
+public:
+  explicit KernelOutliner(ModuleOp module)
+      : module(module), rewriter(module.getContext()) {}
+
+  LogicalResult outline(linalg::LinalgOp op) {
+    rewriter.setInsertionPoint(op);
+    if (llvm::is_contained(op.getStaticLoopRanges(), 0)) {
+      rewriter.eraseOp(op);
+      return success();
+    }
+    if (auto copy = dyn_cast<linalg::CopyOp>(*op); copy && suitsCopyEngine(copy)) {
+      rewriter.replaceOpWithNewOp<LaunchOp>(op, LaunchKind::Copy,
+                                            copy.getInputs(), copy.getOutputs());
+      return success();
+    }
+
+    op = putParallelLoopsFirst(op);
+    SmallVector<int64_t> sizes = op.getStaticLoopRanges();
+    sizes.truncate(op.getNumParallelLoops());
+    int64_t threads = 1;
+    for (int64_t size : sizes)
+      if (llvm::MulOverflow(threads, size, threads) || threads / kThreads >= INT32_MAX)
+        return emitError(op.getLoc()) << "this op needs more threads than a GPU grid has";
+    moveIntoKernel(op, threads, [&](Value thread) {
+      lowerOnePoint(rewriter, op, sizes, thread);
+    });
+    return success();
+  }
+
+  void outline(memref::StoreOp op) {
+    moveIntoKernel(op, 1, [](Value) {});
+  }
+
+private:
+  linalg::GenericOp putParallelLoopsFirst(linalg::LinalgOp op) {
+    auto generic = dyn_cast<linalg::GenericOp>(*op);
+    if (!generic) {
+      generic = linalg::GenericOp::create(
+          rewriter, op.getLoc(), op.getDpsInputs(), op.getDpsInits(),
+          op.getIndexingMapsArray(), op.getIteratorTypesArray());
+      generic.getRegion().takeBody(op->getRegion(0));
+      rewriter.eraseOp(op);
+    }
+    SmallVector<unsigned> order;
+    generic.getParallelDims(order);
+    generic.getReductionDims(order);
+    if (!llvm::is_sorted(order))
+      (void)linalg::interchangeGenericOp(rewriter, generic, order);
+    return generic;
+  }
+
+  /// `distribute` rewrites `op`, once it is in the kernel, for one thread.
+  void moveIntoKernel(Operation *op, int64_t threads,
+                      function_ref<void(Value)> distribute) {
+    ImplicitLocOpBuilder builder(op->getLoc(), op);
+    auto index = [&](int64_t value) -> Value {
+      return arith::ConstantIndexOp::create(builder, value);
+    };
+    int64_t blockSize = std::min(threads, kThreads);
+    int64_t blocks = llvm::divideCeil(threads, blockSize);
+    Value one = index(1), gridX = index(blocks), blockX = index(blockSize);
+    auto launch =
+        gpu::LaunchOp::create(builder, gridX, one, one, blockX, one, one);
+
+    builder.setInsertionPointToStart(&launch.getBody().front());
+    Value first = arith::MulIOp::create(builder, launch.getBlockIds().x, blockX);
+    Value thread = arith::AddIOp::create(builder, first, launch.getThreadIds().x);
+    Value hasWork = arith::CmpIOp::create(builder, arith::CmpIPredicate::ult,
+                                          thread, index(threads));
+    auto guard = scf::IfOp::create(builder, hasWork);
+    gpu::TerminatorOp::create(builder);
+    op->moveBefore(guard.thenYield());
+    distribute(thread);
+
+    rebuildViewsInside(launch);
+    (void)sinkOperationsIntoLaunchOp(launch, llvm::IsaPred<arith::ConstantOp>);
+    SmallVector<Value> parameters;
+    StringAttr name = keepOnce(outlineKernelFunc(launch, "map", parameters));
+    rewriter.setInsertionPoint(launch);
+    auto call = rewriter.replaceOpWithNewOp<LaunchOp>(launch, LaunchKind::Kernel,
+                                                      parameters, ValueRange());
+    call.setKernelsAttr(builder.getArrayAttr(
+        KernelAttr::get(builder.getContext(), name, blocks, blockSize, 0)));
+  }
+
+  StringAttr keepOnce(gpu::GPUFuncOp kernel) {
+    std::string text;
+    llvm::raw_string_ostream stream(text);
+    kernel.print(stream, OpPrintingFlags().useLocalScope().printGenericOpForm());
+    auto [entry, isNew] = namesByText.try_emplace(text);
+    if (!isNew) {
+      kernel.erase();
+      return entry->second;
+    }
+    entry->second = rewriter.getStringAttr("map_" + Twine(namesByText.size()));
+    kernel.setName(entry->second);
+    getOrCreateKernelModule(module).push_back(kernel);
+    return entry->second;
+  }
+
+  ModuleOp module;
+  IRRewriter rewriter;
+  llvm::StringMap<StringAttr> namesByText;
+};
+
+struct OutlineKernelsPass
+    : mlir::commfuse::impl::OutlineKernelsBase<OutlineKernelsPass> {
+  void runOnOperation() override {
+    SmallVector<Operation *> accesses;
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      function.walk<WalkOrder::PreOrder>([&](Operation *op) {
+        if (!isa<linalg::LinalgOp, memref::StoreOp, memref::LoadOp>(op))
+          return WalkResult::advance();
+        accesses.push_back(op);
+        return WalkResult::skip();
+      });
+
+    KernelOutliner outliner(getOperation());
+    for (Operation *op : accesses) {
+      if (isa<memref::LoadOp>(op)) {
+        emitError(op->getLoc())
+            << "on GPUs, a tensor's elements can be read only inside the body "
+               "of a linalg op";
+        return signalPassFailure();
+      }
+      if (auto store = dyn_cast<memref::StoreOp>(op))
+        outliner.outline(store);
+      else if (failed(outliner.outline(cast<linalg::LinalgOp>(op))))
+        return signalPassFailure();
+    }
+  }
+};
+} // namespace

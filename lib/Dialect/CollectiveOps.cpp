@@ -1,0 +1,142 @@
+//===- CollectiveOps.cpp - The four fixed-size collectives ----------------===//
+
+#include "Verifiers.h"
+
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+LogicalResult mlir::commfuse::verifyGroups(CollectiveOpInterface op) {
+  // groups_c3. Without the attribute, the import checks that the ops agree.
+  auto module = op->getParentOfType<ModuleOp>();
+  if (!module ||
+      !module->hasAttrOfType<IntegerAttr>(
+          CommFuseDialect::RanksAttrHelper::getNameStr()) ||
+      op.getGroups().getNumRanks() == getNumRanks(module))
+    return success();
+  return op.emitOpError() << "has groups of " << op.getGroups().getNumRanks()
+                          << " ranks in a program of " << getNumRanks(module);
+}
+
+static LogicalResult verifyDim(Operation *op, RankedTensorType type,
+                               int64_t dim) {
+  if (dim >= 0 && dim < type.getRank())
+    return success();
+  return op->emitOpError() << "names dimension " << dim << ", which " << type
+                           << " does not have";
+}
+
+FailureOr<RankedTensorType>
+mlir::commfuse::verifyConcat(CollectiveOpInterface op, RankedTensorType type,
+                             int64_t dim) {
+  if (failed(verifyDim(op, type, dim)))
+    return failure();
+  int64_t size;
+  if (llvm::MulOverflow(type.getDimSize(dim), op.getGroups().getSize(), size))
+    return op.emitOpError() << "makes dimension " << dim << " of " << type
+                            << " too long for 64 bits";
+  return withDimSize(type, dim, size);
+}
+
+FailureOr<RankedTensorType>
+mlir::commfuse::verifySplit(CollectiveOpInterface op, RankedTensorType type,
+                            int64_t dim) {
+  if (failed(verifyDim(op, type, dim)))
+    return failure();
+  int64_t members = op.getGroups().getSize();
+  if (type.getDimSize(dim) % members != 0)
+    return op.emitOpError() << "cannot split dimension " << dim << " of "
+                            << type << " into " << members << " equal parts";
+  return withDimSize(type, dim, type.getDimSize(dim) / members);
+}
+
+LogicalResult
+mlir::commfuse::verifyResult(Operation *op, Value result,
+                             FailureOr<RankedTensorType> expected) {
+  if (failed(expected))
+    return failure();
+  if (result.getType() == *expected)
+    return success();
+  return op->emitOpError() << "gives " << *expected << ", not "
+                           << result.getType();
+}
+
+template <typename OpTy>
+static LogicalResult verifyReduction(OpTy op) {
+  Type element = getElementTypeOrSelf(op.getType());
+  if (op.getReduction() != Reduction::Avg || isa<FloatType>(element))
+    return success();
+  return op.emitOpError() << "can average only floating-point types, not "
+                          << element;
+}
+
+LogicalResult AllGatherOp::verify() {
+  if (failed(verifyGroups(*this)))
+    return failure();
+  // all_gather_c1, all_gather_c2
+  return verifyResult(*this, getResult(),
+                      verifyConcat(*this, getInput().getType(), getDim()));
+}
+
+LogicalResult ReduceScatterOp::verify() {
+  // reduce_scatter_c3
+  if (failed(verifyGroups(*this)) || failed(verifyReduction(*this)))
+    return failure();
+  // reduce_scatter_c1, reduce_scatter_c2
+  return verifyResult(*this, getResult(),
+                      verifySplit(*this, getInput().getType(), getDim()));
+}
+
+LogicalResult AllReduceOp::verify() {
+  // all_reduce_c1
+  return failure(failed(verifyGroups(*this)) || failed(verifyReduction(*this)));
+}
+
+LogicalResult AllToAllOp::verify() {
+  if (failed(verifyGroups(*this)))
+    return failure();
+  // all_to_all_c1
+  auto part = verifySplit(*this, getInput().getType(), getSplitDim());
+  if (failed(part))
+    return failure();
+  // all_to_all_c2, all_to_all_c3
+  return verifyResult(*this, getResult(),
+                      verifyConcat(*this, *part, getConcatDim()));
+}
+
+/// Removes a collective that moves nothing. Every rank sees the same groups and
+/// shapes, so every rank removes it.
+template <typename OpTy>
+static LogicalResult removeIfNothingMoves(OpTy op, PatternRewriter &rewriter) {
+  RankedTensorType type = op.getType();
+  if (op.getGroups().getSize() == 1) {
+    rewriter.replaceOp(op, op.getInput());
+    return success();
+  }
+  if (!llvm::is_contained(type.getShape(), 0))
+    return failure();
+  rewriter.replaceOpWithNewOp<tensor::EmptyOp>(op, type, ValueRange());
+  return success();
+}
+
+LogicalResult AllGatherOp::canonicalize(AllGatherOp op,
+                                        PatternRewriter &rewriter) {
+  return removeIfNothingMoves(op, rewriter);
+}
+
+LogicalResult ReduceScatterOp::canonicalize(ReduceScatterOp op,
+                                            PatternRewriter &rewriter) {
+  return removeIfNothingMoves(op, rewriter);
+}
+
+LogicalResult AllReduceOp::canonicalize(AllReduceOp op,
+                                        PatternRewriter &rewriter) {
+  return removeIfNothingMoves(op, rewriter);
+}
+
+LogicalResult AllToAllOp::canonicalize(AllToAllOp op,
+                                       PatternRewriter &rewriter) {
+  return removeIfNothingMoves(op, rewriter);
+}

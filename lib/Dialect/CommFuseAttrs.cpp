@@ -1,0 +1,87 @@
+//===- CommFuseAttrs.cpp - Groups and tiles -------------------------------===//
+
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/IR/DialectImplementation.h"
+#include "llvm/ADT/BitVector.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+Attribute GroupsAttr::parse(AsmParser &parser, Type) {
+  SMLoc start = parser.getCurrentLocation();
+  SmallVector<int64_t> ranks;
+  std::optional<int64_t> size;
+  auto parseGroup = [&]() -> ParseResult {
+    size_t before = ranks.size();
+    if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, [&] {
+          return parser.parseInteger(ranks.emplace_back());
+        }))
+      return failure();
+    int64_t members = ranks.size() - before;
+    // groups_c1
+    if (size && members != *size)
+      return parser.emitError(start) << "groups must have one size, but there "
+                                     << "are " << *size << " and " << members;
+    size = members;
+    return success();
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseGroup))
+    return {};
+  return parser.getChecked<GroupsAttr>(start, parser.getContext(),
+                                       ArrayRef(ranks), size.value_or(0));
+}
+
+void GroupsAttr::print(AsmPrinter &printer) const {
+  printer << '[';
+  llvm::interleaveComma(llvm::seq(getNumGroups()), printer, [&](int64_t index) {
+    printer << '[' << getGroup(index) << ']';
+  });
+  printer << ']';
+}
+
+LogicalResult GroupsAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                                 ArrayRef<int64_t> ranks, int64_t size) {
+  int64_t count = ranks.size();
+  // groups_c1
+  if (size < 1 || count == 0 || count % size != 0)
+    return emitError() << "groups must have one size, above 0";
+  // groups_c2
+  if (count > abi::kMaxRanks)
+    return emitError() << "a program has at most " << abi::kMaxRanks
+                       << " ranks, not " << count;
+  llvm::BitVector seen(count);
+  for (int64_t rank : ranks) {
+    if (rank < 0 || rank >= count)
+      return emitError() << "groups of " << count << " ranks must hold 0 to "
+                         << count - 1 << ", not " << rank;
+    if (seen.test(rank))
+      return emitError() << "rank " << rank << " is in the groups twice";
+    seen.set(rank);
+  }
+  return success();
+}
+
+LogicalResult TileAttr::verify(function_ref<InFlightDiagnostic()> emitError,
+                               int64_t m, int64_t n, int64_t k, int64_t stages,
+                               int64_t warpsM, int64_t warpsN) {
+  // tile_c1
+  auto isSide = [](int64_t side) {
+    return side == 64 || side == 128 || side == 256;
+  };
+  if (!isSide(m) || !isSide(n) || (k != 32 && k != 64))
+    return emitError() << "a tile's m and n must be 64, 128 or 256 and its k "
+                       << "32 or 64, not " << m << "x" << n << "x" << k;
+  // tile_c2
+  auto splits = [](int64_t side, int64_t warps) {
+    return warps == side / 32 || warps == side / 64;
+  };
+  if (!splits(m, warpsM) || !splits(n, warpsN) || warpsM * warpsN > 8)
+    return emitError() << "at most 8 warps must split the tile into parts of "
+                       << "32 or 64 each way, but there are " << warpsM << "x"
+                       << warpsN;
+  // tile_c3
+  if (stages < 3 || stages > 8)
+    return emitError() << "a tile has 3 to 8 stages, not " << stages;
+  return success();
+}

@@ -1,0 +1,84 @@
+//===- CommFuseDialect.cpp - Registration and module attributes -----------===//
+
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "mlir/Transforms/InliningUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+#include "commfuse/Dialect/CommFuseDialect.cpp.inc"
+#include "commfuse/Dialect/CommFuseEnums.cpp.inc"
+#include "commfuse/Dialect/CommFuseInterfaces.cpp.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "commfuse/Dialect/CommFuseAttrs.cpp.inc"
+
+namespace {
+struct InlineEverywhere : DialectInlinerInterface {
+  using DialectInlinerInterface::DialectInlinerInterface;
+  bool isLegalToInline(Operation *, Region *, bool, IRMapping &) const final {
+    return true;
+  }
+};
+} // namespace
+
+void CommFuseDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "commfuse/Dialect/CommFuseAttrs.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "commfuse/Dialect/CommFuseOps.cpp.inc"
+      >();
+  addInterfaces<InlineEverywhere>();
+}
+
+LogicalResult
+CommFuseDialect::verifyOperationAttribute(Operation *op,
+                                          NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  bool isVersion = name == VersionAttrHelper::getNameStr();
+  if (!isVersion && name != RanksAttrHelper::getNameStr())
+    return emitError(op->getLoc()) << "unknown attribute '" << name << "'";
+
+  auto number = dyn_cast<IntegerAttr>(attribute.getValue());
+  if (!isa<ModuleOp>(op) || !number || !number.getType().isSignlessInteger(64))
+    return emitError(op->getLoc())
+           << "'" << name << "' must be an i64 on the module";
+  int64_t value = number.getInt();
+  if (isVersion && (value < 1 || value > kIrVersion))
+    return emitError(op->getLoc())
+           << "the IR has version " << value
+           << ", but this commfuse reads versions 1 to " << kIrVersion;
+  if (!isVersion && (value < 1 || value > abi::kMaxRanks))
+    return emitError(op->getLoc()) << "a program has 1 to " << abi::kMaxRanks
+                                   << " ranks, not " << value;
+  return success();
+}
+
+int64_t mlir::commfuse::getNumRanks(ModuleOp module) {
+  if (auto stated = module->getAttrOfType<IntegerAttr>(
+          CommFuseDialect::RanksAttrHelper::getNameStr()))
+    return stated.getValue().getLimitedValue();
+  int64_t ranks = 1;
+  module.walk([&](CollectiveOpInterface op) {
+    ranks = op.getGroups().getNumRanks();
+    return WalkResult::interrupt();
+  });
+  return ranks;
+}
+
+std::string mlir::commfuse::describeLocation(Location loc) {
+  auto place = loc->findInstanceOf<FileLineColLoc>();
+  if (!place)
+    return "unknown";
+  return llvm::formatv("{0}:{1}:{2}", place.getFilename().getValue(),
+                       place.getLine(), place.getColumn());
+}

@@ -1,0 +1,49 @@
+//===- CommFuseOps.cpp - Generated op classes and their syntax ------------===//
+
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/IR/OpImplementation.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+using OperandList = SmallVectorImpl<OpAsmParser::UnresolvedOperand>;
+
+/// weights ::= `[` (operand `transposed`? (`bias` operand)?),* `]`
+static ParseResult parseWeights(OpAsmParser &parser, OperandList &weights,
+                                OperandList &biases,
+                                DenseBoolArrayAttr &transposedAttr,
+                                DenseBoolArrayAttr &biasedAttr) {
+  SmallVector<bool> transposed, biased;
+  auto parseWeight = [&]() -> ParseResult {
+    if (parser.parseOperand(weights.emplace_back()))
+      return failure();
+    transposed.push_back(succeeded(parser.parseOptionalKeyword("transposed")));
+    biased.push_back(succeeded(parser.parseOptionalKeyword("bias")));
+    if (!biased.back())
+      return success();
+    return parser.parseOperand(biases.emplace_back());
+  };
+  if (parser.parseCommaSeparatedList(AsmParser::Delimiter::Square, parseWeight))
+    return failure();
+  transposedAttr = parser.getBuilder().getDenseBoolArrayAttr(transposed);
+  biasedAttr = parser.getBuilder().getDenseBoolArrayAttr(biased);
+  return success();
+}
+
+static void printWeights(OpAsmPrinter &printer, AllGatherGemmOp op,
+                         OperandRange, OperandRange, DenseBoolArrayAttr,
+                         DenseBoolArrayAttr) {
+  printer << '[';
+  llvm::interleaveComma(op.getWeightInfos(), printer, [&](Weight weight) {
+    printer << weight.matrix;
+    if (weight.transposed)
+      printer << " transposed";
+    if (weight.bias)
+      printer << " bias " << weight.bias;
+  });
+  printer << ']';
+}
+
+#define GET_OP_CLASSES
+#include "commfuse/Dialect/CommFuseOps.cpp.inc"

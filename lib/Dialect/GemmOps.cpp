@@ -1,0 +1,224 @@
+//===- GemmOps.cpp - The plain and the fused GEMMs ------------------------===//
+
+#include "Verifiers.h"
+
+#include "mlir/IR/TypeUtilities.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static ProductAttr describeProduct(RankedTensorType lhs, const Weight &weight,
+                                   Type resultElementType) {
+  auto matrix = cast<RankedTensorType>(weight.matrix.getType());
+  return ProductAttr::get(lhs.getContext(), lhs.getDimSize(0),
+                          matrix.getDimSize(weight.transposed ? 0 : 1),
+                          lhs.getDimSize(1), lhs.getElementType(),
+                          resultElementType, weight.transposed,
+                          static_cast<bool>(weight.bias));
+}
+
+static RankedTensorType getResultType(ProductAttr product) {
+  return RankedTensorType::get({product.getM(), product.getN()},
+                               product.getResultType());
+}
+
+/// Returns the type of the product whose elements are those of `result`.
+static FailureOr<RankedTensorType> verifyProduct(Operation *op,
+                                                 RankedTensorType lhs,
+                                                 const Weight &weight,
+                                                 Value result, TileAttr tile) {
+  auto matrix = cast<RankedTensorType>(weight.matrix.getType());
+  // gemm_c1
+  if (lhs.getRank() != 2 || matrix.getRank() != 2 ||
+      lhs.getDimSize(1) != matrix.getDimSize(weight.transposed ? 1 : 0))
+    return op->emitOpError()
+           << "cannot multiply " << lhs << " by "
+           << (weight.transposed ? "the transpose of " : "") << matrix;
+  // gemm_c2
+  Type input = lhs.getElementType();
+  if (matrix.getElementType() != input)
+    return op->emitOpError() << "needs operands of one type, not " << input
+                             << " and " << matrix.getElementType();
+  // gemm_c3
+  Type element = getElementTypeOrSelf(result);
+  if (element != input && !element.isF32())
+    return op->emitOpError() << "gives 'f32' or its operands' type " << input
+                             << ", not " << element;
+  ProductAttr product = describeProduct(lhs, weight, element);
+  // gemm_c4
+  auto biasType = RankedTensorType::get({product.getN()}, element);
+  if (weight.bias && weight.bias.getType() != biasType)
+    return op->emitOpError() << "needs a bias of " << biasType << ", not "
+                             << weight.bias.getType();
+  // gemm_c5
+  if (tile && input.isF32())
+    return op->emitOpError() << "has a tile, but generated kernels take only "
+                                "bf16 and f16 operands";
+  return getResultType(product);
+}
+
+//===----------------------------------------------------------------------===//
+// GemmOp
+//===----------------------------------------------------------------------===//
+
+void GemmOp::build(OpBuilder &builder, OperationState &state, Value lhs,
+                   const Weight &weight, Type resultElementType) {
+  ProductAttr product = describeProduct(cast<RankedTensorType>(lhs.getType()),
+                                        weight, resultElementType);
+  build(builder, state, getResultType(product), lhs, weight.matrix,
+        weight.transposed, weight.bias, TileAttr());
+}
+
+ProductAttr GemmOp::getProduct() {
+  return describeProduct(getLhs().getType(), getWeightInfo(),
+                         getType().getElementType());
+}
+
+LogicalResult GemmOp::verify() {
+  return verifyResult(*this, getResult(),
+                      verifyProduct(*this, getLhs().getType(), getWeightInfo(),
+                                    getResult(), getTileAttr()));
+}
+
+//===----------------------------------------------------------------------===//
+// AllGatherGemmOp
+//===----------------------------------------------------------------------===//
+
+void AllGatherGemmOp::build(OpBuilder &builder, OperationState &state,
+                            TypeRange resultTypes, Value input,
+                            ArrayRef<Weight> weights, GroupsAttr groups,
+                            TileAttr tile) {
+  SmallVector<Value> matrices, biases;
+  SmallVector<bool> transposed, biased;
+  for (const Weight &weight : weights) {
+    matrices.push_back(weight.matrix);
+    transposed.push_back(weight.transposed);
+    biased.push_back(static_cast<bool>(weight.bias));
+    if (weight.bias)
+      biases.push_back(weight.bias);
+  }
+  build(builder, state, resultTypes, input, matrices, biases, transposed,
+        biased, groups, tile);
+}
+
+SmallVector<Weight> AllGatherGemmOp::getWeightInfos() {
+  SmallVector<Weight> weights;
+  auto nextBias = getBiases().begin();
+  for (auto [matrix, transposed, biased] :
+       llvm::zip_equal(getWeights(), getTransposed(), getBiased()))
+    weights.push_back({matrix, transposed, biased ? *nextBias++ : Value()});
+  return weights;
+}
+
+SmallVector<ProductAttr> AllGatherGemmOp::getProducts() {
+  SmallVector<ProductAttr> products;
+  for (auto [weight, result] : llvm::zip(getWeightInfos(), getOutputs()))
+    products.push_back(describeProduct(getGatheredType(), weight,
+                                       getElementTypeOrSelf(result)));
+  return products;
+}
+
+RankedTensorType AllGatherGemmOp::getGatheredType() {
+  RankedTensorType shard = getInput().getType();
+  return withDimSize(shard, 0, shard.getDimSize(0) * getGroups().getSize());
+}
+
+Value AllGatherGemmOp::getGathered() {
+  return getNumResults() > getWeights().size() ? getOutputs().back() : Value();
+}
+
+LogicalResult AllGatherGemmOp::verify() {
+  size_t weights = getWeights().size();
+  // all_gather_gemm_c1
+  if (weights == 0 || getNumResults() < weights ||
+      getNumResults() > weights + 1)
+    return emitOpError() << "needs a weight, a result for each and at most "
+                         << "one more, but has " << weights << " weights and "
+                         << getNumResults() << " results";
+  if (getTransposed().size() != weights || getBiased().size() != weights ||
+      static_cast<size_t>(llvm::count(getBiased(), true)) != getBiases().size())
+    return emitOpError() << "has 'transposed' or 'biased' flags that do not "
+                            "match its operands";
+  if (failed(verifyGroups(*this)))
+    return failure();
+  auto gathered = verifyConcat(*this, getInput().getType(), 0);
+  if (failed(gathered))
+    return failure();
+  // all_gather_gemm_c2
+  for (auto [weight, result] : llvm::zip(getWeightInfos(), getOutputs()))
+    if (failed(verifyResult(
+            *this, result,
+            verifyProduct(*this, *gathered, weight, result, getTileAttr()))))
+      return failure();
+  // all_gather_gemm_c3
+  return getGathered() ? verifyResult(*this, getGathered(), gathered)
+                       : success();
+}
+
+void AllGatherGemmOp::unfuse(RewriterBase &rewriter) {
+  rewriter.setInsertionPoint(*this);
+  Value gathered = AllGatherOp::create(rewriter, getLoc(), getGatheredType(),
+                                       getInput(), 0, getGroups());
+  SmallVector<Value> results;
+  for (auto [weight, result] : llvm::zip(getWeightInfos(), getOutputs()))
+    results.push_back(GemmOp::create(rewriter, getLoc(), gathered, weight,
+                                     getElementTypeOrSelf(result)));
+  if (getGathered())
+    results.push_back(gathered);
+  rewriter.replaceOp(*this, results);
+}
+
+LogicalResult AllGatherGemmOp::canonicalize(AllGatherGemmOp op,
+                                            PatternRewriter &rewriter) {
+  if (op.getGroups().getSize() == 1 ||
+      llvm::any_of(op.getProducts(), std::mem_fn(&ProductAttr::isEmpty))) {
+    op.unfuse(rewriter);
+    return success();
+  }
+  if (!op.getGathered() || !op.getGathered().use_empty())
+    return failure();
+  ValueRange products = ValueRange(op.getOutputs()).drop_back();
+  auto lean = AllGatherGemmOp::create(
+      rewriter, op.getLoc(), TypeRange(products), op.getInput(),
+      op.getWeightInfos(), op.getGroups(), op.getTileAttr());
+  rewriter.replaceAllUsesWith(products, lean.getOutputs());
+  rewriter.eraseOp(op);
+  return success();
+}
+
+//===----------------------------------------------------------------------===//
+// GemmReduceScatterOp
+//===----------------------------------------------------------------------===//
+
+ProductAttr GemmReduceScatterOp::getProduct() {
+  return describeProduct(getLhs().getType(), getWeightInfo(),
+                         getType().getElementType());
+}
+
+LogicalResult GemmReduceScatterOp::verify() {
+  if (failed(verifyGroups(*this)))
+    return failure();
+  // gemm_reduce_scatter_c2
+  auto product = verifyProduct(*this, getLhs().getType(), getWeightInfo(),
+                               getResult(), getTileAttr());
+  if (failed(product))
+    return failure();
+  // gemm_reduce_scatter_c1
+  return verifyResult(*this, getResult(), verifySplit(*this, *product, 0));
+}
+
+void GemmReduceScatterOp::unfuse(RewriterBase &rewriter) {
+  rewriter.setInsertionPoint(*this);
+  Value product = GemmOp::create(rewriter, getLoc(), getLhs(), getWeightInfo(),
+                                 getType().getElementType());
+  rewriter.replaceOpWithNewOp<ReduceScatterOp>(*this, getType(), getReduction(),
+                                               product, 0, getGroups());
+}
+
+LogicalResult GemmReduceScatterOp::canonicalize(GemmReduceScatterOp op,
+                                                PatternRewriter &rewriter) {
+  if (op.getGroups().getSize() > 1 && !op.getProduct().isEmpty())
+    return failure();
+  op.unfuse(rewriter);
+  return success();
+}

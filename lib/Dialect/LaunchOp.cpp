@@ -1,0 +1,102 @@
+//===- LaunchOp.cpp - The lowered form and its bufferization --------------===//
+
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+void LaunchOp::build(OpBuilder &builder, OperationState &state, LaunchKind kind,
+                     ValueRange inputs, ValueRange outputs) {
+  auto tensors =
+      llvm::filter_to_vector(outputs.getTypes(), llvm::IsaPred<TensorType>);
+  build(builder, state, tensors, kind, inputs, outputs, /*groups=*/{},
+        /*reduction=*/{}, /*products=*/{}, /*tile=*/{}, /*kernels=*/{},
+        /*acquire=*/{}, /*collect=*/{});
+}
+
+LogicalResult LaunchOp::verify() {
+  using enum LaunchKind;
+  // launch_c1
+  bool communicates = !llvm::is_contained({Gemm, Copy, Kernel}, getKind());
+  if (communicates != getGroups().has_value())
+    return emitOpError(communicates ? "needs" : "cannot have") << " groups";
+  // launch_c2
+  bool multiplies =
+      llvm::is_contained({Gemm, AllGatherGemm, GemmReduceScatter}, getKind());
+  if (multiplies == getProductList().empty())
+    return emitOpError(multiplies ? "needs" : "cannot have") << " products";
+  return success();
+}
+
+SmallVector<ProductAttr> LaunchOp::getProductList() {
+  if (!getProducts())
+    return {};
+  return llvm::to_vector(getProducts()->getAsRange<ProductAttr>());
+}
+
+RankedTensorType LaunchOp::getChunkType() {
+  bool sendsResult = getKind() == LaunchKind::ReduceScatter ||
+                     getKind() == LaunchKind::GemmReduceScatter;
+  auto type =
+      cast<ShapedType>((sendsResult ? getOutputs() : getInputs())[0].getType());
+  int64_t parts =
+      getKind() == LaunchKind::AllToAll ? getGroupsAttr().getSize() : 1;
+  return RankedTensorType::get({type.getNumElements() / parts},
+                               type.getElementType());
+}
+
+bool LaunchOp::returnsGathered() {
+  return getKind() == LaunchKind::AllGatherGemm &&
+         getOutputs().size() > getProductList().size();
+}
+
+void LaunchOp::getEffects(
+    SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
+  if (getGroups())
+    effects.emplace_back(MemoryEffects::Write::get(), CollectiveOrder::get());
+  for (OpOperand &operand : getOperation()->getOpOperands()) {
+    if (!isa<MemRefType>(operand.get().getType()))
+      continue;
+    if (isDpsInput(&operand))
+      effects.emplace_back(MemoryEffects::Read::get(), &operand);
+    // A kernel's parameters are all inputs, whatever it does with them.
+    if (isDpsInit(&operand) || getKind() == LaunchKind::Kernel)
+      effects.emplace_back(MemoryEffects::Write::get(), &operand);
+  }
+}
+
+namespace {
+struct LaunchBufferization
+    : bufferization::DstBufferizableOpInterfaceExternalModel<
+          LaunchBufferization, LaunchOp> {
+  bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
+                              const bufferization::AnalysisState &) const {
+    return cast<LaunchOp>(op).isDpsInput(&operand);
+  }
+
+  LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
+                          const bufferization::BufferizationOptions &options,
+                          bufferization::BufferizationState &state) const {
+    SmallVector<Value> buffers;
+    for (Value tensor : op->getOperands()) {
+      FailureOr<Value> buffer = getBuffer(rewriter, tensor, options, state);
+      if (failed(buffer))
+        return failure();
+      buffers.push_back(*buffer);
+    }
+    auto lowered = LaunchOp::create(rewriter, op->getLoc(), TypeRange(),
+                                    buffers, cast<LaunchOp>(op).getProperties());
+    bufferization::replaceOpWithBufferizedValues(rewriter, op,
+                                                 lowered.getOutputs());
+    return success();
+  }
+};
+} // namespace
+
+void mlir::commfuse::registerBufferizationModels(DialectRegistry &registry) {
+  registry.addExtension(+[](MLIRContext *context, CommFuseDialect *) {
+    LaunchOp::attachInterface<LaunchBufferization>(*context);
+  });
+}

@@ -1,0 +1,79 @@
+//===- KernelCodeGen.cpp - PTX and cubin ----------------------------------===//
+//
+// Upstream's serializer is not used, as it links libdevice into every module
+// and fails when the toolkit that the environment names is absent.
+//
+//===----------------------------------------------------------------------===//
+
+#include "CodeGen.h"
+
+#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "llvm/IRReader/IRReader.h"
+#include "llvm/Linker/Linker.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/Process.h"
+#include "llvm/Support/SourceMgr.h"
+#include "llvm/Transforms/IPO/Internalize.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static std::string getToolkitFile(StringRef relativePath) {
+  using llvm::sys::Process;
+  return Process::GetEnv("CUDA_HOME")
+             .value_or(Process::GetEnv("CUDA_PATH").value_or("/usr/local/cuda")) +
+         "/" + relativePath.str();
+}
+
+/// Any call in a kernel is one to CUDA's math library.
+static LogicalResult linkMathLibrary(Operation *kernels, llvm::Module &module) {
+  LLVM::CallOp call;
+  kernels->walk([&](LLVM::CallOp op) { call = call ? call : op; });
+  if (!call)
+    return success();
+
+  std::string path = getToolkitFile("nvvm/libdevice/libdevice.10.bc");
+  llvm::SMDiagnostic problem;
+  auto library = llvm::getLazyIRFileModule(path, problem, module.getContext());
+  if (!library)
+    return emitError(call.getLoc())
+           << "on GPUs this op needs " << *call.getCallee()
+           << " from the CUDA toolkit's " << path << " (set CUDA_HOME): "
+           << problem.getMessage();
+  library->setTargetTriple(module.getTargetTriple());
+  library->setDataLayout(module.getDataLayout());
+  if (llvm::Linker::linkModules(module, std::move(library),
+                                llvm::Linker::LinkOnlyNeeded))
+    return emitError(call.getLoc()) << "cannot link " << path;
+  llvm::internalizeModule(module, [](const llvm::GlobalValue &value) {
+    return !value.getName().starts_with("__");
+  });
+  return success();
+}
+
+FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels) {
+  llvm::LLVMContext context;
+  std::unique_ptr<llvm::Module> module = translate(kernels, context);
+  if (!module || failed(linkMathLibrary(kernels, *module)))
+    return failure();
+  return emitCode(*module, {"nvptx64-nvidia-cuda", "sm_80", "+ptx80"},
+                  llvm::CodeGenFileType::AssemblyFile, kernels->getLoc());
+}
+
+KernelCode mlir::commfuse::assemble(std::string ptx, StringRef arch,
+                                    Location loc) {
+  KernelCode code{std::move(ptx)};
+  std::string assembler = getToolkitFile("bin/ptxas");
+  if (!llvm::sys::fs::can_execute(assembler))
+    return code;
+  llvm::Expected<std::string> cubin =
+      runTool(assembler, code.ptx, "ptx", {"-O3", "--gpu-name", arch});
+  if (!cubin) {
+    emitWarning(loc) << "the driver will compile the PTX at load time, as "
+                     << toString(cubin.takeError());
+    return code;
+  }
+  code.cubin = std::move(*cubin);
+  code.cubinArch = arch;
+  return code;
+}

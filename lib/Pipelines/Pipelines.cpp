@@ -1,0 +1,109 @@
+//===- Pipelines.cpp - The passes in order --------------------------------===//
+
+#include "commfuse/Pipelines/Pipelines.h"
+#include "commfuse/Conversion/Passes.h"
+
+#include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
+#include "mlir/Conversion/ConvertToLLVM/ToLLVMPass.h"
+#include "mlir/Conversion/GPUToNVVM/GPUToNVVMPass.h"
+#include "mlir/Conversion/MathToLibm/MathToLibm.h"
+#include "mlir/Conversion/NVVMToLLVM/NVVMToLLVM.h"
+#include "mlir/Conversion/ReconcileUnrealizedCasts/ReconcileUnrealizedCasts.h"
+#include "mlir/Conversion/SCFToControlFlow/SCFToControlFlow.h"
+#include "mlir/Dialect/Affine/Transforms/Passes.h"
+#include "mlir/Dialect/Arith/Transforms/Passes.h"
+#include "mlir/Dialect/Bufferization/Transforms/Passes.h"
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Linalg/Passes.h"
+#include "mlir/Dialect/Math/Transforms/Passes.h"
+#include "mlir/Dialect/MemRef/Transforms/Passes.h"
+#include "mlir/Pass/PassManager.h"
+#include "mlir/Transforms/Passes.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static void addCleanup(OpPassManager &pm) {
+  pm.addPass(createCanonicalizerPass());
+  pm.addPass(createCSEPass());
+}
+
+void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
+                                           const Choices &choices) {
+  // Import. Nothing is folded before the check has seen it.
+  pm.addPass(createConvertShardToCommFuse());
+  pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
+  pm.addPass(createSymbolDCEPass());
+  pm.addPass(createCheckProgram());
+  pm.addPass(createConvertLinalgToCommFuse());
+
+  // Normalize.
+  pm.addPass(createConvertElementwiseToLinalgPass());
+  pm.addPass(createLinalgGeneralizeNamedOpsPass());
+  addCleanup(pm);
+  pm.addPass(createSeeThroughViews());
+  addCleanup(pm);
+
+  // Decide.
+  pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse}));
+  pm.addPass(createFuseGemmReduceScatter({choices.target, choices.fuse}));
+  pm.addPass(createChooseCollectives({choices.target, choices.allReduce}));
+  pm.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
+
+  // A GEMM that took in a narrow bias has left an arith op to widen it.
+  pm.addPass(createConvertElementwiseToLinalgPass());
+  pm.addPass(createLinalgElementwiseOpFusionPass());
+  addCleanup(pm);
+}
+
+void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
+  pm.addPass(createConvertCommFuseToLaunches());
+  pm.addNestedPass<func::FuncOp>(createPrepareBufferization());
+  pm.addPass(bufferization::createEmptyTensorEliminationPass());
+  bufferization::OneShotBufferizePassOptions bufferize;
+  bufferize.allowReturnAllocsFromLoops = true;
+  pm.addPass(bufferization::createOneShotBufferizePass(bufferize));
+  // Twice: equal slices must merge before a copy between them can fold.
+  addCleanup(pm);
+  addCleanup(pm);
+  pm.addNestedPass<func::FuncOp>(createLegalizeBuffers());
+  pm.addPass(createPlanArenas());
+  if (!forGpu)
+    return;
+  pm.addPass(createOutlineKernels());
+  pm.addPass(createConvertCommFuseToNVVM());
+}
+
+/// Leaves scalar arithmetic, loads, stores and branches.
+static void addScalarLowering(OpPassManager &pm, bool hasBFloat16) {
+  pm.addPass(memref::createExpandStridedMetadataPass());
+  pm.addPass(affine::createAffineExpandIndexOpsPass());
+  pm.addPass(createLowerAffinePass());
+  pm.addPass(math::createMathExtendToSupportedTypes());
+  pm.addPass(createExpandMath());
+  if (!hasBFloat16)
+    pm.addPass(arith::createArithEmulateUnsupportedFloats({{"bf16"}}));
+  pm.addPass(arith::createArithExpandOpsPass({/*includeBf16=*/!hasBFloat16}));
+  pm.addPass(createSCFToControlFlowPass());
+}
+
+void mlir::commfuse::buildKernelPipeline(OpPassManager &pm) {
+  addScalarLowering(pm, /*hasBFloat16=*/true);
+  ConvertGpuOpsToNVVMOpsOptions options;
+  options.useBarePtrCallConv = true;
+  pm.addPass(createConvertGpuOpsToNVVMOps(options));
+  pm.addPass(createConvertNVVMToLLVMPass());
+  pm.addPass(createReconcileUnrealizedCastsPass());
+}
+
+void mlir::commfuse::buildHostLoopsPipeline(OpPassManager &pm) {
+  pm.addPass(createConvertLinalgToLoopsPass());
+  addScalarLowering(pm, /*hasBFloat16=*/false);
+}
+
+void mlir::commfuse::buildHostLLVMPipeline(OpPassManager &pm) {
+  pm.addPass(createConvertCommFuseToLLVM());
+  pm.addPass(createConvertMathToLibmPass());
+  pm.addPass(createConvertToLLVMPass());
+  pm.addPass(createReconcileUnrealizedCastsPass());
+}

@@ -1,0 +1,40 @@
+//===- Decision.cpp - Decisions as remarks --------------------------------===//
+
+#include "commfuse/Transforms/Decision.h"
+
+#include "mlir/Interfaces/FunctionInterfaces.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static constexpr StringLiteral kChoiceKey = "Choice";
+static constexpr StringLiteral kReasonKey = "Reason";
+static constexpr StringLiteral kAlternativePrefix = "PredictedUs.";
+
+void Decision::report(Operation *op) const {
+  auto options = remark::RemarkOpts::name(kind).category(kRemarkCategory);
+  if (auto function = op->getParentOfType<FunctionOpInterface>())
+    options = options.function(function.getName());
+  auto emit = choice == "unfused" ? remark::missed : remark::passed;
+
+  using Arg = remark::detail::Remark::Arg;
+  remark::detail::InFlightRemark remark = emit(op->getLoc(), options);
+  remark << Arg(kChoiceKey, choice) << Arg(kReasonKey, reason);
+  for (const Alternative &alternative : alternatives)
+    remark << Arg(kAlternativePrefix.str() + alternative.choice,
+                  llvm::formatv("{0:F3}", alternative.predictedUs).str());
+}
+
+Decision Decision::fromRemark(const remark::detail::Remark &remark) {
+  Decision decision{remark.getRemarkName().str()};
+  for (const remark::detail::Remark::Arg &arg : remark.getArgs()) {
+    StringRef key = arg.key;
+    if (key == kChoiceKey)
+      decision.choice = arg.val;
+    else if (key == kReasonKey)
+      decision.reason = arg.val;
+    else if (key.consume_front(kAlternativePrefix))
+      decision.alternatives.push_back({key.str(), std::stod(arg.val)});
+  }
+  return decision;
+}

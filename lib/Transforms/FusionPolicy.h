@@ -1,0 +1,62 @@
+//===- FusionPolicy.h - Whether to fuse, and with which tile ----*- C++ -*-===//
+
+#ifndef COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H
+#define COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H
+
+#include "commfuse/CostModel/CostModel.h"
+#include "commfuse/Transforms/Passes.h"
+
+namespace mlir::commfuse {
+
+/// Reports a bad target as an error at `op`.
+FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
+
+/// Why the target has no generated kernel for `product` with the tile `written`
+/// or, if that is null, with any. Empty if it has.
+std::string explainMissingKernel(const CostModel &model, ProductAttr product,
+                                 TileAttr written);
+
+/// `written` if it is not null, or else the target's tile with the least time.
+TileAttr chooseTile(const CostModel &model, MLIRContext *context,
+                    TileAttr written, function_ref<double(TileAttr)> timeOf);
+
+/// Such as "linalg.add at mlp.mlir:12:9".
+std::string describeOp(Operation *op);
+
+/// Each call reports one decision about `op`.
+class FusionPolicy {
+public:
+  FusionPolicy(CostModel model, FuseMode mode)
+      : model(std::move(model)), mode(mode) {}
+
+  /// Returns the fused op's tile, which is null on CPUs, or nothing to decline.
+  std::optional<TileAttr> decide(Operation *op, const Fusion &fusion) const {
+    return decide(op, fusion, /*isWritten=*/false, /*written=*/nullptr);
+  }
+
+  /// For a collective that has no GEMM to fuse with.
+  void decline(Operation *op, LaunchKind kind, std::string reason) const;
+
+  /// Keeps or takes apart an op that came fused.
+  template <typename FusedOp>
+  void review(FusedOp op, RewriterBase &rewriter) const {
+    std::optional<TileAttr> tile =
+        decide(op, Fusion::of(op), /*isWritten=*/true, op.getTileAttr());
+    if (tile)
+      op.setTileAttr(*tile);
+    else
+      op.unfuse(rewriter);
+  }
+
+private:
+  std::optional<TileAttr> decide(Operation *op, const Fusion &fusion,
+                                 bool isWritten, TileAttr written) const;
+  std::string explainObstacle(const Fusion &fusion, TileAttr written) const;
+
+  CostModel model;
+  FuseMode mode;
+};
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H

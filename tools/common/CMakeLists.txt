@@ -1,0 +1,2 @@
+commfuse_library(CommFuseFrontend Frontend.cpp LINK CommFusePipelines)
+target_include_directories(CommFuseFrontend PUBLIC .)
