@@ -15,3 +15,51 @@ target_link_libraries(commfuse_runtime_options
   INTERFACE nlohmann_json::nlohmann_json Threads::Threads ${CMAKE_DL_LIBS})
 
 add_subdirectory(sim)
+
+# oneDNN's own CMake package asks for an OpenCL SDK, which the CPU does not need.
+find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
+find_library(DNNL_LIBRARY dnnl REQUIRED)
+
+# Unit tests link these, to reach what the shared library hides.
+add_library(commfuse_runtime_objects OBJECT
+  api/Checks.cpp
+  api/Rank.cpp
+  api/Runtime.cpp
+  core/Bootstrap.cpp
+  core/ElfFile.cpp
+  core/Manifest.cpp
+  core/Program.cpp
+  cpu/Arithmetic.cpp
+  cpu/Channel.cpp
+  cpu/CpuDevice.cpp
+  cpu/Gemms.cpp
+  cpu/Ops.cpp
+  cpu/Roster.cpp
+  cpu/SharedMemory.cpp
+  cuda/Channels.cpp
+  cuda/Communicator.cpp
+  cuda/Discovery.cpp
+  cuda/Gpu.cpp
+  cuda/GpuDevice.cpp
+  cuda/KernelOps.cpp
+  cuda/Kernels.cpp
+  cuda/LibraryGemms.cpp
+  cuda/LibraryOps.cpp
+  cuda/Loaders.cpp
+  cuda/Progress.cpp
+  cuda/SharedLibrary.cpp
+  cuda/Window.cpp
+)
+add_subdirectory(sim/doubles)
+target_include_directories(commfuse_runtime_objects
+  SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_link_libraries(commfuse_runtime_objects
+  PUBLIC commfuse_runtime_options commfuse_sim ${DNNL_LIBRARY})
+
+add_library(commfuse_runtime SHARED)
+target_link_libraries(commfuse_runtime PRIVATE commfuse_runtime_objects)
+target_include_directories(commfuse_runtime PUBLIC include)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/Runtime.map)
+set_target_properties(commfuse_runtime PROPERTIES LINK_DEPENDS ${exports})
+target_link_options(commfuse_runtime
+  PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)

@@ -32,6 +32,8 @@ constexpr std::string_view nameOf(ElementType type) {
   return kElementTypes[static_cast<int>(type)].name;
 }
 
+constexpr bool isFloat(ElementType type) { return nameOf(type)[0] != 'i'; }
+
 using Float16 = _Float16;
 
 struct BFloat16 {

@@ -1,0 +1,159 @@
+//===- Rank.cpp - One rank of a running program ---------------------------===//
+
+#include "api/Rank.h"
+
+#include "api/Checks.h"
+#include "cpu/CpuDevice.h"
+#include "cuda/GpuDevice.h"
+#include "sim/doubles/SimPlatform.h"
+
+#include <nlohmann/json.hpp>
+
+namespace commfuse::runtime {
+namespace {
+
+std::unique_ptr<Device> createDevice(const RankSetup &setup) {
+  if (setup.options.device == COMMFUSE_CPU)
+    return cpu::createDevice(setup);
+  return cuda::createDevice(setup, setup.options.device == COMMFUSE_SIM
+                                       ? doubles::createSimPlatform(setup)
+                                       : cuda::loadPlatform(setup.options));
+}
+
+} // namespace
+
+Rank::Rank(std::shared_ptr<const Program> loaded,
+           const CommfuseRankOptions &given)
+    : program(std::move(loaded)), options(given),
+      bootstrap(options.rank, program->manifest.ranks, options.allGather,
+                options.allGatherContext) {
+  if (bootstrap.size > 1 && !options.allGather)
+    fail("a program of ", bootstrap.size, " ranks needs an allGather callback");
+  constexpr int64_t kDefaultTimeoutMs = 60'000;
+  if (options.timeoutMs == 0)
+    options.timeoutMs = kDefaultTimeoutMs;
+  try {
+    RankSetup setup{*program, options, bootstrap};
+    checkOptions(program->manifest, options);
+    checkRanksAgree(setup);
+    device = createDevice(setup);
+    allocateArenas();
+    bootstrap.barrier();
+  } catch (const std::exception &error) {
+    bootstrap.abandon(error.what());
+    throw;
+  }
+}
+
+void Rank::allocateArenas() {
+  scratch = allocate(program->manifest.scratchBytes());
+  constants = allocate(program->constants.size());
+  copyToDevice(constants, program->constants.data(), program->constants.size());
+}
+
+template <typename Work>
+void Rank::runOrFail(Work work) {
+  if (failure)
+    fail("the rank has already failed: ", *failure);
+  DeviceScope scope(*device);
+  try {
+    work();
+  } catch (const std::exception &error) {
+    failure = error.what();
+    device->abandon();
+    throw;
+  }
+}
+
+int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
+  Rank &self = *static_cast<Rank *>(rank);
+  try {
+    const std::vector<Op> &ops = self.program->manifest.ops;
+    if (static_cast<size_t>(op) >= ops.size())
+      fail("the program asks for op ", op, ", which its manifest lacks");
+    self.device->runOp(ops[op], Operands(operands));
+    return 0;
+  } catch (...) {
+    self.opError = std::current_exception();
+    return 1;
+  }
+}
+
+void Rank::call(std::string_view name,
+                std::span<const CommfuseTensor> arguments,
+                std::span<const CommfuseTensor> results) {
+  const std::vector<FunctionSpec> &functions = program->manifest.functions;
+  auto function = std::ranges::find(functions, name, &FunctionSpec::name);
+  if (function == functions.end())
+    fail("the program has no function '", name, "'");
+  checkCall(*function, arguments, results);
+
+  buffers.clear();
+  for (std::span<const CommfuseTensor> tensors : {arguments, results})
+    for (const CommfuseTensor &tensor : tensors)
+      buffers.push_back(tensor.data);
+  buffers.push_back(toPointer(scratch));
+  buffers.push_back(toPointer(constants));
+
+  runOrFail([&] {
+    abi::Entry entry = program->entries[function - functions.begin()];
+    int32_t status = entry(runOp, this, buffers.data(), options.rank);
+    if (opError)
+      std::rethrow_exception(opError);
+    if (status != 0)
+      fail(name, " failed with status ", status);
+    device->endCall();
+  });
+}
+
+void Rank::wait() {
+  runOrFail([&] { device->wait(); });
+}
+
+void Rank::disconnect() {
+  if (failure)
+    return;
+  runOrFail([&] {
+    device->wait();
+    device->disconnect();
+  });
+}
+
+Address Rank::allocate(size_t bytes) {
+  DeviceScope scope(*device);
+  return device->allocate(std::max<size_t>(bytes, 1));
+}
+
+void Rank::free(Address address) {
+  if (address == 0)
+    return;
+  wait();
+  DeviceScope scope(*device);
+  if (!device->free(address))
+    fail("the address to free is not from commfuseAllocate on this rank");
+}
+
+void Rank::copyToDevice(Address to, const void *from, size_t bytes) {
+  runOrFail([&] {
+    device->wait();
+    if (bytes != 0)
+      device->copyToDevice(to, from, bytes);
+  });
+}
+
+void Rank::copyToHost(void *to, Address from, size_t bytes) {
+  runOrFail([&] {
+    device->wait();
+    if (bytes != 0)
+      device->copyToHost(to, from, bytes);
+  });
+}
+
+const std::string &Rank::report() {
+  DeviceScope scope(*device);
+  nlohmann::json object;
+  device->report(object);
+  return latestReport = object.dump();
+}
+
+} // namespace commfuse::runtime

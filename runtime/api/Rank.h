@@ -1,0 +1,54 @@
+//===- Rank.h - One rank of a running program -------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_API_RANK_H
+#define COMMFUSE_RUNTIME_API_RANK_H
+
+#include "core/Device.h"
+
+namespace commfuse::runtime {
+
+/// The checks and the state that all devices have in common.
+class Rank {
+public:
+  /// Collective.
+  Rank(std::shared_ptr<const Program> program,
+       const CommfuseRankOptions &options);
+
+  void call(std::string_view function,
+            std::span<const CommfuseTensor> arguments,
+            std::span<const CommfuseTensor> results);
+  void wait();
+  /// Collective, unless the rank has failed.
+  void disconnect();
+
+  Address allocate(size_t bytes);
+  void free(Address address);
+  void copyToDevice(Address to, const void *from, size_t bytes);
+  void copyToHost(void *to, Address from, size_t bytes);
+
+  const std::string &report();
+
+private:
+  void allocateArenas();
+  static int32_t runOp(void *rank, int32_t op, const uint64_t *operands);
+
+  /// Runs `work` on the device. If it throws, the rank has failed for good.
+  template <typename Work>
+  void runOrFail(Work work);
+
+  std::shared_ptr<const Program> program;
+  CommfuseRankOptions options;
+  Bootstrap bootstrap;
+  std::unique_ptr<Device> device;
+
+  Address scratch = 0, constants = 0;
+  std::vector<void *> buffers;
+  /// Exceptions cannot pass through generated code, so they wait here.
+  std::exception_ptr opError;
+  std::optional<std::string> failure;
+  std::string latestReport;
+};
+
+} // namespace commfuse::runtime
+
+#endif // COMMFUSE_RUNTIME_API_RANK_H

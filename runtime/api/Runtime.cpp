@@ -1,0 +1,205 @@
+//===- Runtime.cpp - The C interface --------------------------------------===//
+
+#include "commfuse-rt/Runtime.h"
+
+#include "api/Rank.h"
+#include "cuda/Discovery.h"
+
+#include <deque>
+
+using namespace commfuse::runtime;
+
+/// A program, and its signatures in the form that C reads.
+struct CommfuseProgram {
+  explicit CommfuseProgram(const std::string &path)
+      : loaded(std::make_shared<Program>(path)) {
+    const Manifest &manifest = loaded->manifest;
+    for (const FunctionSpec &function : manifest.functions) {
+      signatures.push_back({function.name.c_str(),
+                            static_cast<int32_t>(function.arguments.size()),
+                            static_cast<int32_t>(function.results.size()),
+                            addTensors(function.arguments),
+                            addTensors(function.results)});
+      functions.push_back(&signatures.back());
+    }
+    info = {manifest.forGpu ? COMMFUSE_CUDA : COMMFUSE_CPU,
+            manifest.ranks,
+            static_cast<int32_t>(functions.size()),
+            functions.data(),
+            manifest.target.c_str(),
+            loaded->source};
+  }
+
+  const CommfuseTensor *addTensors(const std::vector<TensorType> &types) {
+    std::vector<CommfuseTensor> &list = tensors.emplace_back();
+    for (const TensorType &type : types)
+      list.push_back(type.at(nullptr));
+    return list.data();
+  }
+
+  std::shared_ptr<const Program> loaded;
+  std::deque<std::vector<CommfuseTensor>> tensors;
+  std::deque<CommfuseSignature> signatures;
+  std::vector<const CommfuseSignature *> functions;
+  CommfuseProgramInfo info;
+};
+
+struct CommfuseRank : Rank {
+  using Rank::Rank;
+};
+
+namespace {
+
+thread_local std::string lastError;
+
+template <typename Work>
+CommfuseStatus guard(Work work) {
+  try {
+    work();
+    return COMMFUSE_OK;
+  } catch (const std::bad_alloc &) {
+    lastError = "out of memory";
+  } catch (const std::exception &error) {
+    lastError = error.what();
+  }
+  return COMMFUSE_ERROR;
+}
+
+template <typename T>
+T *notNull(T *pointer, const char *name) {
+  if (!pointer)
+    fail("'", name, "' is null");
+  return pointer;
+}
+
+std::span<const CommfuseTensor> asSpan(const CommfuseTensor *tensors,
+                                       int32_t count, const char *name) {
+  if (count < 0)
+    fail("the number of ", name, " is negative");
+  return {count == 0 ? nullptr : notNull(tensors, name),
+          static_cast<size_t>(count)};
+}
+
+void checkCopy(const void *to, const void *from, size_t bytes) {
+  if (bytes != 0 && (!to || !from))
+    fail("one end of the copy is null");
+}
+
+/// Accepts the options of older callers, and those of newer ones that leave
+/// what this library does not know at its default.
+CommfuseRankOptions readOptions(const CommfuseRankOptions *given) {
+  size_t size = notNull(given, "options")->structSize;
+  constexpr size_t kMaxSize = 4096;
+  if (size < offsetof(CommfuseRankOptions, allGather) || size > kMaxSize)
+    fail("structSize must be set to sizeof(CommfuseRankOptions)");
+  CommfuseRankOptions options{};
+  std::memcpy(&options, given, std::min(size, sizeof(options)));
+  for (size_t offset = sizeof(options); offset < size; ++offset)
+    if (reinterpret_cast<const char *>(given)[offset] != 0)
+      fail("an option is set that this version of the runtime lacks");
+  return options;
+}
+
+} // namespace
+
+int32_t commfuseGetRuntimeVersion() { return COMMFUSE_RUNTIME_VERSION; }
+
+const char *commfuseGetLastError() { return lastError.c_str(); }
+
+CommfuseStatus commfuseOpenProgram(const char *path,
+                                   CommfuseProgram **program) {
+  return guard([&] {
+    *notNull(program, "program") = nullptr;
+    *program =
+        std::make_unique<CommfuseProgram>(notNull(path, "path")).release();
+  });
+}
+
+void commfuseCloseProgram(CommfuseProgram *program) { delete program; }
+
+const CommfuseProgramInfo *
+commfuseGetProgramInfo(const CommfuseProgram *program) {
+  return program ? &program->info : nullptr;
+}
+
+CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
+                                  const CommfuseRankOptions *options,
+                                  CommfuseRank **rank) {
+  return guard([&] {
+    *notNull(rank, "rank") = nullptr;
+    *rank = new CommfuseRank(notNull(program, "program")->loaded,
+                             readOptions(options));
+  });
+}
+
+CommfuseStatus commfuseDestroyRank(CommfuseRank *rank) {
+  return guard([&] {
+    if (std::unique_ptr<CommfuseRank> owned{rank})
+      owned->disconnect();
+  });
+}
+
+CommfuseStatus commfuseCall(CommfuseRank *rank, const char *function,
+                            const CommfuseTensor *arguments,
+                            int32_t argumentCount,
+                            const CommfuseTensor *results,
+                            int32_t resultCount) {
+  return guard([&] {
+    notNull(rank, "rank")
+        ->call(notNull(function, "function"),
+               asSpan(arguments, argumentCount, "arguments"),
+               asSpan(results, resultCount, "results"));
+  });
+}
+
+CommfuseStatus commfuseWait(CommfuseRank *rank) {
+  return guard([&] { notNull(rank, "rank")->wait(); });
+}
+
+const char *commfuseGetReport(CommfuseRank *rank) {
+  const char *report = nullptr;
+  guard([&] { report = notNull(rank, "rank")->report().c_str(); });
+  return report;
+}
+
+CommfuseStatus commfuseAllocate(CommfuseRank *rank, size_t bytes, void **data) {
+  return guard([&] {
+    *notNull(data, "data") = nullptr;
+    *data = toPointer(notNull(rank, "rank")->allocate(bytes));
+  });
+}
+
+CommfuseStatus commfuseFree(CommfuseRank *rank, void *data) {
+  return guard([&] { notNull(rank, "rank")->free(toAddress(data)); });
+}
+
+CommfuseStatus commfuseCopyToDevice(CommfuseRank *rank, void *to,
+                                    const void *from, size_t bytes) {
+  return guard([&] {
+    checkCopy(to, from, bytes);
+    notNull(rank, "rank")->copyToDevice(toAddress(to), from, bytes);
+  });
+}
+
+CommfuseStatus commfuseCopyToHost(CommfuseRank *rank, void *to,
+                                  const void *from, size_t bytes) {
+  return guard([&] {
+    checkCopy(to, from, bytes);
+    notNull(rank, "rank")->copyToHost(to, toAddress(from), bytes);
+  });
+}
+
+CommfuseStatus commfuseCountGpus(int32_t *count) {
+  return guard([&] {
+    *notNull(count, "count") = 0;
+    *count = cuda::countGpus(cu::loadDriver());
+  });
+}
+
+const char *commfuseFindGpuTarget() {
+  const char *target = nullptr;
+  guard([&] {
+    target = cuda::findNearestTarget(cuda::describeGpu(cu::loadDriver(), 0));
+  });
+  return target;
+}

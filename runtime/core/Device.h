@@ -1,0 +1,70 @@
+//===- Device.h - What a rank runs on ---------------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CORE_DEVICE_H
+#define COMMFUSE_RUNTIME_CORE_DEVICE_H
+
+#include "core/Backoff.h"
+#include "core/Bootstrap.h"
+#include "core/Operands.h"
+#include "core/Program.h"
+
+#include <functional>
+#include <nlohmann/json_fwd.hpp>
+
+namespace commfuse::runtime {
+
+/// What a device is built from. All of it outlives the device.
+struct RankSetup {
+  const Program &program;
+  /// Checked, and with the timeout filled in.
+  const CommfuseRankOptions &options;
+  Bootstrap &bootstrap;
+
+  Milliseconds timeout() const { return Milliseconds(options.timeoutMs); }
+};
+
+/// Carries out, or enqueues, one op of the manifest.
+using PreparedOp = std::function<void(Operands)>;
+
+/// Creating a device is collective, and prepares all of the program's ops.
+class Device {
+public:
+  virtual ~Device() = default;
+
+  /// Makes the device usable from this thread until the matching `leave`.
+  virtual void enter() {}
+  virtual void leave() noexcept {}
+
+  /// Aligned like an arena, and freed with the device at the latest.
+  virtual Address allocate(size_t bytes) = 0;
+  /// Returns false if `allocate` did not give this address.
+  virtual bool free(Address address) = 0;
+  virtual void copyToDevice(Address to, const void *from, size_t bytes) = 0;
+  virtual void copyToHost(void *to, Address from, size_t bytes) = 0;
+
+  virtual void runOp(const Op &op, Operands operands) = 0;
+  virtual void endCall() {}
+  virtual void wait() {}
+
+  /// Collective. After it, no peer touches this rank's memory.
+  virtual void disconnect() {}
+  /// Called once, in place of `disconnect`, when the rank has failed.
+  virtual void abandon() noexcept = 0;
+
+  virtual void report(nlohmann::json &object) = 0;
+};
+
+/// Enters a device for a scope.
+class DeviceScope {
+public:
+  explicit DeviceScope(Device &device) : device(device) { device.enter(); }
+  DeviceScope(const DeviceScope &) = delete;
+  ~DeviceScope() { device.leave(); }
+
+private:
+  Device &device;
+};
+
+} // namespace commfuse::runtime
+
+#endif // COMMFUSE_RUNTIME_CORE_DEVICE_H

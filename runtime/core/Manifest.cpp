@@ -1,0 +1,294 @@
+//===- Manifest.cpp - Parse and validate a manifest -----------------------===//
+
+#include "core/Manifest.h"
+
+#include "commfuse-rt/ProgramAbi.h"
+
+#include <algorithm>
+#include <climits>
+#include <nlohmann/json.hpp>
+#include <numeric>
+
+namespace commfuse::runtime {
+namespace {
+
+using Json = nlohmann::json;
+
+// Both are in the order of their enums.
+constexpr std::string_view kOpNames[] = {
+    "gemm",       "all_gather",      "all_to_all",          "reduce_scatter",
+    "all_reduce", "all_gather_gemm", "gemm_reduce_scatter", "copy",
+    "kernel"};
+constexpr std::string_view kReductionNames[] = {"sum", "avg", "min", "max"};
+
+/// A JSON value that knows its path, so that every error can name it.
+class Field {
+public:
+  Field(const Json &value, std::string path)
+      : value(&value), path(std::move(path)) {}
+
+  template <typename... Parts>
+  void require(bool condition, const Parts &...what) const {
+    if (!condition)
+      fail(path, " ", what...);
+  }
+
+  bool has(const char *key) const { return value->contains(key); }
+
+  Field operator[](const char *key) const {
+    require(has(key), "has no '", key, "'");
+    return {value->at(key), path + "." + key};
+  }
+
+  std::vector<Field> list() const {
+    require(value->is_array(), "must be a list");
+    std::vector<Field> fields;
+    for (const Json &element : *value)
+      fields.emplace_back(element, concat(path, "[", fields.size(), "]"));
+    return fields;
+  }
+
+  std::string text() const {
+    require(value->is_string(), "must be a string");
+    return *value;
+  }
+
+  bool flag() const {
+    require(value->is_boolean(), "must be true or false");
+    return *value;
+  }
+
+  size_t number(size_t least, size_t most = kMaxBytes) const {
+    require(value->is_number_unsigned() && value->get<size_t>() >= least &&
+                value->get<size_t>() <= most,
+            "must be a whole number from ", least, " to ", most);
+    return *value;
+  }
+
+  template <typename Enum, typename Table, typename Name = std::identity>
+  Enum choice(const Table &table, Name name = {}) const {
+    auto found = std::ranges::find(table, text(), name);
+    require(found != std::end(table), "has the unknown value '", text(), "'");
+    return static_cast<Enum>(found - std::begin(table));
+  }
+
+  ElementType elementType() const {
+    return choice<ElementType>(kElementTypes, &ElementTypeInfo::name);
+  }
+
+private:
+  const Json *value;
+  std::string path;
+};
+
+std::vector<TensorType> parseTensorTypes(const Field &field) {
+  std::vector<TensorType> types;
+  for (const Field &entry : field.list()) {
+    TensorType &type = types.emplace_back();
+    type.element = entry["type"].elementType();
+    for (const Field &extent : entry["shape"].list())
+      type.shape.push_back(extent.number(0));
+    // Throws if the size is absurd.
+    type.bytes();
+  }
+  return types;
+}
+
+std::array<unsigned, 3> parseExtents(const Field &field) {
+  std::vector<Field> extents = field.list();
+  field.require(extents.size() == 3, "must hold three numbers");
+  std::array<unsigned, 3> result;
+  for (int axis = 0; axis < 3; ++axis)
+    result[axis] = extents[axis].number(1, INT_MAX);
+  return result;
+}
+
+KernelSpec parseKernel(const Field &field) {
+  return {field["name"].text(), parseExtents(field["grid"]),
+          parseExtents(field["block"]),
+          static_cast<unsigned>(field["shared_bytes"].number(0, INT_MAX))};
+}
+
+ElementType parseGemmType(const Field &field) {
+  ElementType type = field.elementType();
+  field.require(isFloat(type) && type != ElementType::F64,
+                "must be f32, bf16 or f16");
+  return type;
+}
+
+GemmSpec parseGemm(const Field &field, bool needsKernel) {
+  GemmSpec gemm;
+  GemmShape &shape = gemm.shape;
+  shape.m = field["m"].number(1);
+  shape.n = field["n"].number(1);
+  shape.k = field["k"].number(1);
+  shape.inputType = parseGemmType(field["input_type"]);
+  shape.resultType = parseGemmType(field["result_type"]);
+  shape.transposed = field["transposed"].flag();
+  shape.hasBias = field["bias"].flag();
+  // Throws if any of the three matrices is absurd.
+  multiplySizes(shape.m, shape.n);
+  multiplySizes(shape.k, std::max(shape.m, shape.n));
+  if (needsKernel || field.has("kernel"))
+    gemm.kernel = parseKernel(field["kernel"]);
+  return gemm;
+}
+
+Groups parseGroups(const Field &field, int ranks) {
+  Groups groups;
+  Group listed;
+  for (const Field &members : field.list()) {
+    Group &group = groups.emplace_back();
+    for (const Field &member : members.list())
+      group.push_back(member.number(0, ranks - 1));
+    field.require(group.size() >= 2 && group.size() == groups.front().size(),
+                  "must be equally long, with two or more ranks each");
+    listed.insert(listed.end(), group.begin(), group.end());
+  }
+  Group everyRank(ranks);
+  std::iota(everyRank.begin(), everyRank.end(), 0);
+  std::ranges::sort(listed);
+  field.require(listed == everyRank, "must hold every rank once");
+  return groups;
+}
+
+void parseGemms(const Field &field, bool needKernels, Op &op) {
+  for (const Field &gemm : field.list())
+    op.gemms.push_back(parseGemm(gemm, needKernels));
+  field.require(op.kind == OpKind::AllGatherGemm ? !op.gemms.empty()
+                                                 : op.gemms.size() == 1,
+                "has the wrong length");
+  const GemmShape &first = op.gemms.front().shape;
+  for (const GemmSpec &gemm : op.gemms)
+    field.require(gemm.shape.m == first.m && gemm.shape.k == first.k &&
+                      gemm.shape.inputType == first.inputType,
+                  "must share their lhs");
+}
+
+void parseFusedPayload(const Field &field, bool forGpu, Op &op) {
+  parseGemms(field["gemms"], /*needKernels=*/forGpu, op);
+  const GemmShape &shape = op.gemms.front().shape;
+  field.require(shape.m % op.groupSize() == 0,
+                "has rows that do not divide among a group");
+  bool gathers = op.kind == OpKind::AllGatherGemm;
+  op.type = gathers ? shape.inputType : shape.resultType;
+  op.chunkElements = shape.m / op.groupSize() * (gathers ? shape.k : shape.n);
+  op.returnsGathered = gathers && field["returns_gathered"].flag();
+}
+
+void parseCommunication(const Field &field, const Manifest &manifest, Op &op) {
+  op.groups = parseGroups(field["groups"], manifest.ranks);
+  if (op.kind == OpKind::AllGatherGemm ||
+      op.kind == OpKind::GemmReduceScatter) {
+    parseFusedPayload(field, manifest.forGpu, op);
+  } else {
+    op.type = field["type"].elementType();
+    op.chunkElements = field["chunk_elements"].number(1);
+  }
+  // Throws if the whole group's chunks are absurd.
+  multiplySizes(op.chunkBytes(), op.groupSize());
+  if (!op.joins())
+    op.reduction = field["reduction"].choice<Reduction>(kReductionNames);
+  field.require(op.reduction != Reduction::Avg || isFloat(op.type),
+                "averages integers");
+
+  if (!manifest.forGpu)
+    return;
+  if (op.groupSize() > abi::kMaxChannelMembers) {
+    field.require(!op.isFused(), "fuses more than ", abi::kMaxChannelMembers,
+                  " ranks");
+    return;
+  }
+  if (op.kind != OpKind::GemmReduceScatter)
+    op.acquire = parseKernel(field["acquire"]);
+  if (op.kind != OpKind::AllGatherGemm || op.returnsGathered)
+    op.collect = parseKernel(field["collect"]);
+}
+
+Op parseOp(const Field &field, const Manifest &manifest) {
+  Op op;
+  op.index = manifest.ops.size();
+  op.kind = field["kind"].choice<OpKind>(kOpNames);
+  op.location = field["location"].text();
+  field.require(manifest.forGpu ||
+                    (op.kind != OpKind::Copy && op.kind != OpKind::Kernel),
+                "is only for cuda programs");
+  if (op.kind == OpKind::Gemm) {
+    parseGemms(field["gemms"], /*needKernels=*/false, op);
+  } else if (op.kind == OpKind::Copy) {
+    op.copyBytes = field["bytes"].number(1);
+  } else if (op.kind == OpKind::Kernel) {
+    constexpr size_t kMaxKernelParameters = 512;
+    op.kernel = parseKernel(field["kernel"]);
+    op.kernelOperands = field["operands"].number(0, kMaxKernelParameters);
+  } else {
+    parseCommunication(field, manifest, op);
+  }
+  return op;
+}
+
+} // namespace
+
+Membership::Membership(const Groups &groups, int rank) {
+  for (const Group &group : groups) {
+    if (auto found = std::ranges::find(group, rank); found != group.end()) {
+      members = group;
+      index = found - group.begin();
+      return;
+    }
+    ++groupIndex;
+  }
+  fail("rank ", rank, " is in no group");
+}
+
+bool Op::scatters() const {
+  return kind == OpKind::AllToAll || kind == OpKind::ReduceScatter ||
+         kind == OpKind::GemmReduceScatter;
+}
+
+bool Op::joins() const {
+  return kind == OpKind::AllGather || kind == OpKind::AllToAll ||
+         kind == OpKind::AllGatherGemm;
+}
+
+std::string Op::describe() const {
+  return concat(kOpNames[static_cast<int>(kind)], " at ", location);
+}
+
+size_t Manifest::scratchBytes() const {
+  size_t bytes = 0;
+  for (const FunctionSpec &function : functions)
+    bytes = std::max(bytes, function.scratchBytes);
+  return bytes;
+}
+
+Manifest Manifest::parse(std::string_view text) {
+  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  Field root(json, "manifest");
+  root.require(json.is_object(), "is not a JSON object");
+  if (size_t version = root["abi_version"].number(1); version > abi::kVersion)
+    fail("it needs ABI version ", version, ", and this runtime has version ",
+         abi::kVersion);
+
+  Manifest manifest;
+  constexpr std::string_view kDevices[] = {"cpu", "cuda"};
+  manifest.forGpu = root["device"].choice<bool>(kDevices);
+  manifest.ranks = root["ranks"].number(1, abi::kMaxRanks);
+  manifest.target = root["target"].text();
+  manifest.planHash = root["plan_hash"].text();
+  manifest.hostCpu = root["host_cpu"].text();
+  manifest.constantsBytes = root["constants_bytes"].number(0);
+  if (root.has("cubin_arch"))
+    manifest.cubinArch = root["cubin_arch"].text();
+  for (const Field &function : root["functions"].list())
+    manifest.functions.push_back({function["name"].text(),
+                                  function["symbol"].text(),
+                                  parseTensorTypes(function["arguments"]),
+                                  parseTensorTypes(function["results"]),
+                                  function["scratch_bytes"].number(0)});
+  for (const Field &op : root["ops"].list())
+    manifest.ops.push_back(parseOp(op, manifest));
+  return manifest;
+}
+
+} // namespace commfuse::runtime

@@ -1,0 +1,113 @@
+//===- Manifest.h - What a program says about itself ------------*- C++ -*-===//
+//
+// The parsed form of the JSON text that docs/program-format.md defines.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_CORE_MANIFEST_H
+#define COMMFUSE_RUNTIME_CORE_MANIFEST_H
+
+#include "core/GemmShape.h"
+#include "core/TensorType.h"
+
+#include <array>
+#include <optional>
+
+namespace commfuse::runtime {
+
+using Group = std::vector<int>;
+using Groups = std::vector<Group>;
+
+/// One rank's place in a list of groups.
+struct Membership {
+  Membership(const Groups &groups, int rank);
+
+  int size() const { return members.size(); }
+
+  Group members;
+  int groupIndex = 0;
+  int index = 0;
+};
+
+struct KernelSpec {
+  std::string name;
+  std::array<unsigned, 3> grid, block;
+  unsigned sharedBytes;
+};
+
+struct GemmSpec {
+  GemmShape shape;
+  std::optional<KernelSpec> kernel;
+};
+
+enum class OpKind {
+  Gemm,
+  AllGather,
+  AllToAll,
+  ReduceScatter,
+  AllReduce,
+  AllGatherGemm,
+  GemmReduceScatter,
+  Copy,
+  Kernel
+};
+
+struct Op {
+  bool communicates() const { return !groups.empty(); }
+  bool isFused() const { return communicates() && !gemms.empty(); }
+  /// Whether each member gets its own part of what a rank contributes.
+  bool scatters() const;
+  /// Whether the result holds a chunk of every member, rather than reducing.
+  bool joins() const;
+
+  size_t groupSize() const { return groups.front().size(); }
+  size_t chunkBytes() const { return chunkElements * sizeOf(type); }
+  /// Of one rank's part in the op's collective.
+  size_t inputBytes() const {
+    return chunkBytes() * (scatters() ? groupSize() : 1);
+  }
+
+  /// Such as "all_gather at mlp.mlir:3:8".
+  std::string describe() const;
+
+  int index = 0;
+  OpKind kind = OpKind::Gemm;
+  std::string location;
+
+  /// These four also describe the collective within a fused op.
+  Groups groups;
+  ElementType type = ElementType::F32;
+  size_t chunkElements = 0;
+  Reduction reduction = Reduction::Sum;
+
+  std::vector<GemmSpec> gemms;
+  bool returnsGathered = false;
+  size_t copyBytes = 0;
+  std::optional<KernelSpec> kernel, acquire, collect;
+  size_t kernelOperands = 0;
+};
+
+struct FunctionSpec {
+  std::string name, symbol;
+  std::vector<TensorType> arguments, results;
+  size_t scratchBytes = 0;
+};
+
+struct Manifest {
+  /// Throws unless `text` is a manifest that is consistent in itself.
+  static Manifest parse(std::string_view text);
+
+  /// Functions run one at a time, so they share one arena.
+  size_t scratchBytes() const;
+
+  bool forGpu = false;
+  int ranks = 0;
+  std::string target, planHash, hostCpu, cubinArch;
+  size_t constantsBytes = 0;
+  std::vector<FunctionSpec> functions;
+  std::vector<Op> ops;
+};
+
+} // namespace commfuse::runtime
+
+#endif // COMMFUSE_RUNTIME_CORE_MANIFEST_H

@@ -1,0 +1,37 @@
+//===- Channel.cpp - How a group of cpu ranks shares data -----------------===//
+
+#include "cpu/Channel.h"
+
+namespace commfuse::runtime::cpu {
+
+size_t Channel::bytesFor(size_t members, size_t slotBytes) {
+  return alignUp(members * sizeof(Announcement), Layout::kAlignment) +
+         2 * alignUp(slotBytes, Layout::kAlignment);
+}
+
+Channel::Channel(const RankSetup &setup, Roster &roster, Membership membership,
+                 std::byte *memory, size_t slotBytes)
+    : group(std::move(membership)), ops(setup.program.manifest.ops),
+      roster(roster), announcements(reinterpret_cast<Announcement *>(memory)),
+      slots(memory + bytesFor(group.size(), 0)),
+      slotBytes(alignUp(slotBytes, Layout::kAlignment)),
+      epoch(setup.options.firstEpoch) {
+  announcements[group.index].epoch = epoch;
+}
+
+void Channel::exchange(const Op &op) {
+  int slot = ++epoch % 2;
+  announcements[group.index].op[slot] = op.index;
+  announcements[group.index].epoch.store(epoch, std::memory_order_release);
+  for (int member = 0; member < group.size(); ++member) {
+    if (member == group.index)
+      continue;
+    int peer = group.members[member];
+    roster.await(announcements[member].epoch, epoch, peer, op);
+    if (int other = announcements[member].op[slot]; other != op.index)
+      fail("the ranks are out of step: this one is in ", op.describe(),
+           ", and rank ", peer, " is in ", ops.at(other).describe());
+  }
+}
+
+} // namespace commfuse::runtime::cpu

@@ -1,0 +1,52 @@
+//===- Channel.h - How a group of cpu ranks shares data ---------*- C++ -*-===//
+//
+// A group has two slots, which its epochs use in turn. In an epoch each member
+// writes its part of the slot, announces that, waits for all the others, and
+// reads. No member can be two epochs ahead of another, since it would have had
+// to pass a wait for it. So nobody still reads a slot when its next use begins.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_CPU_CHANNEL_H
+#define COMMFUSE_RUNTIME_CPU_CHANNEL_H
+
+#include "cpu/Roster.h"
+
+namespace commfuse::runtime::cpu {
+
+class Channel {
+public:
+  /// The shared memory that one group needs.
+  static size_t bytesFor(size_t members, size_t slotBytes);
+
+  Channel(const RankSetup &setup, Roster &roster, Membership group,
+          std::byte *memory, size_t slotBytes);
+
+  /// The slot of the coming epoch.
+  std::byte *nextSlot() const { return slots + (epoch + 1) % 2 * slotBytes; }
+
+  /// Announces this member's writes to `nextSlot` and waits for the others'.
+  /// The slot may then be read until the next exchange.
+  void exchange(const Op &op);
+
+  const Membership group;
+
+private:
+  /// Two cache lines, which the hardware prefetches as a pair.
+  struct alignas(128) Announcement {
+    std::atomic<uint32_t> epoch;
+    /// The op that wrote each slot.
+    int op[2];
+  };
+
+  const std::vector<Op> &ops;
+  Roster &roster;
+  Announcement *announcements;
+  std::byte *slots;
+  size_t slotBytes;
+  uint32_t epoch;
+};
+
+} // namespace commfuse::runtime::cpu
+
+#endif // COMMFUSE_RUNTIME_CPU_CHANNEL_H

@@ -1,0 +1,112 @@
+//===- CpuDevice.cpp - Ranks that share a machine's memory ----------------===//
+
+#include "cpu/CpuDevice.h"
+
+#include "cpu/HostBuffer.h"
+#include "cpu/Ops.h"
+#include "cpu/SharedMemory.h"
+
+#include <nlohmann/json.hpp>
+#include <sched.h>
+
+namespace commfuse::runtime::cpu {
+namespace {
+
+int countUsableCores() {
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0)
+    return std::thread::hardware_concurrency();
+  return CPU_COUNT(&cores);
+}
+
+int chooseThreads(const RankSetup &setup) {
+  if (setup.options.cpuThreads != 0)
+    return setup.options.cpuThreads;
+  return std::max(1, countUsableCores() / setup.bootstrap.size);
+}
+
+class CpuDevice final : public Device {
+public:
+  explicit CpuDevice(const RankSetup &setup)
+      : threads(chooseThreads(setup)), gemms(threads) {
+    connect(setup);
+    for (const Op &op : setup.program.manifest.ops)
+      ops.push_back(prepareOp(
+          op, op.communicates() ? &channels.at(op.groups) : nullptr, gemms));
+  }
+
+  Address allocate(size_t bytes) override {
+    Mapping buffer = allocateHostBuffer(bytes);
+    Address address = toAddress(buffer.data());
+    allocations.emplace(address, std::move(buffer));
+    return address;
+  }
+
+  bool free(Address address) override { return allocations.erase(address); }
+
+  void copyToDevice(Address to, const void *from, size_t bytes) override {
+    std::memcpy(toPointer(to), from, bytes);
+  }
+
+  void copyToHost(void *to, Address from, size_t bytes) override {
+    std::memcpy(to, toPointer(from), bytes);
+  }
+
+  void runOp(const Op &op, Operands operands) override {
+    ops[op.index](operands);
+  }
+
+  // The others have their own mappings, so there is nothing to wait for.
+  void disconnect() override { roster->leave(); }
+  void abandon() noexcept override { roster->leave(); }
+
+  void report(nlohmann::json &object) override {
+    object = {{"device", "cpu"}, {"threads", threads}};
+  }
+
+private:
+  /// All ops with the same groups take turns on one channel.
+  void connect(const RankSetup &setup) {
+    std::map<Groups, size_t> slotBytes;
+    for (const Op &op : setup.program.manifest.ops)
+      if (op.communicates())
+        slotBytes[op.groups] = std::max(slotBytes[op.groups], slotBytesFor(op));
+
+    int ranks = setup.bootstrap.size;
+    Layout layout;
+    layout.add(ranks * sizeof(Roster::Entry));
+    std::map<Groups, std::vector<size_t>> offsets;
+    for (const auto &[groups, bytes] : slotBytes)
+      for (const Group &group : groups)
+        offsets[groups].push_back(
+            layout.add(Channel::bytesFor(group.size(), bytes)));
+    checkFitsInMemory(layout.size() +
+                          ranks * setup.program.manifest.scratchBytes(),
+                      "the ranks' working buffers");
+
+    shared = mapSharedMemory(setup.bootstrap, layout.size());
+    roster.emplace(setup, reinterpret_cast<Roster::Entry *>(shared.data()),
+                   /*hasOwnCore=*/ranks <= sysconf(_SC_NPROCESSORS_ONLN));
+    for (const auto &[groups, bytes] : slotBytes) {
+      Membership group(groups, setup.bootstrap.rank);
+      std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
+      channels.try_emplace(groups, setup, *roster, group, memory, bytes);
+    }
+  }
+
+  int threads;
+  Gemms gemms;
+  Mapping shared;
+  std::optional<Roster> roster;
+  std::map<Groups, Channel> channels;
+  std::vector<PreparedOp> ops;
+  std::map<Address, Mapping> allocations;
+};
+
+} // namespace
+
+std::unique_ptr<Device> createDevice(const RankSetup &setup) {
+  return std::make_unique<CpuDevice>(setup);
+}
+
+} // namespace commfuse::runtime::cpu

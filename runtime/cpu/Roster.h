@@ -1,0 +1,45 @@
+//===- Roster.h - Bounded waits between cpu ranks ---------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CPU_ROSTER_H
+#define COMMFUSE_RUNTIME_CPU_ROSTER_H
+
+#include "core/Device.h"
+
+#include <atomic>
+
+namespace commfuse::runtime::cpu {
+
+/// What each rank is doing, kept in shared memory so that a wait can say who
+/// holds it up.
+class Roster {
+public:
+  struct alignas(64) Entry {
+    std::atomic<pid_t> process;
+    /// The rank that this one has long been waiting for, plus one.
+    std::atomic<int> awaited;
+    std::atomic<bool> left;
+  };
+
+  Roster(const RankSetup &setup, Entry *entries, bool hasOwnCore);
+
+  /// Waits until `peer` has raised `counter` to `epoch`, with acquire order.
+  /// Throws if it takes too long, or if the peer is gone.
+  void await(const std::atomic<uint32_t> &counter, uint32_t epoch, int peer,
+             const Op &op);
+
+  /// Ends the others' waits for this rank.
+  void leave();
+
+private:
+  bool isGone(int peer) const;
+  std::string describeChain(int peer) const;
+
+  Entry *entries;
+  int rank, ranks;
+  Milliseconds timeout;
+  int spins;
+};
+
+} // namespace commfuse::runtime::cpu
+
+#endif // COMMFUSE_RUNTIME_CPU_ROSTER_H

@@ -1,0 +1,134 @@
+//===- Communicator.cpp - One NCCL communicator ---------------------------===//
+
+#include "cuda/Communicator.h"
+
+namespace commfuse::runtime::cuda {
+namespace {
+
+using nccl::Result;
+
+/// NCCL connects ranks inside its calls, which can take far longer than a rank
+/// should wait in an op.
+constexpr Milliseconds kLeastPatience = std::chrono::minutes(2);
+
+bool isError(Result result) {
+  return result != Result::Success && result != Result::InProgress;
+}
+
+nccl::DataType toDataType(ElementType type) {
+  using enum nccl::DataType;
+  // In the order of ElementType. checkSupported keeps i16 from coming here.
+  constexpr nccl::DataType kTypes[] = {F32, BF16, F16, I32, I64, F64, I8, I8};
+  return kTypes[static_cast<int>(type)];
+}
+
+nccl::ReduceOp toReduceOp(Reduction reduction) {
+  using enum nccl::ReduceOp;
+  constexpr nccl::ReduceOp kOps[] = {Sum, Avg, Min, Max};
+  return kOps[static_cast<int>(reduction)];
+}
+
+} // namespace
+
+Communicator::Communicator(const nccl::Api &api, const RankSetup &setup,
+                           const Groups &groups)
+    : api(api), setup(setup), group(groups, setup.bootstrap.rank),
+      comm(nullptr, api.commAbort) {
+  nccl::UniqueId id{};
+  if (group.index == 0)
+    check(api.getUniqueId(&id), "start");
+  id = setup.bootstrap.allGather(id)[group.members.front()];
+
+  nccl::Config config{.blocking = 0};
+  nccl::Comm created = nullptr;
+  Result result =
+      api.commInit(&created, group.size(), id, group.index, &config);
+  comm.reset(created);
+  check(result, "connect the ranks");
+  // If a rank failed above, the others learn it here and not at the deadline.
+  setup.bootstrap.barrier();
+  settle("connect the ranks");
+}
+
+void Communicator::check(Result result, std::string_view action) const {
+  if (!isError(result))
+    return;
+  std::string_view detail = api.getLastError(get());
+  fail("NCCL cannot ", action, ": ", api.getErrorString(result),
+       detail.empty() ? "" : concat(" (", detail, ")"));
+}
+
+Result Communicator::getState() const {
+  Result state;
+  Result query = api.commGetAsyncError(get(), &state);
+  return query == Result::Success ? state : query;
+}
+
+void Communicator::settle(std::string_view action) const {
+  Milliseconds patience = std::max(setup.timeout(), kLeastPatience);
+  for (Backoff backoff;; backoff.pause()) {
+    if (Result state = getState(); state != Result::InProgress)
+      return check(state, action);
+    if (backoff.elapsed() > patience)
+      fail("NCCL cannot ", action, ": timed out after ", patience.count(),
+           " ms");
+  }
+}
+
+void Communicator::checkHealth() const {
+  if (comm)
+    check(getState(), "finish a collective");
+}
+
+void Communicator::checkSupported(const Op &op) {
+  if (!op.joins() && op.type == ElementType::I16)
+    fail(op.describe(), ": NCCL cannot reduce i16");
+}
+
+Result Communicator::exchangeAll(size_t chunk, Address input, Address result,
+                                 cu::Stream stream) {
+  Result status = api.groupStart();
+  if (isError(status))
+    return status;
+  for (int peer = 0; peer < group.size() && !isError(status); ++peer) {
+    status = api.send(toPointer(input + peer * chunk), chunk,
+                      nccl::DataType::I8, peer, get(), stream);
+    if (!isError(status))
+      status = api.recv(toPointer(result + peer * chunk), chunk,
+                        nccl::DataType::I8, peer, get(), stream);
+  }
+  // A group must end even after an error.
+  Result ended = api.groupEnd();
+  return isError(status) ? status : ended;
+}
+
+void Communicator::enqueue(const Op &op, Address input, Address result,
+                           cu::Stream stream) {
+  Result status;
+  if (op.kind == OpKind::AllToAll) {
+    status = exchangeAll(op.chunkBytes(), input, result, stream);
+  } else if (op.joins()) {
+    status = api.allGather(toPointer(input), toPointer(result), op.chunkBytes(),
+                           nccl::DataType::I8, get(), stream);
+  } else {
+    auto reduce = op.scatters() ? api.reduceScatter : api.allReduce;
+    status =
+        reduce(toPointer(input), toPointer(result), op.chunkElements,
+               toDataType(op.type), toReduceOp(op.reduction), get(), stream);
+  }
+  if (status == Result::Success)
+    return;
+  // Until the call has settled, its work may not be on the stream.
+  std::string action = "run " + op.describe();
+  check(status, action);
+  settle(action);
+}
+
+void Communicator::close() {
+  check(api.commFinalize(get()), "disconnect");
+  setup.bootstrap.barrier();
+  settle("disconnect");
+  check(api.commDestroy(comm.release()), "disconnect");
+}
+
+} // namespace commfuse::runtime::cuda

@@ -1,0 +1,50 @@
+//===- Communicator.h - One NCCL communicator -------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_COMMUNICATOR_H
+#define COMMFUSE_RUNTIME_CUDA_COMMUNICATOR_H
+
+#include "core/Device.h"
+#include "cuda/Nccl.h"
+
+namespace commfuse::runtime::cuda {
+
+/// Non-blocking, so that every wait for NCCL has a deadline and an abort is
+/// safe. It is aborted on destruction unless it was closed.
+class Communicator {
+public:
+  /// Collective over all ranks; each joins its own group.
+  Communicator(const nccl::Api &api, const RankSetup &setup,
+               const Groups &groups);
+
+  /// Enqueues the collective that `op` is or contains.
+  void enqueue(const Op &op, Address input, Address result, cu::Stream stream);
+  /// Throws if NCCL has no such collective.
+  static void checkSupported(const Op &op);
+
+  /// Throws if `result` is an error. `action` completes "NCCL cannot ...".
+  void check(nccl::Result result, std::string_view action) const;
+  /// Polls until the latest call has completed on the host. Throws if it fails.
+  void settle(std::string_view action) const;
+  /// Throws if work that is on a stream has failed.
+  void checkHealth() const;
+
+  /// Collective over all ranks.
+  void close();
+  void abort() { comm.reset(); }
+
+  nccl::Comm get() const { return comm.get(); }
+
+private:
+  nccl::Result getState() const;
+  nccl::Result exchangeAll(size_t chunk, Address input, Address result,
+                           cu::Stream stream);
+
+  const nccl::Api &api;
+  RankSetup setup;
+  Membership group;
+  std::unique_ptr<nccl::OpaqueComm, nccl::Result (*)(nccl::Comm)> comm;
+};
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_CUDA_COMMUNICATOR_H

@@ -1,0 +1,91 @@
+//===- Gpu.cpp - One rank's context, stream and memory --------------------===//
+
+#include "cuda/Gpu.h"
+
+#include "core/Error.h"
+
+namespace commfuse::runtime::cuda {
+
+Gpu::Gpu(const cu::Driver &driver, int ordinal)
+    : driver(driver), description(describeGpu(driver, ordinal)),
+      mainStream(nullptr, driver.streamDestroy) {
+  check(driver.devicePrimaryCtxRetain(&context, description.device),
+        "open the GPU");
+  cu::Result entered = enter();
+  try {
+    check(entered, "use the GPU");
+    mainStream = createStream();
+  } catch (...) {
+    if (entered == cu::Result::Success)
+      leave();
+    driver.devicePrimaryCtxRelease(description.device);
+    throw;
+  }
+}
+
+Gpu::~Gpu() {
+  // After a failure the stream may never drain, and a free would wait for it.
+  if (driver.streamQuery(stream()) == cu::Result::Success)
+    for (Address address : allocations)
+      driver.memFree(address);
+  mainStream.reset();
+  leave();
+  driver.devicePrimaryCtxRelease(description.device);
+}
+
+void Gpu::leave() const {
+  cu::Context left;
+  driver.ctxPopCurrent(&left);
+}
+
+Owned<cu::Stream> Gpu::createStream() const {
+  cu::Stream created;
+  check(driver.streamCreate(&created, cu::kStreamNonBlocking),
+        "create a stream");
+  return {created, driver.streamDestroy};
+}
+
+Owned<cu::Event> Gpu::createEvent() const {
+  cu::Event created;
+  check(driver.eventCreate(&created, cu::kEventDisableTiming),
+        "create an event");
+  return {created, driver.eventDestroy};
+}
+
+void Gpu::order(cu::Stream first, cu::Stream waiter, cu::Event event) const {
+  check(driver.eventRecord(event, first), "record an event");
+  check(driver.streamWaitEvent(waiter, event, 0), "wait for an event");
+}
+
+Address Gpu::allocate(size_t bytes) {
+  cu::DevicePtr address;
+  check(driver.memAlloc(&address, bytes),
+        concat("allocate ", bytes, " bytes on the GPU"));
+  allocations.insert(address);
+  return address;
+}
+
+bool Gpu::free(Address address) {
+  if (!allocations.erase(address))
+    return false;
+  check(driver.memFree(address), "free memory on the GPU");
+  return true;
+}
+
+void Gpu::copy(Address to, Address from, size_t bytes, cu::Stream on) const {
+  check(driver.memcpyAsync(to, from, bytes, on), "copy on the GPU");
+}
+
+void Gpu::clear(Address start, size_t bytes) const {
+  check(driver.memsetD8Async(start, 0, bytes, stream()), "clear GPU memory");
+}
+
+void Gpu::upload(Address to, const void *from, size_t bytes) const {
+  check(driver.memcpyHtoDAsync(to, from, bytes, stream()), "copy to the GPU");
+}
+
+void Gpu::download(void *to, Address from, size_t bytes) const {
+  check(driver.memcpyDtoHAsync(to, from, bytes, stream()), "copy from the GPU");
+}
+
+} // namespace commfuse::runtime::cuda

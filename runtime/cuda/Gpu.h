@@ -1,0 +1,71 @@
+//===- Gpu.h - One rank's context, stream and memory ------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_GPU_H
+#define COMMFUSE_RUNTIME_CUDA_GPU_H
+
+#include "core/Operands.h"
+#include "cuda/Discovery.h"
+
+#include <memory>
+#include <set>
+
+namespace commfuse::runtime::cuda {
+
+/// A handle with the library function that destroys it.
+template <typename Handle, typename Result = cu::Result>
+using Owned =
+    std::unique_ptr<std::remove_pointer_t<Handle>, Result (*)(Handle)>;
+
+/// The constructor enters the context and the destructor leaves it, so that
+/// the members of an owner are built and destroyed inside it.
+class Gpu {
+public:
+  Gpu(const cu::Driver &driver, int ordinal);
+  Gpu(const Gpu &) = delete;
+  ~Gpu();
+
+  cu::Result enter() const { return driver.ctxPushCurrent(context); }
+  void leave() const;
+
+  void check(cu::Result result, std::string_view action) const {
+    cuda::check(driver, result, action);
+  }
+
+  /// Where the rank's work is ordered.
+  cu::Stream stream() const { return mainStream.get(); }
+  Owned<cu::Stream> createStream() const;
+  Owned<cu::Event> createEvent() const;
+  /// Makes later work on `waiter` follow what is now on `first`.
+  void order(cu::Stream first, cu::Stream waiter, cu::Event event) const;
+
+  /// The memory is freed with this object at the latest.
+  Address allocate(size_t bytes);
+  bool free(Address address);
+  /// Leaves an allocation to be freed with the context.
+  void disown(Address address) { allocations.erase(address); }
+
+  void copy(Address to, Address from, size_t bytes, cu::Stream on) const;
+  void clear(Address start, size_t bytes) const;
+  /// These two can block until the stream is idle, so wait for that first.
+  void upload(Address to, const void *from, size_t bytes) const;
+  void download(void *to, Address from, size_t bytes) const;
+
+  template <typename T>
+  T download(Address from) const {
+    T value;
+    download(&value, from, sizeof(T));
+    return value;
+  }
+
+  const cu::Driver &driver;
+  const GpuDescription description;
+
+private:
+  cu::Context context = nullptr;
+  Owned<cu::Stream> mainStream;
+  std::set<Address> allocations;
+};
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_CUDA_GPU_H

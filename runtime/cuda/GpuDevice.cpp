@@ -1,0 +1,206 @@
+//===- GpuDevice.cpp - A rank on a real or simulated GPU ------------------===//
+
+#include "cuda/GpuDevice.h"
+
+#include "cuda/KernelOps.h"
+#include "cuda/LibraryOps.h"
+#include "cuda/Progress.h"
+#include "cuda/Window.h"
+
+#include <cstdio>
+#include <nlohmann/json.hpp>
+
+namespace commfuse::runtime::cuda {
+namespace {
+
+/// Lets a kernel's time-out, which knows the missing rank, come before ours.
+constexpr Milliseconds kGrace(1000);
+/// A first launch can include compiling PTX.
+constexpr Milliseconds kSetUpPatience = std::chrono::minutes(2);
+/// The driver's queue is finite, and a launch into a full one blocks without a
+/// deadline.
+constexpr size_t kMaxPendingMarks = 32;
+
+class GpuDevice final : public Device {
+public:
+  GpuDevice(const RankSetup &setup, Platform given)
+      : setup(setup), platform(std::move(given)),
+        gpu(platform.driver, platform.gpu), kernelOps(gpu, setup),
+        libraryOps(gpu, platform, setup),
+        progress(gpu, isSimulated(), [this] { libraryOps.checkHealth(); }) {
+    auto waitInSetUp = [&] {
+      await(std::max(setup.timeout(), kSetUpPatience));
+    };
+    connect(waitInSetUp);
+    for (const Op &op : setup.program.manifest.ops)
+      ops.push_back(prepare(op));
+    libraryOps.finishPreparing(waitInSetUp);
+    waitInSetUp();
+    gpu.leave();
+  }
+
+  ~GpuDevice() override { gpu.enter(); }
+
+  void enter() override { gpu.check(gpu.enter(), "use the GPU"); }
+  void leave() noexcept override { gpu.leave(); }
+
+  Address allocate(size_t bytes) override { return gpu.allocate(bytes); }
+  bool free(Address address) override { return gpu.free(address); }
+
+  void copyToDevice(Address to, const void *from, size_t bytes) override {
+    gpu.upload(to, from, bytes);
+    // If `from` is pinned, the copy has only been enqueued.
+    await(setup.timeout() + kGrace);
+  }
+
+  void copyToHost(void *to, Address from, size_t bytes) override {
+    gpu.download(to, from, bytes);
+    await(setup.timeout() + kGrace);
+  }
+
+  void runOp(const Op &op, Operands operands) override {
+    ops[op.index](operands);
+  }
+
+  void endCall() override { mark(nullptr); }
+
+  void wait() override {
+    await(setup.timeout() + kGrace);
+    if (channels)
+      channels->checkFailure();
+  }
+
+  void disconnect() override {
+    // A peer's last signal to this rank can come after this rank has finished.
+    setup.bootstrap.barrier();
+    if (window)
+      window->close();
+    libraryOps.close();
+  }
+
+  void abandon() noexcept override {
+    libraryOps.abort();
+    // Peers may still write it.
+    gpu.disown(ownWorkspace);
+  }
+
+  void report(nlohmann::json &object) override {
+    object = {{"device", isSimulated() ? "sim" : "cuda"},
+              {"gpu", gpu.description.name},
+              {"virtual_ranks", setup.options.shareGpu != 0},
+              {"collectives", platform.loadNccl ? "nccl" : "copies"}};
+    if (window && !window->obstacle().empty())
+      object["fallback"] = window->obstacle();
+    if (isSimulated())
+      object["sim_counters"] = nlohmann::json::parse(platform.countersAsJson());
+  }
+
+private:
+  bool isSimulated() const { return platform.simulator != nullptr; }
+
+  void connect(const std::function<void()> &wait) {
+    WorkspaceLayout layout(setup.program.manifest,
+                           /*withCollectives=*/!platform.loadNccl);
+    if (layout.channels.empty())
+      return;
+    if (!platform.loadNccl) {
+      channels.emplace(gpu, setup, layout, shareInProcess(layout.bytes));
+      return;
+    }
+    window.emplace(gpu, platform.loadNccl(), setup, layout, wait);
+    if (window->obstacle().empty())
+      channels.emplace(gpu, setup, layout, window->workspaces());
+    else if (setup.bootstrap.rank == 0)
+      std::fprintf(stderr,
+                   "commfuse: warning: fused ops run as NCCL and cuBLASLt "
+                   "calls, without overlap (%s)\n",
+                   window->obstacle().c_str());
+  }
+
+  PeerWorkspaces shareInProcess(size_t bytes) {
+    struct Offer {
+      pid_t process;
+      int gpu;
+      Address workspace;
+    };
+    ownWorkspace = gpu.allocate(bytes);
+    PeerWorkspaces workspaces;
+    for (const Offer &offer : setup.bootstrap.allGather(
+             Offer{getpid(), platform.gpu, ownWorkspace})) {
+      if (offer.process != getpid())
+        fail(isSimulated() ? "simulated" : "virtual",
+             " ranks must be threads of one process");
+      if (setup.options.shareGpu && offer.gpu != platform.gpu)
+        fail("virtual ranks must all name the same GPU");
+      workspaces.emplace(workspaces.size(), offer.workspace);
+    }
+    return workspaces;
+  }
+
+  PreparedOp prepare(const Op &op) {
+    if (!op.communicates()) {
+      bool usesLibrary = op.kind == OpKind::Gemm && !op.gemms[0].kernel;
+      return usesLibrary ? libraryOps.prepare(op) : kernelOps.prepareLocal(op);
+    }
+    if (const Channel *channel = channels ? channels->find(op) : nullptr)
+      return kernelOps.prepareOnChannel(op, *channel);
+    // NCCL has no time-out, so the host has to know which op is stuck.
+    return [this, &op, run = libraryOps.prepare(op)](Operands operands) {
+      run(operands);
+      mark(&op);
+    };
+  }
+
+  void mark(const Op *op) {
+    progress.mark(op);
+    // The simulator's queues are unbounded, and work only when waited for.
+    if (!isSimulated() && progress.pendingMarks() > kMaxPendingMarks)
+      await(setup.timeout() + kGrace, kMaxPendingMarks / 2);
+  }
+
+  void await(Milliseconds patience, size_t marksLeft = 0) {
+    if (progress.wait(patience, marksLeft))
+      return;
+    std::string stall = describeStall(patience);
+    // A kernel may have given up first, and left the stream to a collective.
+    libraryOps.abort();
+    if (channels && progress.wait(kGrace))
+      channels->checkFailure();
+    fail(stall);
+  }
+
+  std::string describeStall(Milliseconds waited) const {
+    const Op *op = progress.pendingOp();
+    if (!op)
+      return concat("timed out after ", waited.count(),
+                    " ms without progress on the GPU",
+                    isSimulated() ? "\n" + platform.describeWaits() : "");
+    std::string peers;
+    for (int peer : Membership(op->groups, setup.bootstrap.rank).members)
+      if (peer != setup.bootstrap.rank)
+        peers += concat(peers.empty() ? "" : " or ", "rank ", peer);
+    return concat(op->describe(), " timed out after ", waited.count(),
+                  " ms in NCCL, waiting for ", peers);
+  }
+
+  RankSetup setup;
+  Platform platform;
+  Gpu gpu;
+  KernelOps kernelOps;
+  LibraryOps libraryOps;
+  Progress progress;
+  std::optional<Window> window;
+  /// Set if the workspace is no window.
+  Address ownWorkspace = 0;
+  std::optional<Channels> channels;
+  std::vector<PreparedOp> ops;
+};
+
+} // namespace
+
+std::unique_ptr<Device> createDevice(const RankSetup &setup,
+                                     Platform platform) {
+  return std::make_unique<GpuDevice>(setup, std::move(platform));
+}
+
+} // namespace commfuse::runtime::cuda

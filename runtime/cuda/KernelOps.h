@@ -1,0 +1,33 @@
+//===- KernelOps.h - Ops that generated kernels carry out -------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_KERNELOPS_H
+#define COMMFUSE_RUNTIME_CUDA_KERNELOPS_H
+
+#include "cuda/Channels.h"
+#include "cuda/Kernels.h"
+
+namespace commfuse::runtime::cuda {
+
+class KernelOps {
+public:
+  KernelOps(Gpu &gpu, const RankSetup &setup);
+
+  /// A copy, a kernel, or a GEMM that has a kernel.
+  PreparedOp prepareLocal(const Op &op);
+  PreparedOp prepareOnChannel(const Op &op, const Channel &channel);
+
+private:
+  PreparedOp prepareCollective(const Op &op, const Channel &channel);
+  PreparedOp prepareAllGatherGemm(const Op &op, const Channel &channel);
+  PreparedOp prepareGemmReduceScatter(const Op &op, const Channel &channel);
+
+  Gpu &gpu;
+  Kernels kernels;
+  /// Carries the copies that overlap with a GEMM.
+  Owned<cu::Stream> sideStream;
+  Owned<cu::Event> forked, joined;
+};
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_CUDA_KERNELOPS_H

@@ -1,0 +1,124 @@
+//===- LibraryGemms.cpp - Matrix products through cuBLASLt ----------------===//
+//
+// cuBLASLt is column-major, where a row-major matrix reads as its transpose. So
+// result = lhs * weight is asked for as result' = weight' * lhs'.
+//
+//===----------------------------------------------------------------------===//
+
+#include "cuda/LibraryGemms.h"
+
+#include "commfuse-rt/ProgramAbi.h"
+#include "core/Error.h"
+
+namespace commfuse::runtime::cuda {
+
+LibraryGemms::LibraryGemms(Gpu &gpu, const lt::Api &api)
+    : gpu(gpu), api(api), handle(nullptr, api.destroy) {
+  lt::Handle created;
+  check(api.create(&created), "start");
+  handle.reset(created);
+}
+
+void LibraryGemms::check(lt::Status status, std::string_view action) const {
+  if (status != lt::Status::Success)
+    fail("cuBLASLt cannot ", action, ": ", api.getStatusString(status));
+}
+
+template <typename T>
+void LibraryGemms::set(lt::Operation operation,
+                       lt::OperationAttribute attribute, T value) const {
+  check(api.operationSet(operation, attribute, &value, sizeof(value)),
+        "describe a product");
+}
+
+auto LibraryGemms::describeOperation(const GemmShape &shape) const
+    -> Owned<lt::Operation> {
+  lt::Operation operation;
+  check(
+      api.operationCreate(&operation, lt::ComputeType::F32, lt::DataType::F32),
+      "describe a product");
+  Owned<lt::Operation> owned(operation, api.operationDestroy);
+  if (shape.transposed)
+    set(operation, lt::OperationAttribute::TransposeA, lt::Transpose::Yes);
+  if (shape.hasBias) {
+    set(operation, lt::OperationAttribute::Epilogue, lt::Epilogue::Bias);
+    // The heuristic takes the bias's alignment from this pointer.
+    set(operation, lt::OperationAttribute::BiasPointer,
+        Address{abi::kTensorAlignment});
+  }
+  return owned;
+}
+
+auto LibraryGemms::describeMatrix(ElementType type, int64_t rows,
+                                  int64_t columns) const
+    -> Owned<lt::MatrixLayout> {
+  lt::MatrixLayout layout;
+  check(api.layoutCreate(&layout, lt::toDataType(type), rows, columns, rows),
+        "describe a matrix");
+  return {layout, api.layoutDestroy};
+}
+
+auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
+  using enum lt::PreferenceAttribute;
+  constexpr uint64_t kWorkspaceLimit = 32 << 20;
+  lt::Preference preference;
+  check(api.preferenceCreate(&preference), "describe a search");
+  Owned<lt::Preference> owned(preference, api.preferenceDestroy);
+  auto prefer = [&](lt::PreferenceAttribute attribute, auto value) {
+    check(api.preferenceSet(preference, attribute, &value, sizeof(value)),
+          "describe a search");
+  };
+  prefer(MaxWorkspaceBytes, kWorkspaceLimit);
+  // The other schemes round partial sums to the result's type.
+  prefer(ReductionSchemeMask, lt::kReduceInComputeType);
+  for (auto matrix :
+       {MinAlignmentA, MinAlignmentB, MinAlignmentC, MinAlignmentD})
+    prefer(matrix, uint32_t{abi::kTensorAlignment});
+  return owned;
+}
+
+void LibraryGemms::prepare(const GemmShape &shape) {
+  if (plans.contains(shape))
+    return;
+  Plan plan{describeOperation(shape),
+            shape.transposed
+                ? describeMatrix(shape.inputType, shape.k, shape.n)
+                : describeMatrix(shape.inputType, shape.n, shape.k),
+            describeMatrix(shape.inputType, shape.k, shape.m),
+            describeMatrix(shape.resultType, shape.n, shape.m)};
+  int found = 0;
+  lt::Status status =
+      api.getHeuristic(handle.get(), plan.operation.get(), plan.weight.get(),
+                       plan.lhs.get(), plan.result.get(), plan.result.get(),
+                       describePreference().get(), 1, &plan.choice, &found);
+  if (status == lt::Status::Success && found == 0)
+    status = lt::Status::NotSupported;
+  check(status, concat("multiply ", shape.m, "x", shape.k, " by ", shape.k, "x",
+                       shape.n, " from ", nameOf(shape.inputType), " to ",
+                       nameOf(shape.resultType)));
+
+  if (plan.choice.workspaceBytes > workspaceBytes) {
+    gpu.free(workspace);
+    workspaceBytes = plan.choice.workspaceBytes;
+    workspace = gpu.allocate(workspaceBytes);
+  }
+  plans.emplace(shape, std::move(plan));
+}
+
+void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands) {
+  const Plan &plan = plans.at(shape);
+  if (shape.hasBias)
+    set(plan.operation.get(), lt::OperationAttribute::BiasPointer,
+        operands.bias);
+  const float one = 1, zero = 0;
+  void *result = toPointer(operands.result);
+  check(api.matmul(handle.get(), plan.operation.get(), &one,
+                   toPointer(operands.weight), plan.weight.get(),
+                   toPointer(operands.lhs), plan.lhs.get(), &zero, result,
+                   plan.result.get(), result, plan.result.get(),
+                   &plan.choice.algorithm, toPointer(workspace), workspaceBytes,
+                   gpu.stream()),
+        "multiply");
+}
+
+} // namespace commfuse::runtime::cuda

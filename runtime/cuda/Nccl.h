@@ -1,0 +1,139 @@
+//===- Nccl.h - NCCL as a table of functions --------------------*- C++ -*-===//
+//
+// Filled from libnccl or by its double. The declarations restate the part of
+// nccl.h and nccl_device.h that the runtime uses.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_NCCL_H
+#define COMMFUSE_RUNTIME_CUDA_NCCL_H
+
+#include "cuda/Driver.h"
+
+#include <climits>
+
+namespace commfuse::runtime::nccl {
+
+using Comm = struct OpaqueComm *;
+using Window = struct OpaqueWindow *;
+
+enum class Result : int {
+  Success = 0,
+  UnhandledCudaError = 1,
+  InvalidArgument = 4,
+  InvalidUsage = 5,
+  RemoteError = 6,
+  InProgress = 7,
+};
+
+enum class DataType : int {
+  I8 = 0,
+  I32 = 2,
+  I64 = 4,
+  F16 = 6,
+  F32 = 7,
+  F64 = 8,
+  BF16 = 9
+};
+enum class ReduceOp : int { Sum = 0, Max = 2, Min = 3, Avg = 4 };
+
+constexpr int makeVersion(int major, int minor, int patch) {
+  return major * 10000 + minor * 100 + patch;
+}
+
+constexpr unsigned kMagic = 0xcafebeef;
+constexpr int kWindowSymmetric = 1;
+constexpr size_t kWindowAlignment = 4096;
+
+struct UniqueId {
+  char bytes[128];
+};
+
+/// The struct as of the version that it names. Later libraries use their
+/// defaults for what they have added.
+struct Config {
+  size_t size = sizeof(Config);
+  unsigned magic = kMagic;
+  unsigned version = makeVersion(2, 17, 1);
+  int blocking = INT_MIN;
+  int clusterSize = INT_MIN;
+  int minBlocks = INT_MIN;
+  int maxBlocks = INT_MIN;
+  const char *network = nullptr;
+};
+
+/// Also as of the version that it names.
+struct Properties {
+  size_t size = sizeof(Properties);
+  unsigned magic = kMagic;
+  unsigned version = makeVersion(2, 29, 2);
+  int rank = 0, ranks = 0, cudaDevice = 0, nvmlDevice = 0;
+  bool deviceApiSupport = false, multimemSupport = false;
+  int networkType = 0;
+};
+
+/// The ranks that can load from and store to each other's windows.
+struct Team {
+  int ranks, rank, stride;
+};
+
+/// In 2.28, a window points to device memory that starts like this.
+struct WindowHeader {
+  uint64_t host;
+  /// Of the first rank of the team.
+  uint64_t base;
+  int teamRank, worldRank;
+  /// Between neighbours in the team, in units of 4 GiB.
+  uint32_t stride;
+};
+
+/// Stands for a struct of 2.28 whose members the runtime does not use. As the
+/// requirements of a device communicator, zeros ask for nothing.
+struct alignas(16) Blank {
+  char bytes[1024] = {};
+};
+
+struct Api {
+  Result (*getVersion)(int *);
+  const char *(*getErrorString)(Result);
+  const char *(*getLastError)(Comm);
+
+  Result (*getUniqueId)(UniqueId *);
+  Result (*commInit)(Comm *, int ranks, UniqueId, int rank, Config *);
+  Result (*commGetAsyncError)(Comm, Result *);
+  Result (*commFinalize)(Comm);
+  Result (*commDestroy)(Comm);
+  Result (*commAbort)(Comm);
+
+  Result (*allGather)(const void *, void *, size_t count, DataType, Comm,
+                      cu::Stream);
+  Result (*reduceScatter)(const void *, void *, size_t count, DataType,
+                          ReduceOp, Comm, cu::Stream);
+  Result (*allReduce)(const void *, void *, size_t count, DataType, ReduceOp,
+                      Comm, cu::Stream);
+  Result (*send)(const void *, size_t count, DataType, int peer, Comm,
+                 cu::Stream);
+  Result (*recv)(void *, size_t count, DataType, int peer, Comm, cu::Stream);
+  Result (*groupStart)();
+  Result (*groupEnd)();
+
+  // Null before 2.28.
+  Result (*memAlloc)(void **, size_t bytes);
+  Result (*memFree)(void *);
+  Result (*windowRegister)(Comm, void *, size_t bytes, Window *, int flags);
+  Result (*windowDeregister)(Comm, Window);
+  Result (*devCommCreate)(Comm, const Blank *requirements, Blank *devComm);
+  Result (*devCommDestroy)(Comm, const Blank *devComm);
+  Team (*teamLsa)(Comm);
+
+  // Null before 2.29.2.
+  Result (*commQueryProperties)(Comm, Properties *);
+  Result (*getPeerDevicePointer)(Window, size_t offset, int peer, void **);
+};
+
+/// Loads the library on first use. Throws if it is missing.
+const Api &load();
+
+} // namespace commfuse::runtime::nccl
+
+#endif // COMMFUSE_RUNTIME_CUDA_NCCL_H

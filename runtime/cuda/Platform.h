@@ -1,0 +1,37 @@
+//===- Platform.h - Real GPUs and libraries, or simulated ones --*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_PLATFORM_H
+#define COMMFUSE_RUNTIME_CUDA_PLATFORM_H
+
+#include "commfuse-rt/Runtime.h"
+#include "cuda/BlasLt.h"
+#include "cuda/Nccl.h"
+
+#include <functional>
+#include <memory>
+#include <string>
+
+namespace commfuse::runtime::cuda {
+
+/// All that differs between the devices `cuda` and `sim`.
+struct Platform {
+  const cu::Driver &driver;
+  int gpu;
+  std::function<const lt::Api &()> loadBlasLt;
+  /// Empty if the ranks are in one process and address each other's memory.
+  std::function<const nccl::Api &()> loadNccl;
+
+  /// These are set on the simulator only.
+  std::shared_ptr<void> simulator;
+  std::string (*describeWaits)() = nullptr;
+  std::string (*countersAsJson)() = nullptr;
+};
+
+inline Platform loadPlatform(const CommfuseRankOptions &options) {
+  return {cu::loadDriver(), options.gpu, lt::load,
+          options.shareGpu ? nullptr : nccl::load};
+}
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_CUDA_PLATFORM_H

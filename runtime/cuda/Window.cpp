@@ -1,0 +1,147 @@
+//===- Window.cpp - Peer memory from NCCL's symmetric windows -------------===//
+
+#include "cuda/Window.h"
+
+#include <numeric>
+#include <random>
+
+namespace commfuse::runtime::cuda {
+
+Window::Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
+               const WorkspaceLayout &layout, const std::function<void()> &wait)
+    : gpu(gpu), api(api), bootstrap(setup.bootstrap) {
+  attempt([&] { checkVersion(); });
+  if (!firstObstacle.empty())
+    return;
+  Group world(bootstrap.size);
+  std::iota(world.begin(), world.end(), 0);
+  communicator.emplace(api, setup, Groups{world});
+
+  probe();
+  size_t bytes = alignUp(layout.bytes, nccl::kWindowAlignment);
+  attempt([&] {
+    communicator->check(api.memAlloc(&memory, bytes), "allocate a window");
+  });
+  attemptSettled("register a window", [&] {
+    return api.windowRegister(communicator->get(), memory, bytes, &window,
+                              nccl::kWindowSymmetric);
+  });
+  attempt([&] {
+    for (int peer : layout.peersOf(bootstrap.rank))
+      peers[peer] = findPeer(peer);
+  });
+  shakeHands(wait);
+
+  if (!firstObstacle.empty()) {
+    communicator.reset();
+    if (memory)
+      api.memFree(memory);
+  }
+}
+
+void Window::attempt(const std::function<void()> &step) {
+  if (!firstObstacle.empty())
+    return;
+  std::array<char, 400> own{};
+  try {
+    step();
+  } catch (const Error &error) {
+    concat("rank ", bootstrap.rank, ": ", error.what())
+        .copy(own.data(), own.size() - 1);
+  }
+  for (const auto &reason : bootstrap.allGather(own))
+    if (firstObstacle.empty())
+      firstObstacle = reason.data();
+}
+
+void Window::attemptSettled(std::string_view action,
+                            const std::function<nccl::Result()> &call) {
+  attempt([&] { communicator->check(call(), action); });
+  attempt([&] { communicator->settle(action); });
+}
+
+void Window::checkVersion() const {
+  int version = 0;
+  api.getVersion(&version);
+  bool hasGetters = api.commQueryProperties && api.getPeerDevicePointer;
+  // The structs that stand in for the getters are known for 2.28 only.
+  bool hasKnownStructs = version >= nccl::makeVersion(2, 28, 0) &&
+                         version < nccl::makeVersion(2, 29, 0) &&
+                         api.devCommCreate;
+  if (!api.windowRegister || !api.teamLsa || !(hasGetters || hasKnownStructs))
+    fail("NCCL ", version / 10000, ".", version / 100 % 100,
+         " gives no pointers into windows, which 2.28 added");
+}
+
+/// Registration itself succeeds even where windows do not work.
+void Window::probe() {
+  // Both branches take the same steps, in case the ranks' versions differ.
+  nccl::Properties properties;
+  attemptSettled("use symmetric memory", [&] {
+    if (api.getPeerDevicePointer)
+      return api.commQueryProperties(communicator->get(), &properties);
+    static constexpr nccl::Blank kNoRequirements;
+    properties.deviceApiSupport = true;
+    return api.devCommCreate(communicator->get(), &kNoRequirements,
+                             &deviceCommunicator.emplace());
+  });
+  attempt([&] {
+    if (!properties.deviceApiSupport)
+      fail("NCCL has no symmetric memory on these GPUs");
+  });
+}
+
+Address Window::findPeer(int peer) const {
+  if (!window)
+    fail("NCCL returned no window");
+  nccl::Team team = api.teamLsa(communicator->get());
+  int place = team.rank + peer - bootstrap.rank;
+  void *pointer = nullptr;
+  if (place >= 0 && place < team.ranks) {
+    if (!api.getPeerDevicePointer) {
+      auto header = gpu.download<nccl::WindowHeader>(toAddress(window));
+      Address steps = header.teamRank + peer - header.worldRank;
+      return header.base + (steps * header.stride << 32);
+    }
+    communicator->check(api.getPeerDevicePointer(window, 0, peer, &pointer),
+                        "find a peer's window");
+  }
+  if (!pointer)
+    fail("no peer access to rank ", peer);
+  return toAddress(pointer);
+}
+
+/// Reads through every pointer before any kernel writes through it.
+void Window::shakeHands(const std::function<void()> &wait) {
+  constexpr size_t kOffset = WorkspaceLayout::kHandshakeOffset;
+  std::random_device random;
+  uint64_t token = std::uniform_int_distribution<uint64_t>()(random);
+  attempt([&] {
+    gpu.upload(toAddress(memory) + kOffset, &token, sizeof(token));
+    wait();
+  });
+  std::vector<uint64_t> tokens = bootstrap.allGather(token);
+  attempt([&] {
+    for (auto [peer, workspace] : peers)
+      if (gpu.download<uint64_t>(workspace + kOffset) != tokens[peer])
+        fail("NCCL's pointer to rank ", peer, " leads elsewhere");
+  });
+}
+
+void Window::close() {
+  if (!communicator)
+    return;
+  auto release = [&](nccl::Result result) {
+    communicator->check(result, "release a window");
+    bootstrap.barrier();
+    communicator->settle("release a window");
+  };
+  release(api.windowDeregister(communicator->get(), window));
+  release(deviceCommunicator
+              ? api.devCommDestroy(communicator->get(), &*deviceCommunicator)
+              : nccl::Result::Success);
+  communicator->close();
+  api.memFree(memory);
+}
+
+} // namespace commfuse::runtime::cuda

@@ -1,0 +1,51 @@
+//===- Window.h - Peer memory from NCCL's symmetric windows -----*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_WINDOW_H
+#define COMMFUSE_RUNTIME_CUDA_WINDOW_H
+
+#include "cuda/Channels.h"
+#include "cuda/Communicator.h"
+
+namespace commfuse::runtime::cuda {
+
+/// One workspace on every rank, mapped into its peers. It has a communicator of
+/// its own, because a failed probe may leave that unusable.
+class Window {
+public:
+  /// Collective. `wait` must wait for the rank's stream.
+  Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
+         const WorkspaceLayout &layout, const std::function<void()> &wait);
+  Window(const Window &) = delete;
+
+  /// Why there is no window, the same on all ranks. Empty if there is one.
+  const std::string &obstacle() const { return firstObstacle; }
+  const PeerWorkspaces &workspaces() const { return peers; }
+
+  /// Collective. Without it the memory stays, as peers might still write it.
+  void close();
+
+private:
+  /// Collective. Runs `step` unless an earlier one has failed on any rank.
+  void attempt(const std::function<void()> &step);
+  void attemptSettled(std::string_view action,
+                      const std::function<nccl::Result()> &call);
+  void checkVersion() const;
+  void probe();
+  Address findPeer(int peer) const;
+  void shakeHands(const std::function<void()> &wait);
+
+  const Gpu &gpu;
+  const nccl::Api &api;
+  Bootstrap &bootstrap;
+  std::optional<Communicator> communicator;
+  /// Needed for the probe alone, and only by 2.28.
+  std::optional<nccl::Blank> deviceCommunicator;
+  void *memory = nullptr;
+  nccl::Window window = nullptr;
+  PeerWorkspaces peers;
+  std::string firstObstacle;
+};
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_CUDA_WINDOW_H

@@ -1,0 +1,206 @@
+//===- Runtime.h - Load and run compiled programs ---------------*- C++ -*-===//
+//
+// The C interface of libcommfuse_runtime. It only ever grows: functions and
+// enumerators keep their meaning, and structs gain members at their end, except
+// CommfuseTensor, which is fixed. docs/runtime.md has an example.
+//
+// A program may be shared between threads. A rank is used by one thread at a
+// time. No function keeps a pointer that it is given, unless it says so.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RT_RUNTIME_H
+#define COMMFUSE_RT_RUNTIME_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+/// Rises with every addition to this file.
+#define COMMFUSE_RUNTIME_VERSION 1
+
+/// The COMMFUSE_RUNTIME_VERSION of the library that is loaded.
+int32_t commfuseGetRuntimeVersion(void);
+
+/// Any value but COMMFUSE_OK is a failure. Later versions may add more.
+typedef int32_t CommfuseStatus;
+enum { COMMFUSE_OK = 0, COMMFUSE_ERROR = 1 };
+
+/// Explains this thread's latest failure. Valid until its next one.
+const char *commfuseGetLastError(void);
+
+//===----------------------------------------------------------------------===//
+// Programs
+//===----------------------------------------------------------------------===//
+
+typedef int32_t CommfuseType;
+enum {
+  COMMFUSE_F32 = 0,
+  COMMFUSE_BF16 = 1,
+  COMMFUSE_F16 = 2,
+  COMMFUSE_I32 = 3,
+  COMMFUSE_I64 = 4,
+  COMMFUSE_F64 = 5,
+  COMMFUSE_I16 = 6,
+  COMMFUSE_I8 = 7
+};
+
+typedef int32_t CommfuseDevice;
+enum { COMMFUSE_CPU = 0, COMMFUSE_CUDA = 1, COMMFUSE_SIM = 2 };
+
+/// Dense and row-major.
+typedef struct CommfuseTensor {
+  /// In the rank's device memory, aligned to 16 bytes. Null in a signature.
+  void *data;
+  CommfuseType type;
+  int32_t dimensionCount;
+  const int64_t *shape;
+} CommfuseTensor;
+
+typedef struct CommfuseSignature {
+  const char *name;
+  int32_t argumentCount;
+  int32_t resultCount;
+  const CommfuseTensor *arguments;
+  const CommfuseTensor *results;
+} CommfuseSignature;
+
+typedef struct CommfuseProgramInfo {
+  /// COMMFUSE_CPU, or COMMFUSE_CUDA for a program that runs on CUDA and SIM.
+  CommfuseDevice device;
+  int32_t rankCount;
+  int32_t functionCount;
+  const CommfuseSignature *const *functions;
+  /// The name of the target profile.
+  const char *target;
+  /// The text that was compiled.
+  const char *source;
+} CommfuseProgramInfo;
+
+typedef struct CommfuseProgram CommfuseProgram;
+
+/// Loads the output of commfuse-compile. It is native code, so trust it as you
+/// would any shared library.
+CommfuseStatus commfuseOpenProgram(const char *path, CommfuseProgram **program);
+
+/// Ranks that were created from the program stay usable. Accepts null.
+void commfuseCloseProgram(CommfuseProgram *program);
+
+/// Valid until the program is closed. Null if `program` is.
+const CommfuseProgramInfo *
+commfuseGetProgramInfo(const CommfuseProgram *program);
+
+//===----------------------------------------------------------------------===//
+// Ranks
+//===----------------------------------------------------------------------===//
+
+/// Waits for every rank, and leaves rank r's `bytes` bytes at offset r * bytes
+/// of `all`. Returns 0 on success. It should give up if a rank never arrives.
+typedef int32_t (*CommfuseAllGather)(void *context, const void *own, void *all,
+                                     size_t bytes);
+
+/// What carries library collectives on COMMFUSE_SIM.
+typedef int32_t CommfuseSimCollectives;
+enum {
+  /// Peer copies, as between virtual ranks.
+  COMMFUSE_SIM_COPIES = 0,
+  /// The double of NCCL, whose windows then give fused ops their peer memory.
+  COMMFUSE_SIM_NCCL = 1,
+  /// The same without windows, so that fused ops fall back to the libraries.
+  COMMFUSE_SIM_NCCL_NO_WINDOWS = 2
+};
+
+/// Zero is the default of every member but `structSize`. All ranks must agree
+/// on `device`, `shareGpu`, `firstEpoch` and the `sim` members.
+typedef struct CommfuseRankOptions {
+  /// sizeof(CommfuseRankOptions). Members beyond it count as zero.
+  size_t structSize;
+  CommfuseDevice device;
+  int32_t rank;
+  /// Needed if there are several ranks. Kept until the rank is destroyed, and
+  /// called only by commfuseCreateRank and commfuseDestroyRank.
+  CommfuseAllGather allGather;
+  void *allGatherContext;
+  /// How long to wait for another rank in an op. The default is one minute.
+  int64_t timeoutMs;
+  /// COMMFUSE_CUDA: the ordinal of this rank's GPU.
+  int32_t gpu;
+  /// Not 0 for virtual ranks, which are threads of one process on one GPU.
+  int32_t shareGpu;
+  /// COMMFUSE_CPU: threads for GEMMs. By default the ranks divide the cores.
+  int32_t cpuThreads;
+  CommfuseSimCollectives simCollectives;
+  /// Chooses among the executions that the hardware would allow.
+  uint64_t simSeed;
+  /// Where the 32-bit counters that order ranks start, to test their wrapping.
+  uint64_t firstEpoch;
+} CommfuseRankOptions;
+
+typedef struct CommfuseRank CommfuseRank;
+
+/// Collective. Checks that all ranks hold the same program, connects them and
+/// prepares every op. If one rank fails, all do. Ranks on COMMFUSE_SIM are
+/// threads of one process.
+CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
+                                  const CommfuseRankOptions *options,
+                                  CommfuseRank **rank);
+
+/// Collective, unless the rank has failed. Waits for its calls, and frees the
+/// memory that it still holds. The rank is gone whatever the status. Accepts
+/// null.
+CommfuseStatus commfuseDestroyRank(CommfuseRank *rank);
+
+/// Calls a function, or on a GPU enqueues the call on a stream of the rank's
+/// own. All ranks must make the same calls in the same order. Arguments are not
+/// written, and no result may overlap another tensor.
+///
+/// Tensors that do not match the signature are refused and do no harm. After
+/// any other failure of a call or a wait, the rank has failed for good.
+CommfuseStatus commfuseCall(CommfuseRank *rank, const char *function,
+                            const CommfuseTensor *arguments,
+                            int32_t argumentCount,
+                            const CommfuseTensor *results, int32_t resultCount);
+
+/// Waits, for a bounded time, until the results of all calls are written.
+CommfuseStatus commfuseWait(CommfuseRank *rank);
+
+/// A JSON object that says what the rank runs on and how, with the simulator's
+/// counters if it is simulated. Valid until the next report on this rank. Null
+/// on failure.
+const char *commfuseGetReport(CommfuseRank *rank);
+
+//===----------------------------------------------------------------------===//
+// Device memory. On COMMFUSE_CPU and COMMFUSE_CUDA, memory from elsewhere will
+// do as well. All but commfuseAllocate first wait as commfuseWait does.
+//===----------------------------------------------------------------------===//
+
+CommfuseStatus commfuseAllocate(CommfuseRank *rank, size_t bytes, void **data);
+CommfuseStatus commfuseFree(CommfuseRank *rank, void *data);
+CommfuseStatus commfuseCopyToDevice(CommfuseRank *rank, void *to,
+                                    const void *from, size_t bytes);
+CommfuseStatus commfuseCopyToHost(CommfuseRank *rank, void *to,
+                                  const void *from, size_t bytes);
+
+//===----------------------------------------------------------------------===//
+// GPUs. These start the CUDA driver, which does not survive a fork.
+//===----------------------------------------------------------------------===//
+
+/// Fails if there is no driver or no GPU.
+CommfuseStatus commfuseCountGpus(int32_t *count);
+
+/// The name of the built-in target profile that is nearest to the first GPU.
+/// Null on failure.
+const char *commfuseFindGpuTarget(void);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+} // extern "C"
+#endif
+
+#endif // COMMFUSE_RT_RUNTIME_H

@@ -1,0 +1,253 @@
+//===- BlasLtDouble.cpp - A double of cuBLASLt ----------------------------===//
+
+#include "sim/doubles/BlasLtDouble.h"
+
+#include "cpu/Gemms.h"
+#include "sim/Simulator.h"
+
+#include <algorithm>
+#include <cstring>
+#include <optional>
+
+namespace commfuse::runtime::lt {
+
+struct OpaqueHandle {
+  /// Tasks can outlive the handle.
+  std::shared_ptr<cpu::Gemms> gemms = std::make_shared<cpu::Gemms>(1);
+};
+
+struct OpaqueOperation {
+  Transpose transposeA = Transpose::No;
+  Epilogue epilogue = Epilogue::Default;
+  Address bias = 0;
+};
+
+struct OpaqueMatrixLayout {
+  ElementType type;
+  int64_t rows, columns, stride;
+
+  bool operator==(const OpaqueMatrixLayout &) const = default;
+};
+
+struct OpaquePreference {
+  uint64_t workspaceBytes = 0;
+  uint32_t reductionSchemes = ~0u;
+  uint32_t alignments[4] = {256, 256, 256, 256};
+};
+
+namespace {
+
+/// The double asks for a workspace whenever it may, and scribbles on it.
+constexpr size_t kWorkspaceBytes = 1024;
+constexpr size_t kWorkspaceAlignment = 256;
+
+/// What an Algorithm holds: the assumptions under which it was chosen.
+struct Choice {
+  int64_t m, n, k;
+  size_t workspaceBytes;
+  uint32_t alignments[4];
+};
+static_assert(sizeof(Choice) <= sizeof(Algorithm));
+
+template <typename T>
+Status create(T **object) {
+  *object = new T;
+  return Status::Success;
+}
+
+template <typename T>
+Status destroy(T *object) {
+  delete object;
+  return Status::Success;
+}
+
+template <typename T>
+Status assign(T &field, const void *value, size_t bytes) {
+  if (bytes != sizeof(T))
+    return Status::InvalidValue;
+  std::memcpy(&field, value, bytes);
+  return Status::Success;
+}
+
+const char *getStatusString(Status status) {
+  switch (status) {
+  case Status::Success:
+    return "success";
+  case Status::InvalidValue:
+    return "a parameter is invalid";
+  case Status::NotSupported:
+    return "not supported";
+  case Status::ExecutionFailed:
+    break;
+  }
+  const char *report = "the launch failed";
+  sim::getDriver().getErrorString(cu::Result::LaunchFailed, &report);
+  return report;
+}
+
+Status createOperation(Operation *operation, ComputeType compute,
+                       DataType scale) {
+  if (compute != ComputeType::F32 || scale != DataType::F32)
+    return Status::NotSupported;
+  return create(operation);
+}
+
+Status setOperation(Operation operation, OperationAttribute attribute,
+                    const void *value, size_t bytes) {
+  switch (attribute) {
+  case OperationAttribute::TransposeA:
+    return assign(operation->transposeA, value, bytes);
+  case OperationAttribute::Epilogue:
+    return assign(operation->epilogue, value, bytes);
+  case OperationAttribute::BiasPointer:
+    return assign(operation->bias, value, bytes);
+  }
+  return Status::NotSupported;
+}
+
+Status createLayout(MatrixLayout *layout, DataType type, uint64_t rows,
+                    uint64_t columns, int64_t stride) {
+  for (auto element : {ElementType::F32, ElementType::BF16, ElementType::F16}) {
+    if (toDataType(element) == type) {
+      *layout = new OpaqueMatrixLayout{element, static_cast<int64_t>(rows),
+                                       static_cast<int64_t>(columns), stride};
+      return Status::Success;
+    }
+  }
+  return Status::NotSupported;
+}
+
+Status setPreference(Preference preference, PreferenceAttribute attribute,
+                     const void *value, size_t bytes) {
+  if (attribute == PreferenceAttribute::MaxWorkspaceBytes)
+    return assign(preference->workspaceBytes, value, bytes);
+  if (attribute == PreferenceAttribute::ReductionSchemeMask)
+    return assign(preference->reductionSchemes, value, bytes);
+  size_t matrix = static_cast<int>(attribute) -
+                  static_cast<int>(PreferenceAttribute::MinAlignmentA);
+  if (matrix >= std::size(preference->alignments))
+    return Status::NotSupported;
+  return assign(preference->alignments[matrix], value, bytes);
+}
+
+/// Read as row-major, d = a * b is d' = b' * a'.
+Status findShape(Operation operation, MatrixLayout a, MatrixLayout b,
+                 MatrixLayout c, MatrixLayout d, GemmShape &shape) {
+  bool transposed = operation->transposeA == Transpose::Yes;
+  auto [aRows, aColumns] = transposed ? std::pair(a->columns, a->rows)
+                                      : std::pair(a->rows, a->columns);
+  if (aRows != d->rows || aColumns != b->rows || b->columns != d->columns)
+    return Status::InvalidValue;
+  for (MatrixLayout matrix : {a, b, c, d}) {
+    if (matrix->stride < matrix->rows)
+      return Status::InvalidValue;
+    if (matrix->stride > matrix->rows)
+      return Status::NotSupported;
+  }
+  if (*c != *d || a->type != b->type ||
+      (d->type != a->type && d->type != ElementType::F32))
+    return Status::NotSupported;
+  shape = {d->columns,
+           d->rows,
+           b->rows,
+           a->type,
+           d->type,
+           transposed,
+           operation->epilogue == Epilogue::Bias};
+  return Status::Success;
+}
+
+Status getHeuristic(Handle, Operation operation, MatrixLayout a, MatrixLayout b,
+                    MatrixLayout c, MatrixLayout d, Preference preference,
+                    int wanted, Heuristic *results, int *found) {
+  *found = 0;
+  if (wanted < 1)
+    return Status::InvalidValue;
+  GemmShape shape;
+  if (Status status = findShape(operation, a, b, c, d, shape);
+      status != Status::Success)
+    return status;
+  Choice choice{shape.m, shape.n, shape.k,
+                std::min(kWorkspaceBytes, preference->workspaceBytes)};
+  std::ranges::copy(preference->alignments, choice.alignments);
+  results[(*found)++] = {.workspaceBytes = choice.workspaceBytes};
+  std::memcpy(&results->algorithm, &choice, sizeof(choice));
+  return Status::Success;
+}
+
+void compute(sim::TaskMemory &memory, cpu::Gemms &gemms, const GemmShape &shape,
+             const GemmOperands &device) {
+  auto read = [&](Address start, size_t bytes) {
+    return bytes == 0 ? 0 : toAddress(memory.read(start, bytes).data());
+  };
+  gemms.prepare(shape);
+  gemms.run(
+      shape,
+      {read(device.lhs, shape.lhsBytes()),
+       read(device.weight, shape.weightBytes()),
+       read(device.bias, shape.biasBytes()),
+       toAddress(memory.write(device.result, shape.resultBytes()).data())});
+}
+
+Status matmul(Handle handle, Operation operation, const void *alpha,
+              const void *a, MatrixLayout aLayout, const void *b,
+              MatrixLayout bLayout, const void *beta, const void *c,
+              MatrixLayout cLayout, void *d, MatrixLayout dLayout,
+              const Algorithm *algorithm, void *workspace,
+              size_t workspaceBytes, cu::Stream stream) {
+  GemmShape shape;
+  if (Status status =
+          findShape(operation, aLayout, bLayout, cLayout, dLayout, shape);
+      status != Status::Success)
+    return status;
+  if (!algorithm || *static_cast<const float *>(alpha) != 1 ||
+      *static_cast<const float *>(beta) != 0)
+    return Status::NotSupported;
+  Choice choice;
+  std::memcpy(&choice, algorithm, sizeof(choice));
+  if (choice.m != shape.m || choice.n != shape.n || choice.k != shape.k ||
+      workspaceBytes < choice.workspaceBytes ||
+      toAddress(workspace) % kWorkspaceAlignment != 0 ||
+      (shape.hasBias && !operation->bias))
+    return Status::InvalidValue;
+  const void *matrices[] = {a, b, c, d};
+  for (size_t i = 0; i < std::size(matrices); ++i)
+    if (toAddress(matrices[i]) % choice.alignments[i] != 0)
+      return Status::NotSupported;
+
+  GemmOperands operands{toAddress(b), toAddress(a), operation->bias,
+                        toAddress(d)};
+  auto task = std::make_shared<sim::HostTask>();
+  task->name = "cublasLtMatmul";
+  task->run = [=, gemms = handle->gemms](sim::TaskMemory &memory) {
+    if (choice.workspaceBytes != 0)
+      std::ranges::fill(
+          memory.write(toAddress(workspace), choice.workspaceBytes),
+          std::byte{0xff});
+    compute(memory, *gemms, shape, operands);
+  };
+  return sim::enqueueTaskPart(stream, task) == cu::Result::Success
+             ? Status::Success
+             : Status::ExecutionFailed;
+}
+
+} // namespace
+} // namespace commfuse::runtime::lt
+
+const commfuse::runtime::lt::Api &commfuse::runtime::doubles::getBlasLt() {
+  using namespace lt;
+  static const Api api{.create = create,
+                       .destroy = destroy,
+                       .getStatusString = getStatusString,
+                       .operationCreate = createOperation,
+                       .operationDestroy = destroy,
+                       .operationSet = setOperation,
+                       .layoutCreate = createLayout,
+                       .layoutDestroy = destroy,
+                       .preferenceCreate = create,
+                       .preferenceDestroy = destroy,
+                       .preferenceSet = setPreference,
+                       .getHeuristic = getHeuristic,
+                       .matmul = matmul};
+  return api;
+}

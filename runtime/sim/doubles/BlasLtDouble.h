@@ -1,0 +1,16 @@
+//===- BlasLtDouble.h - A double of cuBLASLt --------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_SIM_DOUBLES_BLASLTDOUBLE_H
+#define COMMFUSE_RUNTIME_SIM_DOUBLES_BLASLTDOUBLE_H
+
+#include "cuda/BlasLt.h"
+
+namespace commfuse::runtime::doubles {
+
+/// Computes with oneDNN, in the order of the simulator's streams. It checks
+/// shapes, types, alignment and workspace, and refuses what it does not model.
+const lt::Api &getBlasLt();
+
+} // namespace commfuse::runtime::doubles
+
+#endif // COMMFUSE_RUNTIME_SIM_DOUBLES_BLASLTDOUBLE_H

@@ -1,0 +1,7 @@
+target_sources(commfuse_runtime_objects PRIVATE
+  BlasLtDouble.cpp
+  NcclDouble.cpp
+  NcclTransfers.cpp
+  NcclWindows.cpp
+  SimPlatform.cpp
+)

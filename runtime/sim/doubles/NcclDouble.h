@@ -1,0 +1,42 @@
+//===- NcclDouble.h - A double of NCCL --------------------------*- C++ -*-===//
+//
+// It computes real results in the order of the simulator's streams. Where NCCL
+// would hang or corrupt data after a misuse, the double returns InvalidUsage,
+// and getLastError names the rule that was broken.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_SIM_DOUBLES_NCCLDOUBLE_H
+#define COMMFUSE_RUNTIME_SIM_DOUBLES_NCCLDOUBLE_H
+
+#include "cuda/Nccl.h"
+
+#include <optional>
+#include <utility>
+
+namespace commfuse::runtime::doubles {
+
+/// The library and the machine that the double stands for.
+struct NcclModel {
+  int version = nccl::makeVersion(2, 28, 9);
+  bool symmetricMemory = true;
+  /// Windows reach only within a node. 0 puts all ranks in one.
+  int ranksPerNode = 0;
+  /// Two GPUs that cannot address each other.
+  std::optional<std::pair<int, int>> withoutPeerAccess;
+  /// Makes pointers into windows lead to the wrong rank, as they might in a
+  /// version whose structs have changed.
+  bool misleadingWindows = false;
+  /// Each communicator's call of this number, from 0, ends in a RemoteError.
+  std::optional<int> failingCall;
+};
+
+/// What ranks on `sim` get. Tests change it before they create ranks.
+inline NcclModel defaultNcclModel;
+
+/// There is one double per process, and `model` replaces the earlier one.
+const nccl::Api &startNccl(const NcclModel &model);
+
+} // namespace commfuse::runtime::doubles
+
+#endif // COMMFUSE_RUNTIME_SIM_DOUBLES_NCCLDOUBLE_H

@@ -1,0 +1,36 @@
+//===- SimPlatform.cpp - Ranks on the simulator ---------------------------===//
+
+#include "sim/doubles/SimPlatform.h"
+
+#include "sim/Simulator.h"
+#include "sim/doubles/BlasLtDouble.h"
+#include "sim/doubles/NcclDouble.h"
+
+namespace commfuse::runtime::doubles {
+
+cuda::Platform createSimPlatform(const RankSetup &setup) {
+  const CommfuseRankOptions &options = setup.options;
+  int ranks = setup.bootstrap.size;
+  if (ranks > abi::kMaxChannelMembers)
+    fail("sim runs at most ", abi::kMaxChannelMembers, " ranks, not ", ranks);
+
+  sim::Options machine{.gpus = ranks, .seed = options.simSeed};
+  if (options.shareGpu) {
+    machine.gpus = 1;
+    machine.multiprocessors = 2 * ranks + 2;
+  }
+  cuda::Platform platform{.driver = sim::getDriver(),
+                          .gpu = options.shareGpu ? 0 : options.rank,
+                          .loadBlasLt = getBlasLt,
+                          .simulator = sim::acquire(machine),
+                          .describeWaits = sim::describeWaits,
+                          .countersAsJson = sim::countersAsJson};
+  if (options.simCollectives != COMMFUSE_SIM_COPIES) {
+    NcclModel model = defaultNcclModel;
+    model.symmetricMemory &= options.simCollectives == COMMFUSE_SIM_NCCL;
+    platform.loadNccl = [&api = startNccl(model)]() -> auto & { return api; };
+  }
+  return platform;
+}
+
+} // namespace commfuse::runtime::doubles

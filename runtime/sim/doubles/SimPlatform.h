@@ -1,0 +1,16 @@
+//===- SimPlatform.h - Ranks on the simulator -------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_SIM_DOUBLES_SIMPLATFORM_H
+#define COMMFUSE_RUNTIME_SIM_DOUBLES_SIMPLATFORM_H
+
+#include "core/Device.h"
+#include "cuda/Platform.h"
+
+namespace commfuse::runtime::doubles {
+
+/// The simulator, with the doubles in place of NVIDIA's libraries.
+cuda::Platform createSimPlatform(const RankSetup &setup);
+
+} // namespace commfuse::runtime::doubles
+
+#endif // COMMFUSE_RUNTIME_SIM_DOUBLES_SIMPLATFORM_H

@@ -1,0 +1,176 @@
+"""Runs commfuse-run, and builds small programs for it without the compiler."""
+
+import json
+import os
+import subprocess
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors import deserialize
+from safetensors.numpy import save_file
+
+ROOT = Path(__file__).resolve().parents[2]
+BUILD = ROOT / os.environ.get("COMMFUSE_BUILD_DIR", "build")
+RUN = BUILD / "bin" / "commfuse-run"
+COMPILE = BUILD / "bin" / "commfuse-compile"
+
+needs_compiler = pytest.mark.skipif(not COMPILE.exists(), reason="commfuse-compile is not built")
+
+DTYPES = {
+    "f32": np.float32,
+    "bf16": ml_dtypes.bfloat16,
+    "f16": np.float16,
+    "f64": np.float64,
+    "i8": np.int8,
+    "i16": np.int16,
+    "i32": np.int32,
+    "i64": np.int64,
+}
+
+# Manifests for cuda must name kernels. Ops that the libraries carry never look them up.
+UNUSED_KERNEL = {"name": "unused", "grid": [1, 1, 1], "block": [32, 1, 1], "shared_bytes": 0}
+EMPTY_PTX = ".version 8.0\n.target sm_80\n.address_size 64\n"
+
+SP_MLP = """
+shard.grid @tp(shape = 4)
+func.func @mlp(%x: tensor<24x64xbf16>, %w1: tensor<64x32xbf16>, %w2: tensor<32x64xbf16>)
+    -> tensor<24x64xf32> {
+  %zero = arith.constant 0.0 : f32
+  %e1 = tensor.empty() : tensor<96x32xf32>
+  %e2 = tensor.empty() : tensor<96x64xf32>
+  %z1 = linalg.fill ins(%zero : f32) outs(%e1 : tensor<96x32xf32>) -> tensor<96x32xf32>
+  %z2 = linalg.fill ins(%zero : f32) outs(%e2 : tensor<96x64xf32>) -> tensor<96x64xf32>
+  %all = shard.all_gather %x on @tp grid_axes = [0] gather_axis = 0
+      : tensor<24x64xbf16> -> tensor<96x64xbf16>
+  %h = linalg.matmul ins(%all, %w1 : tensor<96x64xbf16>, tensor<64x32xbf16>)
+      outs(%z1 : tensor<96x32xf32>) -> tensor<96x32xf32>
+  %h16 = arith.truncf %h : tensor<96x32xf32> to tensor<96x32xbf16>
+  %p = linalg.matmul ins(%h16, %w2 : tensor<96x32xbf16>, tensor<32x64xbf16>)
+      outs(%z2 : tensor<96x64xf32>) -> tensor<96x64xf32>
+  %y = shard.reduce_scatter %p on @tp grid_axes = [0] scatter_axis = 0
+      : tensor<96x64xf32> -> tensor<24x64xf32>
+  return %y : tensor<24x64xf32>
+}
+"""
+
+
+@dataclass
+class Program:
+    """One function that runs its ops in order, each on arguments and results of its own."""
+
+    ranks: int
+    device: str = "cpu"
+    source: str = "f32"
+    arguments: list = field(default_factory=list)
+    results: list = field(default_factory=list)
+    ops: list = field(default_factory=list)
+    operands: list = field(default_factory=list)
+    prologue: str = ""
+
+    def argument(self, dtype, *shape):
+        self.arguments.append({"type": dtype, "shape": shape})
+        return ("argument", len(self.arguments) - 1)
+
+    def result(self, dtype, *shape):
+        self.results.append({"type": dtype, "shape": shape})
+        return ("result", len(self.results) - 1)
+
+    def add(self, kind, operands, **keys):
+        if self.device == "cuda" and "groups" in keys:
+            keys |= {"acquire": UNUSED_KERNEL, "collect": UNUSED_KERNEL}
+            for gemm in keys.get("gemms", []):
+                gemm["kernel"] = UNUSED_KERNEL
+        self.ops.append({"kind": kind, "location": f"made.mlir:{len(self.ops) + 1}:1", **keys})
+        self.operands.append(operands)
+
+    def manifest(self):
+        function = {"name": "main", "symbol": "entry", "scratch_bytes": 0}
+        return {
+            "abi_version": 1,
+            "device": self.device,
+            "ranks": self.ranks,
+            "target": "host",
+            "plan_hash": "00",
+            "host_cpu": "generic",
+            "constants_bytes": 0,
+            "functions": [function | {"arguments": self.arguments, "results": self.results}],
+            "ops": self.ops,
+        }
+
+    def build(self, path, manifest=None):
+        """`manifest` replaces the program's own, as an object or as text."""
+        manifest = self.manifest() if manifest is None else manifest
+        texts = {
+            "manifest": manifest if isinstance(manifest, str) else json.dumps(manifest),
+            "source": self.source,
+            "ptx": EMPTY_PTX,
+        }
+        code = "#include <stdint.h>\n#include <stdio.h>\n#include <signal.h>\n#include <unistd.h>\n"
+        for name, text in texts.items():
+            code += f"const char commfuse_{name}[] = {json.dumps(text)};\n"
+        code += "int entry(int (*run)(void *, int, const uint64_t *), void *context,"
+        code += f" const uint64_t *buffers, int64_t rank) {{\n{self.prologue}\n"
+        first = {"argument": 0, "result": len(self.arguments)}
+        for index, operands in enumerate(self.operands):
+            words = ", ".join(f"buffers[{first[role] + i}]" for role, i in operands)
+            code += f"if (run(context, {index}, (uint64_t[]){{{words}}})) return 1;\n"
+        compile_c(code + "return 0;\n}\n", path, "-shared", "-fPIC")
+        return path
+
+
+def compile_c(code, output, *flags):
+    subprocess.run(
+        ["cc", "-x", "c", "-", "-o", output, *flags], input=code, text=True, check=True, timeout=60
+    )
+
+
+def all_reduce_program(ranks=2, dtype="f32", count=4, reduction="sum", **keys):
+    program = Program(ranks, source=f"tensor<{count}x{dtype}>", **keys)
+    program.add(
+        "all_reduce",
+        [program.argument(dtype, count), program.result(dtype, count)],
+        groups=[list(range(ranks))],
+        type=dtype,
+        chunk_elements=count,
+        reduction=reduction,
+    )
+    return program
+
+
+def run(*arguments, **keys):
+    command = [RUN, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **keys)
+
+
+def succeed(*arguments, **keys):
+    done = run(*arguments, **keys)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def refuse(*arguments, **keys):
+    """Returns the one line with which the run fails."""
+    done = run(*arguments, **keys)
+    assert done.returncode == 1, done.stdout + done.stderr
+    assert done.stdout == ""
+    (line,) = done.stderr.splitlines()
+    assert line.startswith("commfuse-run: error: ")
+    return line
+
+
+def load_tensors(path):
+    return {
+        key: np.frombuffer(entry["data"], DTYPES[entry["dtype"].lower()]).reshape(entry["shape"])
+        for key, entry in deserialize(path.read_bytes())
+    }
+
+
+def evaluate(program, inputs, *arguments, **keys):
+    """Returns the output tensors."""
+    inputs_path, outputs_path = program.parent / "in.st", program.parent / "out.st"
+    save_file(inputs, inputs_path)
+    succeed(program, "--inputs", inputs_path, "--outputs", outputs_path, *arguments, **keys)
+    return load_tensors(outputs_path)

@@ -1,0 +1,182 @@
+"""Bad files and options give one clear message, and leave nothing behind."""
+
+import json
+import os
+import re
+import resource
+import struct
+
+import numpy as np
+import pytest
+from runtime_support import Program, all_reduce_program, compile_c, refuse
+from safetensors.numpy import save
+
+ONES = np.ones(4, np.float32)
+
+
+@pytest.fixture(scope="module")
+def program(tmp_path_factory):
+    return all_reduce_program().build(tmp_path_factory.mktemp("program") / "sum.so")
+
+
+def with_header(header):
+    text = json.dumps(header).encode()
+    return struct.pack("<Q", len(text)) + text + bytes(16)
+
+
+def with_entry(**keys):
+    return with_header({"arg0": {"dtype": "F32", "shape": [4], "data_offsets": [0, 16], **keys}})
+
+
+BAD_INPUTS = {
+    "lacks 'arg0.1' or 'arg0' (4xf32)": save({"arg0.0": ONES}),
+    "'arg0' is 2x2xf32, but must be 4xf32": save({"arg0": ONES.reshape(2, 2)}),
+    "'arg0.1' is 4xi32, but must be 4xf32": save({"arg0": ONES, "arg0.1": ONES.astype(np.int32)}),
+    "unsupported type U8": save({"arg0": ONES.astype(np.uint8)}),
+    "unknown tensor 'weight'": save({"arg0": ONES, "weight": ONES}),
+    "unknown tensor 'arg0.2'": save({"arg0": ONES, "arg0.2": ONES}),
+    "unknown tensor 'call1.arg0'": save({"arg0": ONES, "call1.arg0": ONES}),
+    "which is truncated": save({"arg0": ONES})[:-1],
+    "in.st is truncated": save({"arg0": ONES})[:20],
+    "is truncated, or is not a safetensors file": b"",
+    "header is not a JSON object": with_header([1]),
+    "lacks a valid dtype": with_header({"arg0": 1}),
+    "valid dtype, shape": with_entry(shape=[-4]),
+    "do not fit 4xf32": with_entry(data_offsets=[16, 0]),
+    "would exceed": with_entry(shape=[2**62, 4]),
+}
+
+
+@pytest.mark.parametrize("message", BAD_INPUTS)
+def test_bad_inputs(program, tmp_path, message):
+    (tmp_path / "in.st").write_bytes(BAD_INPUTS[message])
+    assert message in refuse(program, "--inputs", "in.st", "--outputs", "out.st", cwd=tmp_path)
+    assert os.listdir(tmp_path) == ["in.st"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--fuse", "never"], "--fuse has no effect on a compiled program"),
+        (["--device", "tpu"], "tpu not in"),
+        (["--device", "sim"], "was compiled for cpu"),
+        (["--calls", "0"], "--calls takes a whole number from 1"),
+        (["--seed", "-1"], "--seed takes a whole number"),
+        (["--first-epoch", 2**32], "--first-epoch takes a whole number"),
+        (["--delay-rank", "2"], "the last rank is 1"),
+        (["--sim-seed", "1"], "--sim-seed needs --device sim"),
+        (["--virtual-ranks"], "needs --device cuda or sim"),
+        (["--reference", "x.so"], "requires --check"),
+        (["--frobnicate"], "--frobnicate"),
+        (["--inputs", "absent.st"], "cannot read absent.st: No such file"),
+        (["--inputs", "pipe"], "cannot read pipe: not a regular file"),
+        (["--outputs", "pipe"], "cannot write pipe: not a regular file"),
+        (["--outputs", "absent/out.st"], "cannot write absent/out.st: No such file"),
+    ],
+)
+def test_bad_options(program, tmp_path, flags, message):
+    os.mkfifo(tmp_path / "pipe")
+    assert message in refuse(program, *flags, cwd=tmp_path)
+
+
+def test_a_program_cut_anywhere_is_refused(program, tmp_path):
+    whole = program.read_bytes()
+    for length in [4, 63, 64, 500, 4096, len(whole) // 2, len(whole) - 1]:
+        (tmp_path / "cut.so").write_bytes(whole[:length])
+        assert "cut.so: it is truncated" in refuse(tmp_path / "cut.so")
+
+
+def test_other_files_are_no_programs(tmp_path):
+    assert "cannot read absent.so" in refuse("absent.so", cwd=tmp_path)
+    (tmp_path / "text.so").write_text("hello")
+    assert "not a shared object" in refuse(tmp_path / "text.so")
+    # Its constructor shows whether it was loaded.
+    code = "__attribute__((constructor)) void start(void) { __builtin_trap(); }"
+    compile_c(code, tmp_path / "other.so", "-shared", "-fPIC")
+    assert "not a commfuse program" in refuse(tmp_path / "other.so")
+
+
+GEMM = {"m": 3, "n": 2, "k": 2, "input_type": "f32", "result_type": "f32"}
+GEMM |= {"transposed": False, "bias": False}
+
+
+@pytest.mark.parametrize(
+    ("part", "change", "message"),
+    [
+        (None, {"abi_version": 2}, "needs ABI version 2"),
+        (None, {"ranks": 0}, "manifest.ranks must be a whole number from 1 to 4096"),
+        (None, {"host_cpu": "x86-64-v9"}, "needs a CPU of the kind 'x86-64-v9'"),
+        (None, {"constants_bytes": 8}, "lacks the symbol commfuse_constants"),
+        (None, {"device": "cuda"}, "manifest.ops[0] has no 'acquire'"),
+        (None, {"functions": []}, "has no function to run"),
+        (None, {"ops": []}, "asks for op 0, which its manifest lacks"),
+        ("functions", {"symbol": "printf"}, "lacks the symbol printf"),
+        ("functions", {"scratch_bytes": 2**45}, "not enough memory"),
+        ("functions", {"results": [{"type": "f32", "shape": [2**40]}]}, "not enough memory"),
+        ("functions", {"results": [{"type": "f32", "shape": [2**40, 2**40]}]}, "would exceed"),
+        ("ops", {"kind": "broadcast"}, "manifest.ops[0].kind has the unknown value 'broadcast'"),
+        ("ops", {"kind": "copy"}, "only for cuda programs"),
+        ("ops", {"groups": [[0, 0]]}, "must hold every rank once"),
+        ("ops", {"groups": [[0], [1]]}, "two or more ranks"),
+        ("ops", {"type": "i32", "reduction": "avg"}, "averages integers"),
+        ("ops", {"chunk_elements": 2**40}, "not enough memory"),
+        ("ops", {"kind": "gemm_reduce_scatter", "gemms": [GEMM]}, "do not divide"),
+        ("ops", {"kind": "gemm", "gemms": [GEMM | {"input_type": "i8"}]}, "must be f32, bf16"),
+    ],
+)
+def test_bad_manifests(tmp_path, part, change, message):
+    program = all_reduce_program()
+    manifest = program.manifest()
+    (manifest[part][0] if part else manifest).update(change)
+    assert message in refuse(program.build(tmp_path / "p.so", manifest))
+
+
+def test_a_manifest_that_is_no_json(tmp_path):
+    assert "not a JSON object" in refuse(all_reduce_program().build(tmp_path / "p.so", "{"))
+
+
+@pytest.mark.parametrize(("device", "ranks", "most"), [("cpu", 4096, 256), ("sim", 65, 64)])
+def test_too_many_ranks(tmp_path, device, ranks, most):
+    program = Program(ranks, "cpu" if device == "cpu" else "cuda").build(tmp_path / "p.so")
+    assert f"at most {most}" in refuse(program, "--device", device)
+
+
+def test_what_the_libraries_lack_is_refused_at_load(tmp_path):
+    flags = ["--device", "sim", "--sim-collectives", "nccl"]
+    program = all_reduce_program(dtype="i16", device="cuda")
+    message = refuse(program.build(tmp_path / "p.so"), *flags)
+    assert "all_reduce at made.mlir:1:1: NCCL cannot reduce i16" in message
+
+    program = Program(1, "cuda")
+    program.ops = [{"kind": "gemm", "location": "here", "gemms": [GEMM | {"result_type": "f16"}]}]
+    message = refuse(program.build(tmp_path / "p.so"), *flags)
+    assert "gemm at here: cuBLASLt cannot multiply 3x2 by 2x2 from f32 to f16" in message
+
+
+def test_a_reference_must_fit(program, tmp_path):
+    for other, message in [
+        (all_reduce_program(count=5), "another signature"),
+        (all_reduce_program(device="cuda"), "must be compiled for cpu"),
+    ]:
+        assert message in refuse(program, "--check", "--reference", other.build(tmp_path / "r.so"))
+
+
+def test_no_gpu(tmp_path):
+    program = all_reduce_program(device="cuda").build(tmp_path / "p.so")
+    message = refuse(program, "--device", "cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})
+    assert re.search("cannot find a GPU|cannot load the NVIDIA GPU driver", message)
+
+
+def test_a_failed_write_keeps_the_old_file(tmp_path):
+    program = Program(1)
+    program.result("f32", 1 << 20)
+    program.build(tmp_path / "p.so")
+    (tmp_path / "out.st").write_text("old")
+
+    def limit_files():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
+
+    message = refuse("p.so", "--outputs", "out.st", cwd=tmp_path, preexec_fn=limit_files)
+    assert "cannot write out.st: File too large" in message
+    assert (tmp_path / "out.st").read_text() == "old"
+    assert sorted(os.listdir(tmp_path)) == ["out.st", "p.so"]

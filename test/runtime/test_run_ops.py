@@ -1,0 +1,189 @@
+"""Every op of the manifest against NumPy, on the CPU and through the doubles."""
+
+import itertools
+
+import numpy as np
+import pytest
+from runtime_support import DTYPES, Program, all_reduce_program, evaluate
+
+DEVICES = {
+    "cpu": ("cpu", []),
+    "doubles": ("cuda", ["--device", "sim", "--sim-collectives", "nccl-no-windows"]),
+}
+GROUPS = {
+    "2": [[0, 1]],
+    "3-shuffled": [[2, 0, 1]],
+    "2x2": [[0, 2], [3, 1]],
+    "8": [list(range(8))],
+}
+REDUCTIONS = {"sum": np.sum, "avg": np.mean, "min": np.min, "max": np.max}
+
+
+class Case:
+    """A program, random inputs for some calls of it, and what NumPy expects of them.
+
+    The inputs are small integers, so sums are exact and results must be equal.
+    """
+
+    def __init__(self, device, groups, calls=1):
+        self.groups, self.calls = groups, calls
+        self.size = len(groups[0])
+        self.program = Program(self.size * len(groups), DEVICES[device][0])
+        self.flags = [*DEVICES[device][1], "--calls", calls]
+        self.inputs, self.expected = {}, {}
+        self.random = np.random.default_rng(0)
+
+    def argument(self, dtype, *shape):
+        """Returns the operand, and its values indexed by call and rank."""
+        operand = self.program.argument(dtype, *shape)
+        values = self.random.integers(-4, 5, (self.calls, self.program.ranks, *shape))
+        for call, rank in np.ndindex(values.shape[:2]):
+            key = f"call{call}.arg{operand[1]}.{rank}"
+            self.inputs[key] = values[call, rank].astype(DTYPES[dtype])
+        return operand, values.astype(np.float64)
+
+    def result(self, dtype, values):
+        operand = self.program.result(dtype, *values.shape[2:])
+        for call, rank in np.ndindex(values.shape[:2]):
+            key = f"call{call}.out{operand[1]}.{rank}"
+            self.expected[key] = values[call, rank].astype(DTYPES[dtype])
+        return operand
+
+    def communicate(self, kind, values, reduction=None):
+        results = [None] * self.program.ranks
+        for group in self.groups:
+            for index, rank in enumerate(group):
+                parts = [values[:, member] for member in group]
+                if kind in ("all_to_all", "reduce_scatter"):
+                    parts = [np.split(part, self.size, axis=1)[index] for part in parts]
+                reduce = REDUCTIONS.get(reduction)
+                results[rank] = reduce(parts, axis=0) if reduce else np.concatenate(parts, axis=1)
+        return np.stack(results, axis=1)
+
+    def add_collective(self, kind, dtype, chunk, reduction=None):
+        scatters = kind in ("all_to_all", "reduce_scatter")
+        operand, values = self.argument(dtype, chunk * (self.size if scatters else 1))
+        result = self.result(dtype, self.communicate(kind, values, reduction))
+        keys = {"groups": self.groups, "type": dtype, "chunk_elements": chunk}
+        self.program.add(kind, [operand, result], reduction=reduction, **keys)
+
+    def multiply(self, lhs, n, input_type, result_type, transposed=False, bias=False):
+        """Returns the manifest's entry, the operands that it adds, and the product."""
+        m, k = lhs.shape[2:]
+        weight, values = self.argument(input_type, *((n, k) if transposed else (k, n)))
+        operands, product = [weight], lhs @ (values.swapaxes(2, 3) if transposed else values)
+        if bias:
+            operand, values = self.argument(result_type, n)
+            operands, product = [weight, operand], product + values[:, :, None]
+        types = {"input_type": input_type, "result_type": result_type}
+        gemm = {"m": m, "n": n, "k": k, "transposed": transposed, "bias": bias, **types}
+        return gemm, operands, product.astype(DTYPES[result_type]).astype(np.float64)
+
+    def add_all_gather_gemm(self, dtype, rows, returns_gathered):
+        shard, values = self.argument(dtype, rows, 19)
+        gathered = self.communicate("all_gather", values)
+        gemms, operands = [], [shard]
+        for n, result_type, flag in [(7, dtype, True), (33, "f32", False)]:
+            gemm, more, product = self.multiply(gathered, n, dtype, result_type, flag, flag)
+            gemms.append(gemm)
+            operands += [*more, self.result(result_type, product)]
+        if returns_gathered:
+            operands.append(self.result(dtype, gathered))
+        keys = {"groups": self.groups, "gemms": gemms, "returns_gathered": returns_gathered}
+        self.program.add("all_gather_gemm", operands, **keys)
+
+    def add_gemm_reduce_scatter(self, dtype, rows, reduction):
+        lhs, values = self.argument(dtype, rows * self.size, 200)
+        gemm, more, product = self.multiply(values, 21, dtype, dtype, bias=True)
+        result = self.result(dtype, self.communicate("reduce_scatter", product, reduction))
+        keys = {"groups": self.groups, "gemms": [gemm], "reduction": reduction}
+        self.program.add("gemm_reduce_scatter", [lhs, *more, result], **keys)
+
+    def check(self, directory, *flags):
+        program = self.program.build(directory / "program.so")
+        outputs = evaluate(program, self.inputs, *self.flags, *flags)
+        assert outputs.keys() == self.expected.keys()
+        for key, expected in self.expected.items():
+            np.testing.assert_array_equal(outputs[key], expected, err_msg=key, strict=True)
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_collectives(tmp_path, device, groups):
+    case = Case(device, GROUPS[groups])
+    for dtype in DTYPES:
+        case.add_collective("all_gather", dtype, 5)
+        case.add_collective("all_to_all", dtype, 3)
+        if device == "doubles" and dtype == "i16":
+            continue
+        for reduction in REDUCTIONS.keys() - ({"avg"} if dtype[0] == "i" else set()):
+            case.add_collective("reduce_scatter", dtype, 1031, reduction)
+            case.add_collective("all_reduce", dtype, 7, reduction)
+    # On either side of the size from which the CPU reduces in two steps.
+    for count in [8191, 8192, 8193, 50001]:
+        case.add_collective("all_reduce", "f32", count, "avg")
+    case.check(tmp_path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gemms(tmp_path, device):
+    case = Case(device, [[0]])
+    types = [("f32", "f32"), ("bf16", "bf16"), ("bf16", "f32"), ("f16", "f16"), ("f16", "f32")]
+    if device == "cpu":
+        types += [("f32", "bf16"), ("f32", "f16"), ("bf16", "f16"), ("f16", "bf16")]
+    shapes = [(1, 1, 1), (5, 1, 9), (1, 6, 3), (37, 50, 300)]
+    flags = [False, True]
+    for pair, (m, n, k), transposed, bias in itertools.product(types, shapes, flags, flags):
+        lhs, values = case.argument(pair[0], m, k)
+        gemm, more, product = case.multiply(values, n, *pair, transposed, bias)
+        case.program.add("gemm", [lhs, *more, case.result(pair[1], product)], gemms=[gemm])
+    case.check(tmp_path)
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_fused_ops(tmp_path, device, groups):
+    case = Case(device, GROUPS[groups])
+    for dtype, rows, reduction in [("f32", 1, "avg"), ("bf16", 13, "sum"), ("f16", 4, "max")]:
+        case.add_all_gather_gemm(dtype, rows, returns_gathered=rows != 13)
+        case.add_gemm_reduce_scatter(dtype, rows, reduction)
+    case.check(tmp_path)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_buffers_are_reused_safely_while_a_rank_lags_and_counters_wrap(tmp_path, device):
+    case = Case(device, [[0, 1, 2, 3]], calls=30)
+    case.add_all_gather_gemm("f32", 3, returns_gathered=True)
+    case.add_collective("all_reduce", "f32", 9000, "sum")
+    case.add_collective("all_reduce", "f32", 2, "sum")
+    case.add_gemm_reduce_scatter("f32", 2, "sum")
+    case.groups, case.size = [[0, 2], [1, 3]], 2
+    case.add_collective("all_to_all", "i32", 11)
+    case.check(tmp_path, "--delay-rank", 1, "--first-epoch", 2**32 - 20)
+
+
+@pytest.mark.parametrize("count", [1, 20000])
+def test_cpu_sums_in_member_order(tmp_path, count):
+    program = all_reduce_program(4, count=count)
+    program.ops[0]["groups"] = [[3, 1, 2, 0]]
+    values = {3: 1e8, 1: 1, 2: -1e8, 0: 2}
+    inputs = {f"arg0.{rank}": np.full(count, value, np.float32) for rank, value in values.items()}
+    outputs = evaluate(program.build(tmp_path / "p.so"), inputs)
+    # In f32, 1e8 + 1 is 1e8. Rank order would give 0.
+    assert [set(output) for output in outputs.values()] == [{2}] * 4
+
+
+@pytest.mark.parametrize(
+    ("dtype", "reduction", "values", "expected"),
+    [
+        ("bf16", "sum", [256, 1, 1], 258),
+        ("f16", "avg", [60000, 60000, 60000], 60000),
+        ("i8", "sum", [100, 100, 0], -56),
+        ("f32", "min", [1, np.nan, 0], np.nan),
+        ("bf16", "max", [np.nan, 1, 2], np.nan),
+    ],
+)
+def test_cpu_reduction_edge_cases(tmp_path, dtype, reduction, values, expected):
+    program = all_reduce_program(3, dtype, 1, reduction).build(tmp_path / "p.so")
+    inputs = {f"arg0.{rank}": np.array([v], DTYPES[dtype]) for rank, v in enumerate(values)}
+    np.testing.assert_array_equal(evaluate(program, inputs)["out0.2"].astype(float), [expected])

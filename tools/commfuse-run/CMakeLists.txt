@@ -1,0 +1,25 @@
+find_package(CLI11 2.1 REQUIRED)
+
+# A library, so that benchmarks can start ranks in the same way.
+add_library(commfuse_launch STATIC
+  Children.cpp
+  Rendezvous.cpp
+)
+target_include_directories(commfuse_launch PUBLIC .)
+target_link_libraries(commfuse_launch
+  PUBLIC commfuse_runtime commfuse_runtime_options)
+
+add_executable(commfuse-run
+  Compare.cpp
+  Inputs.cpp
+  Launch.cpp
+  Main.cpp
+  Options.cpp
+  OutputFile.cpp
+  Programs.cpp
+  RankJob.cpp
+  Run.cpp
+  Safetensors.cpp
+  Summary.cpp
+)
+target_link_libraries(commfuse-run PRIVATE commfuse_launch CLI11::CLI11)

@@ -1,0 +1,99 @@
+//===- Launch.cpp - Start the ranks and wait for them ---------------------===//
+
+#include "Launch.h"
+
+#include "Children.h"
+#include "RankJob.h"
+
+#include <thread>
+
+namespace commfuse::run {
+namespace {
+
+constexpr int kMaxProcesses = 256;
+constexpr int kMaxThreads = 64;
+
+bool usesThreads(const Options &options) {
+  return options.rank.device == COMMFUSE_SIM || options.rank.shareGpu;
+}
+
+size_t sumPages(const std::vector<TensorType> &types) {
+  constexpr size_t kPageBytes = 4096;
+  Layout layout;
+  for (const TensorType &type : types)
+    layout.add(alignUp(type.bytes() + 1, kPageBytes));
+  return layout.size();
+}
+
+void runThreads(const Job &job, Children &children) {
+  // With fewer hardware queues than streams, a rank's work can get stuck behind
+  // another rank's that waits for it.
+  setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+  std::vector<std::thread> threads;
+  // A failure to start one must end the process before `threads` is destroyed.
+  children.runOrExit([&] {
+    for (int rank = 0; rank < job.entry.info().rankCount; ++rank)
+      threads.emplace_back(
+          [&, rank] { children.runOrExit([&] { runRank(job, rank); }); });
+  });
+  for (std::thread &thread : threads)
+    thread.join();
+}
+
+} // namespace
+
+int countGpus() {
+  // A process that has started the driver cannot fork ranks.
+  Mapping shared = Mapping::shareWithChildren(sizeof(int32_t));
+  auto *count = reinterpret_cast<int32_t *>(shared.data());
+  Children children;
+  children.start("the search for GPUs",
+                 [&] { check(commfuseCountGpus(count)); });
+  children.wait();
+  return *count;
+}
+
+void checkFeasible(const Options &options, const Entry &entry) {
+  int ranks = entry.info().rankCount;
+  if ((entry.info().device == COMMFUSE_CPU) !=
+      (options.rank.device == COMMFUSE_CPU))
+    fail(options.file, " was compiled for ",
+         entry.info().device == COMMFUSE_CPU
+             ? "cpu; run it with --device cpu"
+             : "cuda; run it with --device cuda or --device sim");
+  if (int most = usesThreads(options) ? kMaxThreads : kMaxProcesses;
+      ranks > most)
+    fail("the program has ", ranks, " ranks, and at most ", most,
+         " can be started on this device");
+  for (auto [flag, rank] : {std::pair("--delay-rank", options.delayRank),
+                            std::pair("--skip-rank", options.skipRank)})
+    if (rank >= ranks)
+      fail(flag, " is ", *rank, ", but the last rank is ", ranks - 1);
+
+  // Results are also held for this process: once, and again for the reference.
+  size_t bytes = sumPages(entry.results) * (1 + options.check);
+  if (options.rank.device != COMMFUSE_CUDA || options.check)
+    bytes += sumPages(entry.arguments) + sumPages(entry.results);
+  checkFitsInMemory(multiplySizes(bytes, size_t{1} * options.calls * ranks),
+                    "the tensors of all ranks and calls");
+}
+
+Outcome launch(const Options &options, const Entry &entry,
+               const Inputs &inputs) {
+  int ranks = entry.info().rankCount;
+  Outcome outcome(options, entry);
+  Rendezvous rendezvous(ranks,
+                        /*takeTurns=*/options.rank.device == COMMFUSE_SIM);
+  Job job{options, entry, inputs, outcome, rendezvous};
+  Children children;
+  if (usesThreads(options))
+    children.start("the process of the ranks",
+                   [&] { runThreads(job, children); });
+  else
+    for (int rank = 0; rank < ranks; ++rank)
+      children.start(concat("rank ", rank), [&] { runRank(job, rank); });
+  children.wait();
+  return outcome;
+}
+
+} // namespace commfuse::run

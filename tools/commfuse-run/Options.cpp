@@ -1,0 +1,143 @@
+//===- Options.cpp - The command line -------------------------------------===//
+
+#include "Options.h"
+
+#include "Support.h"
+
+#include <CLI/CLI.hpp>
+#include <charconv>
+
+namespace commfuse::run {
+namespace {
+
+template <typename T>
+CLI::Option *addNamed(CLI::App &app, const std::string &flag, T &value,
+                      std::map<std::string, T> names, const std::string &help) {
+  return app
+      .add_option_function<std::string>(
+          flag,
+          [&value, names](const std::string &name) { value = names.at(name); },
+          help)
+      ->check(CLI::IsMember(names));
+}
+
+/// CLI11 would wrap a negative number around, and read 010 as octal.
+template <typename T>
+CLI::Option *addNumber(CLI::App &app, const std::string &flag, T &value,
+                       uint64_t least, uint64_t most, const std::string &help) {
+  auto parse = [=, &value](const std::string &text) {
+    uint64_t number = 0;
+    const char *end = text.data() + text.size();
+    auto parsed = std::from_chars(text.data(), end, number);
+    if (parsed.ec != std::errc() || parsed.ptr != end || number < least ||
+        number > most)
+      fail(flag, " takes a whole number from ", least, " to ", most, ", not '",
+           text, "'");
+    value = number;
+  };
+  return app.add_option_function<std::string>(flag, parse, help)
+      ->type_name("N");
+}
+
+void addChoices(CLI::App &app, Options &options) {
+  auto add = [&](const std::string &flag, const std::string &values) {
+    auto pass = [&options, flag](const std::string &value) {
+      options.choices.insert(options.choices.end(), {flag, value});
+    };
+    app.add_option_function<std::string>(flag, pass, values)
+        ->group("Choices, passed to commfuse-compile");
+  };
+  add("--target", "a profile's name, or a JSON file");
+  add("--fuse", "auto, always or never");
+  add("--all-reduce", "auto, library, one-shot, two-shot or multimem");
+  add("--gemm", "auto, library or generated");
+}
+
+void addBasics(CLI::App &app, Options &options) {
+  constexpr uint64_t kDayMs = 86'400'000;
+  app.add_option("file", options.file, "FILE.mlir, or a compiled program")
+      ->required();
+  addNamed<CommfuseDevice>(
+      app, "--device", options.rank.device,
+      {{"cpu", COMMFUSE_CPU}, {"cuda", COMMFUSE_CUDA}, {"sim", COMMFUSE_SIM}},
+      "Where to run (default: cpu)");
+  app.add_option("--entry", options.entry,
+                 "The function, if there are several");
+  app.add_option("--inputs", options.inputs,
+                 "A safetensors file with keys like arg0 or arg0.1 (default: "
+                 "random data)");
+  app.add_option("--outputs", options.outputs,
+                 "A safetensors file to write, with keys like out0.1");
+  addNumber(app, "--seed", options.seed, 0, UINT64_MAX, "Of the random data");
+  CLI::Option *check = app.add_flag(
+      "--check", options.check, "Compare with the unfused program on the CPU");
+  app.add_option("--reference", options.reference,
+                 "That unfused program, compiled beforehand")
+      ->needs(check);
+  app.add_flag("--bench", options.bench, "Time a call in the steady state");
+  app.add_flag("--json", options.json, "Print the summary as one JSON object");
+  addNumber(app, "--timeout-ms", options.rank.timeoutMs, 1, kDayMs,
+            "How long a rank waits for another (default: 60000)");
+  addNumber(app, "--threads", options.rank.cpuThreads, 1, 1024,
+            "For each cpu rank (default: its share of the cores)");
+  app.add_flag_callback(
+      "--virtual-ranks", [&] { options.rank.shareGpu = true; },
+      "Put all ranks on one GPU, even if there are enough");
+}
+
+void addStressOptions(CLI::App &app, Options &options) {
+  for (CLI::Option *option :
+       {addNumber(app, "--calls", options.calls, 1, 1'000'000,
+                  "Calls in a row, each with its own data"),
+        addNumber(app, "--delay-rank", options.delayRank, 0, INT32_MAX,
+                  "This rank lags before every call"),
+        addNumber(app, "--skip-rank", options.skipRank, 0, INT32_MAX,
+                  "This rank omits its last call"),
+        addNumber(app, "--first-epoch", options.rank.firstEpoch, 0, UINT32_MAX,
+                  "Where the ranks' counters start")})
+    option->group("Stress tests");
+}
+
+std::vector<CLI::Option *> addSimOptions(CLI::App &app, Options &options) {
+  std::vector<CLI::Option *> added = {
+      addNumber(app, "--sim-seed", options.rank.simSeed, 0, UINT64_MAX,
+                "Chooses among the legal executions"),
+      app.add_option("--sim-counters", options.simCounters,
+                     "A JSON file to write each kernel's counters to"),
+      addNamed<CommfuseSimCollectives>(
+          app, "--sim-collectives", options.rank.simCollectives,
+          {{"copies", COMMFUSE_SIM_COPIES},
+           {"nccl", COMMFUSE_SIM_NCCL},
+           {"nccl-no-windows", COMMFUSE_SIM_NCCL_NO_WINDOWS}},
+          "Peer copies (the default), or the double of NCCL")};
+  for (CLI::Option *option : added)
+    option->group("Simulator");
+  return added;
+}
+
+} // namespace
+
+std::optional<Options> parseOptions(int argc, char **argv) {
+  Options options;
+  CLI::App app("Runs a program on all of its ranks.", "commfuse-run");
+  addBasics(app, options);
+  addChoices(app, options);
+  addStressOptions(app, options);
+  std::vector<CLI::Option *> simOptions = addSimOptions(app, options);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &help) {
+    app.exit(help);
+    return std::nullopt;
+  }
+
+  options.numberCalls = app.count("--calls") != 0;
+  for (CLI::Option *option : simOptions)
+    if (*option && options.rank.device != COMMFUSE_SIM)
+      fail(option->get_name(), " needs --device sim");
+  if (options.rank.shareGpu && options.rank.device == COMMFUSE_CPU)
+    fail("--virtual-ranks needs --device cuda or sim");
+  return options;
+}
+
+} // namespace commfuse::run

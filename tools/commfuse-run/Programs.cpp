@@ -1,0 +1,117 @@
+//===- Programs.cpp - The programs that a run needs -----------------------===//
+
+#include "Programs.h"
+
+#include "Children.h"
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+namespace commfuse::run {
+namespace {
+
+namespace fs = std::filesystem;
+
+class TemporaryDirectory {
+public:
+  TemporaryDirectory() {
+    const char *root = std::getenv("TMPDIR");
+    std::string parent = root && *root ? root : "/tmp";
+    path = parent + "/commfuse-run-XXXXXX";
+    if (!mkdtemp(path.data()))
+      failWithErrno("cannot create a directory in ", parent);
+  }
+  TemporaryDirectory(const TemporaryDirectory &) = delete;
+  ~TemporaryDirectory() {
+    std::error_code ignored;
+    fs::remove_all(path, ignored);
+  }
+
+  std::string path;
+};
+
+OwnedProgram compile(const std::string &source,
+                     std::vector<std::string> command,
+                     const TemporaryDirectory &directory) {
+  std::string compiler =
+      fs::read_symlink("/proc/self/exe").replace_filename("commfuse-compile");
+  std::string output = directory.path + "/program.so";
+  command.insert(command.begin(), {compiler, source, "-o", output});
+  Children().execute(command, directory.path);
+  return openProgram(output);
+}
+
+OwnedProgram loadProgram(const Options &options) {
+  std::vector<std::string> choices = options.choices;
+  if (!options.file.ends_with(".mlir")) {
+    if (!choices.empty())
+      fail(choices.front(),
+           " has no effect on a compiled program; give it to commfuse-compile");
+    return openProgram(options.file);
+  }
+  if (options.rank.device == COMMFUSE_SIM &&
+      std::ranges::count(choices, "--target") == 0)
+    choices.insert(choices.end(), {"--target", "h100-sxm"});
+  choices.insert(
+      choices.end(),
+      {"--device", options.rank.device == COMMFUSE_CPU ? "cpu" : "cuda"});
+  return compile(options.file, choices, TemporaryDirectory());
+}
+
+OwnedProgram compileUnfused(const char *text) {
+  TemporaryDirectory directory;
+  std::string source = directory.path + "/reference.mlir";
+  if (!(std::ofstream(source) << text << std::flush))
+    failWithErrno("cannot write ", source);
+  return compile(source, {"--device", "cpu", "--fuse", "never"}, directory);
+}
+
+std::vector<TensorType> typesOf(const CommfuseTensor *tensors, int count) {
+  std::vector<TensorType> types(count);
+  std::transform(tensors, tensors + count, types.begin(), TensorType::of);
+  return types;
+}
+
+Entry selectEntry(OwnedProgram program, const std::string &file,
+                  const std::string &name) {
+  const CommfuseProgramInfo &info = *commfuseGetProgramInfo(program.get());
+  std::string names;
+  for (const CommfuseSignature *function :
+       std::span(info.functions, info.functionCount)) {
+    if (name.empty() ? info.functionCount == 1 : name == function->name)
+      return {std::move(program), function->name,
+              typesOf(function->arguments, function->argumentCount),
+              typesOf(function->results, function->resultCount)};
+    names += concat(names.empty() ? "" : ", ", function->name);
+  }
+  if (names.empty())
+    fail(file, " has no function to run");
+  if (name.empty())
+    fail(file, " has several functions; choose one with --entry: ", names);
+  fail(file, " has no function '", name, "'; it has: ", names);
+}
+
+} // namespace
+
+Entry loadEntry(const Options &options) {
+  return selectEntry(loadProgram(options), options.file, options.entry);
+}
+
+Entry loadReference(const Options &options, const Entry &entry) {
+  OwnedProgram program = options.reference.empty()
+                             ? compileUnfused(entry.info().source)
+                             : openProgram(options.reference);
+  Entry reference =
+      selectEntry(std::move(program), "the reference", entry.name);
+  if (reference.info().device != COMMFUSE_CPU)
+    fail("the reference must be compiled for cpu");
+  if (reference.info().rankCount != entry.info().rankCount ||
+      reference.arguments != entry.arguments ||
+      reference.results != entry.results)
+    fail("the reference's ", entry.name,
+         " has another signature or number of ranks");
+  return reference;
+}
+
+} // namespace commfuse::run

@@ -1,0 +1,177 @@
+//===- RankJob.cpp - What one rank does in a run --------------------------===//
+
+#include "RankJob.h"
+
+#include "core/Backoff.h"
+
+namespace commfuse::run {
+namespace {
+
+/// Long enough for the other ranks to get as far ahead as they can.
+constexpr Milliseconds kDelay(5);
+
+class RankJob {
+public:
+  RankJob(const Job &job, int index)
+      : job(job), options(job.options), index(index),
+        member(job.rendezvous, index) {
+    CommfuseRankOptions own = options.rank;
+    member.addTo(own);
+    own.gpu = own.shareGpu ? 0 : index;
+    check(commfuseCreateRank(job.entry.program.get(), &own, &rank));
+  }
+
+  void run() {
+    // All data is in place first, so that nothing comes between the calls.
+    for (int call = 0; call < options.calls; ++call)
+      prepareCall(call);
+    member.barrier();
+    makeCalls();
+    member.barrier();
+    if (options.skipRank == index)
+      fail("its last call was skipped, and no other rank waited for it");
+    fetchResults();
+    // The report comes first, so that its counters leave the timed calls out.
+    if (index == 0)
+      saveReport();
+    if (options.bench)
+      bench();
+    check(commfuseDestroyRank(rank));
+    member.finish();
+  }
+
+private:
+  struct Call {
+    std::vector<CommfuseTensor> arguments, results;
+  };
+
+  bool isSimulated() const { return options.rank.device == COMMFUSE_SIM; }
+
+  CommfuseTensor allocate(const TensorType &type) {
+    void *data;
+    check(commfuseAllocate(rank, type.bytes(), &data));
+    return type.at(data);
+  }
+
+  void prepareCall(int number) {
+    Call &call = calls.emplace_back();
+    std::vector<std::byte> space;
+    for (const TensorType &type : job.entry.arguments) {
+      auto bytes = job.inputs.get(number, index, call.arguments.size(), space);
+      void *data = call.arguments.emplace_back(allocate(type)).data;
+      check(commfuseCopyToDevice(rank, data, bytes.data(), bytes.size()));
+    }
+    for (const TensorType &type : job.entry.results)
+      call.results.push_back(allocate(type));
+  }
+
+  void enqueue(const Call &call) {
+    check(commfuseCall(rank, job.entry.name.c_str(), call.arguments.data(),
+                       call.arguments.size(), call.results.data(),
+                       call.results.size()));
+  }
+
+  /// The simulator works only while a rank waits. So the others enqueue all of
+  /// their calls first, and each wait of the delayed rank lets them run on
+  /// until they need it.
+  void makeCalls() {
+    auto own =
+        std::span(calls).first(calls.size() - (options.skipRank == index));
+    bool isDelayed = options.delayRank == index;
+    if (!isDelayed)
+      for (const Call &call : own)
+        enqueue(call);
+    if (isSimulated())
+      member.barrier();
+    if (isDelayed) {
+      for (const Call &call : own) {
+        check(commfuseWait(rank));
+        if (!isSimulated())
+          std::this_thread::sleep_for(kDelay);
+        enqueue(call);
+      }
+    }
+    if (isSimulated())
+      member.barrier();
+    check(commfuseWait(rank));
+  }
+
+  void fetchResults() {
+    for (size_t call = 0; call < calls.size(); ++call) {
+      for (size_t result = 0; result < job.entry.results.size(); ++result) {
+        std::span<std::byte> to = job.outcome.result(call, index, result);
+        check(commfuseCopyToHost(rank, to.data(),
+                                 calls[call].results[result].data, to.size()));
+      }
+    }
+  }
+
+  void saveReport() {
+    const char *report = commfuseGetReport(rank);
+    if (!report)
+      fail(commfuseGetLastError());
+    Outcome::Notes &notes = job.outcome.notes();
+    std::string_view(report).copy(notes.report, sizeof(notes.report) - 1);
+  }
+
+  /// Returns the microseconds per call.
+  double timeBatch(int batch) {
+    member.barrier();
+    // The barrier wakes the ranks at different times. An untimed call lines
+    // them up, except on the simulator, where they take turns.
+    if (!isSimulated()) {
+      enqueue(calls.front());
+      check(commfuseWait(rank));
+    }
+    Clock::time_point start = Clock::now();
+    for (int call = 0; call < batch; ++call)
+      enqueue(calls.front());
+    if (isSimulated())
+      member.barrier();
+    check(commfuseWait(rank));
+    return std::chrono::duration<double, std::micro>(Clock::now() - start)
+               .count() /
+           batch;
+  }
+
+  /// Times calls in batches, which hide the cost of waiting for a GPU.
+  void bench() {
+    constexpr double kBatchMicroseconds = 10'000, kTotalMicroseconds = 500'000;
+    int batch = 1, samples = 1;
+    if (!isSimulated()) {
+      double estimate = member.maximum(timeBatch(1));
+      batch = std::clamp(kBatchMicroseconds / estimate, 1.0, 1000.0);
+      samples = std::clamp(kTotalMicroseconds / (estimate * batch), 5.0, 31.0);
+    }
+    std::vector<double> times(samples);
+    for (double &time : times)
+      time = timeBatch(batch);
+    std::ranges::sort(times);
+    double slowest = member.maximum(times[samples / 2]);
+    if (index == 0) {
+      job.outcome.notes().medianMicroseconds = slowest;
+      job.outcome.notes().timedCalls = samples * batch;
+    }
+  }
+
+  const Job &job;
+  const Options &options;
+  int index;
+  Rendezvous::Member member;
+  /// Not destroyed after a failure, since that would wait for the other ranks.
+  CommfuseRank *rank = nullptr;
+  std::vector<Call> calls;
+};
+
+} // namespace
+
+void runRank(const Job &job, int rank) {
+  RankJob rankJob(job, rank);
+  try {
+    rankJob.run();
+  } catch (const Error &error) {
+    fail("rank ", rank, ": ", error.what());
+  }
+}
+
+} // namespace commfuse::run

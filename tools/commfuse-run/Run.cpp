@@ -1,0 +1,78 @@
+//===- Run.cpp - The steps of a run, in order -----------------------------===//
+
+#include "Run.h"
+
+#include "Children.h"
+#include "Launch.h"
+#include "Summary.h"
+
+#include <cstdio>
+
+namespace commfuse::run {
+namespace {
+
+std::unique_ptr<OutputFile> planOutput(const std::string &path) {
+  return path.empty() ? nullptr : std::make_unique<OutputFile>(path);
+}
+
+/// The same calls on the CPU, with nothing to disturb them.
+Outcome launchReference(const Options &options, const Entry &reference,
+                        const Inputs &inputs) {
+  Options plain;
+  plain.calls = options.calls;
+  plain.numberCalls = options.numberCalls;
+  plain.rank.cpuThreads = options.rank.cpuThreads;
+  // The CPU can need far longer than the device did.
+  constexpr int64_t kHourMs = 3'600'000;
+  plain.rank.timeoutMs = kHourMs;
+  try {
+    return launch(plain, reference, inputs);
+  } catch (const Error &error) {
+    fail("the reference failed: ", error.what());
+  }
+}
+
+} // namespace
+
+void run(Options options) {
+  std::unique_ptr<OutputFile> outputs = planOutput(options.outputs);
+  std::unique_ptr<OutputFile> counters = planOutput(options.simCounters);
+  int gpus = options.rank.device == COMMFUSE_CUDA ? countGpus() : 0;
+  Entry entry = loadEntry(options);
+  int ranks = entry.info().rankCount;
+  bool lacksGpus = gpus != 0 && gpus < ranks;
+  options.rank.shareGpu |= lacksGpus;
+  checkFeasible(options, entry);
+  Inputs inputs(options, entry);
+  std::optional<Entry> reference;
+  if (options.check)
+    reference = loadReference(options, entry);
+  if (lacksGpus)
+    std::fprintf(stderr,
+                 "commfuse-run: note: %d ranks and %d GPU(s), so the ranks are "
+                 "virtual and share GPU 0\n",
+                 ranks, gpus);
+
+  Outcome outcome = launch(options, entry, inputs);
+  std::optional<Comparison> comparison;
+  if (reference)
+    comparison = compare(outcome.tensors(),
+                         launchReference(options, *reference, inputs).tensors(),
+                         entry.info().source);
+
+  std::string summary = summarize(options, entry, outcome, comparison);
+  if (outputs)
+    writeSafetensors(outcome.tensors(), *outputs);
+  if (counters) {
+    std::string text = formatCounters(outcome);
+    counters->write(std::as_bytes(std::span(text)));
+  }
+  checkInterrupted();
+  for (OutputFile *file : {outputs.get(), counters.get()})
+    if (file)
+      file->commit();
+  if (std::fputs(summary.c_str(), stdout) < 0 || std::fflush(stdout) != 0)
+    failWithErrno("cannot write to standard output");
+}
+
+} // namespace commfuse::run

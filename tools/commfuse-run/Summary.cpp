@@ -1,0 +1,77 @@
+//===- Summary.cpp - What a successful run prints -------------------------===//
+
+#include "Summary.h"
+
+#include <iomanip>
+#include <nlohmann/json.hpp>
+
+namespace commfuse::run {
+namespace {
+
+using Json = nlohmann::json;
+
+const char *describeBasis(const CommfuseRankOptions &options) {
+  if (options.device == COMMFUSE_CPU)
+    return "measured on cpu";
+  if (options.device == COMMFUSE_SIM)
+    return "simulated";
+  return options.shareGpu ? "measured on virtual ranks" : "measured on GPUs";
+}
+
+std::string toText(const Json &summary) {
+  auto text = [&](const char *key) {
+    return summary.at(key).get<std::string>();
+  };
+  std::ostringstream out;
+  out << text("function") << ": " << summary["calls"] << " call(s) on "
+      << summary["ranks"]
+      << (summary.value("virtual_ranks", false) ? " virtual" : "")
+      << " rank(s), device " << text("device");
+  if (text("device") == "cuda")
+    out << " (" << text("gpu") << ")";
+  out << "\n";
+  if (summary.contains("check"))
+    out << std::setprecision(2)
+        << "check passed against the unfused program on the CPU: worst error "
+        << summary["worst_error"].get<double>() << ", tolerance "
+        << summary["tolerance"].get<double>() << "\n";
+  if (summary.contains("median_us"))
+    out << std::fixed << std::setprecision(1)
+        << summary["median_us"].get<double>()
+        << " us per call on the slowest rank, " << text("basis")
+        << (text("device") == "sim"
+                ? ": the simulator's own time, and no GPU time"
+                : "")
+        << "\n";
+  return out.str();
+}
+
+} // namespace
+
+std::string summarize(const Options &options, const Entry &entry,
+                      const Outcome &outcome,
+                      const std::optional<Comparison> &comparison) {
+  const Outcome::Notes &notes = outcome.notes();
+  Json summary = Json::parse(&notes.report[0]);
+  summary.erase("sim_counters");
+  summary.update({{"function", entry.name},
+                  {"ranks", entry.info().rankCount},
+                  {"calls", options.calls},
+                  {"target", entry.info().target}});
+  if (comparison)
+    summary.update({{"check", "passed"},
+                    {"worst_error", comparison->worstError},
+                    {"tolerance", comparison->tolerance}});
+  if (options.bench)
+    summary.update({{"median_us", notes.medianMicroseconds},
+                    {"timed_calls", notes.timedCalls},
+                    {"basis", describeBasis(options.rank)}});
+  return options.json ? summary.dump() + "\n" : toText(summary);
+}
+
+std::string formatCounters(const Outcome &outcome) {
+  return Json::parse(&outcome.notes().report[0]).at("sim_counters").dump(2) +
+         "\n";
+}
+
+} // namespace commfuse::run
