@@ -94,10 +94,10 @@ double CostModel::libraryCollectiveUs(LaunchKind kind, GroupsAttr groups,
   // A reduce-scatter and then an all-gather, of a W-th each.
   if (kind == LaunchKind::AllReduce)
     sent *= 2 / members;
-  double us = spansNodes(groups)
-                  ? profile.networkLatencyUs +
-                        transferUs(sent, profile.networkGbPerS)
-                  : profile.linkLatencyUs + transferUs(sent, profile.linkGbPerS);
+  double us =
+      spansNodes(groups)
+          ? profile.networkLatencyUs + transferUs(sent, profile.networkGbPerS)
+          : profile.linkLatencyUs + transferUs(sent, profile.linkGbPerS);
   // CPUs first copy what they send into shared memory.
   if (!profile.isGpu())
     us += transferUs(sent, profile.memoryGbPerS);

@@ -34,8 +34,9 @@ public:
   template <typename Number>
   void read(StringRef key, Number &field, double least, double most) {
     constexpr bool whole = std::is_integral_v<Number>;
-    std::string wanted = formatv("a {0}number from {1} to {2}",
-                                 whole ? "whole " : "", print(least), print(most));
+    std::string wanted =
+        formatv("a {0}number from {1} to {2}", whole ? "whole " : "",
+                print(least), print(most));
     take(key, wanted, field, [&](const json::Value &value) {
       std::optional<double> number = value.getAsNumber();
       bool fits = number && *number >= least && *number <= most &&
@@ -67,7 +68,8 @@ private:
     if (auto converted = convert(*value))
       field = *converted;
     else
-      complain(formatv("field '{0}' must be {1}, not {2}", key, wanted, *value));
+      complain(
+          formatv("field '{0}' must be {1}, not {2}", key, wanted, *value));
     unread.erase(key);
   }
 
@@ -98,9 +100,9 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
     return createStringError("a profile must be a JSON object");
   if (int64_t version = fields->getInteger("version").value_or(0);
       version > TargetProfile::kVersion)
-    return createStringError(
-        formatv("the profile has version {0}, but this commfuse reads up to {1}",
-                version, TargetProfile::kVersion));
+    return createStringError(formatv(
+        "the profile has version {0}, but this commfuse reads up to {1}",
+        version, TargetProfile::kVersion));
 
   constexpr double kTiny = 1e-6, kHuge = 1e9;
   TargetProfile profile;
@@ -114,8 +116,10 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
   reader.read("shared_memory_bytes", profile.sharedMemoryBytes, 0, kHuge);
   reader.read("tensor_tflops", profile.tensorTflops, kTiny, kHuge);
   reader.read("f32_tflops", profile.f32Tflops, kTiny, kHuge);
-  reader.read("library_gemm_efficiency", profile.libraryGemmEfficiency, kTiny, 1);
-  reader.read("generated_gemm_efficiency", profile.generatedGemmEfficiency, kTiny, 1);
+  reader.read("library_gemm_efficiency", profile.libraryGemmEfficiency, kTiny,
+              1);
+  reader.read("generated_gemm_efficiency", profile.generatedGemmEfficiency,
+              kTiny, 1);
   reader.read("memory_gb_per_s", profile.memoryGbPerS, kTiny, kHuge);
   reader.read("launch_us", profile.launchUs, 0, kHuge);
   reader.read("ranks_per_node", profile.ranksPerNode, 1, kHuge);

@@ -62,9 +62,9 @@ static LogicalResult absorbBias(GemmOp op, PatternRewriter &rewriter) {
   rewriter.setInsertionPoint(user);
   Type element = op.getType().getElementType();
   if (getElementTypeOrSelf(bias) != element)
-    bias = arith::ExtFOp::create(rewriter, user->getLoc(),
-                                 cast<ShapedType>(bias.getType()).clone(element),
-                                 bias);
+    bias = arith::ExtFOp::create(
+        rewriter, user->getLoc(),
+        cast<ShapedType>(bias.getType()).clone(element), bias);
   replaceUser(op, user, bias, rewriter);
   return success();
 }

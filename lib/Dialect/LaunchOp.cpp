@@ -86,8 +86,9 @@ struct LaunchBufferization
         return failure();
       buffers.push_back(*buffer);
     }
-    auto lowered = LaunchOp::create(rewriter, op->getLoc(), TypeRange(),
-                                    buffers, cast<LaunchOp>(op).getProperties());
+    auto lowered =
+        LaunchOp::create(rewriter, op->getLoc(), TypeRange(), buffers,
+                         cast<LaunchOp>(op).getProperties());
     bufferization::replaceOpWithBufferizedValues(rewriter, op,
                                                  lowered.getOutputs());
     return success();

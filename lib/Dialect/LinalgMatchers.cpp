@@ -14,7 +14,9 @@ struct Read {
   /// From the result's indices to the tensor's.
   AffineMap map;
 
-  Value ifIdentity() const { return tensor && map.isIdentity() ? tensor : nullptr; }
+  Value ifIdentity() const {
+    return tensor && map.isIdentity() ? tensor : nullptr;
+  }
   Value ifRow() const {
     return tensor && map.getNumResults() == 1 && map.isMinorIdentity()
                ? tensor

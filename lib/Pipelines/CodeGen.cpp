@@ -22,9 +22,11 @@ mlir::commfuse::translate(Operation *module, llvm::LLVMContext &context) {
     if (llvm::is_contained({"llvm", "nvvm", "builtin"},
                            op->getName().getDialectNamespace()))
       return success();
-    return emitError(op->getLoc()) << "unsupported op '" << op->getName() << "'";
+    return emitError(op->getLoc())
+           << "unsupported op '" << op->getName() << "'";
   });
-  return walk.wasInterrupted() ? nullptr : translateModuleToLLVMIR(module, context);
+  return walk.wasInterrupted() ? nullptr
+                               : translateModuleToLLVMIR(module, context);
 }
 
 static void initializeTargets() {
@@ -44,7 +46,8 @@ FailureOr<std::string> mlir::commfuse::emitCode(llvm::Module &module,
   initializeTargets();
   llvm::Triple triple(machine.triple);
   std::string problem;
-  const llvm::Target *target = llvm::TargetRegistry::lookupTarget(triple, problem);
+  const llvm::Target *target =
+      llvm::TargetRegistry::lookupTarget(triple, problem);
   if (!target)
     return emitError(loc) << problem;
   std::unique_ptr<llvm::TargetMachine> backend(target->createTargetMachine(
@@ -52,7 +55,8 @@ FailureOr<std::string> mlir::commfuse::emitCode(llvm::Module &module,
       llvm::CodeGenOptLevel::Aggressive));
   module.setTargetTriple(triple);
   module.setDataLayout(backend->createDataLayout());
-  if (llvm::Error error = makeOptimizingTransformer(3, 0, backend.get())(&module))
+  if (llvm::Error error =
+          makeOptimizingTransformer(3, 0, backend.get())(&module))
     return emitError(loc) << toString(std::move(error));
 
   SmallString<0> code;
@@ -91,17 +95,18 @@ private:
 } // namespace
 
 llvm::Expected<std::string>
-mlir::commfuse::runTool(StringRef program, StringRef input, StringRef inputSuffix,
-                        ArrayRef<StringRef> arguments) {
+mlir::commfuse::runTool(StringRef program, StringRef input,
+                        StringRef inputSuffix, ArrayRef<StringRef> arguments) {
   ScratchFile source(inputSuffix), output("out"), log("log");
   for (const ScratchFile *file : {&source, &output, &log})
     if (file->error)
       return llvm::createStringError("cannot create a temporary file: " +
                                      file->error.message());
-  if (llvm::Error error = llvm::writeToOutput(source.path, [&](raw_ostream &out) {
-        out << input;
-        return llvm::Error::success();
-      }))
+  if (llvm::Error error =
+          llvm::writeToOutput(source.path, [&](raw_ostream &out) {
+            out << input;
+            return llvm::Error::success();
+          }))
     return error;
 
   SmallVector<StringRef> command = {program, source.path};

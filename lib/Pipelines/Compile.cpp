@@ -16,7 +16,8 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-static LogicalResult run(Operation *op, function_ref<void(OpPassManager &)> build) {
+static LogicalResult run(Operation *op,
+                         function_ref<void(OpPassManager &)> build) {
   PassManager pm(op->getName());
   build(pm);
   return pm.run(op);
@@ -56,12 +57,14 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
                                                const Choices &choices,
                                                Artifact artifact) {
   Location nowhere = UnknownLoc::get(module.getContext());
-  FailureOr<TargetProfile> profile = loadProfile(choices.target, device, nowhere);
+  FailureOr<TargetProfile> profile =
+      loadProfile(choices.target, device, nowhere);
   if (failed(profile))
     return failure();
   bool forGpu = device == Device::Cuda;
   std::string source = llvm::to_string(module);
-  if (failed(run(module, [&](auto &pm) { buildOptimizePipeline(pm, choices); })))
+  if (failed(
+          run(module, [&](auto &pm) { buildOptimizePipeline(pm, choices); })))
     return failure();
   std::string planHash = hashPlan(module);
   if (failed(run(module, [&](auto &pm) { buildLowerPipeline(pm, forGpu); })))

@@ -30,7 +30,8 @@ mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
     if (bytes.empty())
       continue;
     llvm::Constant *value = llvm::ConstantDataArray::getString(context, bytes);
-    llvm::GlobalVariable *global = module->getOrInsertGlobal(name, value->getType());
+    llvm::GlobalVariable *global =
+        module->getOrInsertGlobal(name, value->getType());
     global->setInitializer(value);
     global->setConstant(true);
     global->setAlignment(llvm::Align(abi::kArenaAlignment));
@@ -45,8 +46,9 @@ mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
   if (!linker)
     return emitError(loc) << "linking needs a C compiler, but there is no 'cc' "
                              "on the PATH";
-  llvm::Expected<std::string> program = runTool(
-      *linker, *object, "o", {"-shared", "-Wl,--no-undefined,--as-needed", "-lm"});
+  llvm::Expected<std::string> program =
+      runTool(*linker, *object, "o",
+              {"-shared", "-Wl,--no-undefined,--as-needed", "-lm"});
   if (!program)
     return emitError(loc) << toString(program.takeError());
   return std::move(*program);

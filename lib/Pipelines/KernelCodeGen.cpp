@@ -21,7 +21,8 @@ using namespace mlir::commfuse;
 static std::string getToolkitFile(StringRef relativePath) {
   using llvm::sys::Process;
   return Process::GetEnv("CUDA_HOME")
-             .value_or(Process::GetEnv("CUDA_PATH").value_or("/usr/local/cuda")) +
+             .value_or(
+                 Process::GetEnv("CUDA_PATH").value_or("/usr/local/cuda")) +
          "/" + relativePath.str();
 }
 
@@ -38,8 +39,8 @@ static LogicalResult linkMathLibrary(Operation *kernels, llvm::Module &module) {
   if (!library)
     return emitError(call.getLoc())
            << "on GPUs this op needs " << *call.getCallee()
-           << " from the CUDA toolkit's " << path << " (set CUDA_HOME): "
-           << problem.getMessage();
+           << " from the CUDA toolkit's " << path
+           << " (set CUDA_HOME): " << problem.getMessage();
   library->setTargetTriple(module.getTargetTriple());
   library->setDataLayout(module.getDataLayout());
   if (llvm::Linker::linkModules(module, std::move(library),

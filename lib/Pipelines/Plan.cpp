@@ -70,9 +70,10 @@ FailureOr<Plan> Plan::make(ModuleOp module, const Choices &choices) {
   CostModel model(*profile);
   Plan plan{profile->name, getNumRanks(module)};
   for (auto function : module.getOps<func::FuncOp>())
-    plan.functions.push_back({function.getName().str(), predictUs(function, model),
-                              predictUs(function, model, Execution::LibraryOnly),
-                              inSourceOrder((*entries)[function.getName()])});
+    plan.functions.push_back(
+        {function.getName().str(), predictUs(function, model),
+         predictUs(function, model, Execution::LibraryOnly),
+         inSourceOrder((*entries)[function.getName()])});
   return plan;
 }
 
@@ -91,10 +92,11 @@ json::Value Plan::toJson() const {
                        {"location", json::fixUTF8(describeLocation(loc))},
                        {"alternatives", std::move(alternatives)}});
     }
-    described.push_back(json::Object{{"name", json::fixUTF8(function.name)},
-                                     {"time_us", function.timeUs},
-                                     {"baseline_time_us", function.baselineTimeUs},
-                                     {"decisions", std::move(decisions)}});
+    described.push_back(
+        json::Object{{"name", json::fixUTF8(function.name)},
+                     {"time_us", function.timeUs},
+                     {"baseline_time_us", function.baselineTimeUs},
+                     {"decisions", std::move(decisions)}});
   }
   return json::Object{{"version", 1},
                       {"figures", "predicted"},

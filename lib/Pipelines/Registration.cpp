@@ -92,15 +92,16 @@ void mlir::commfuse::registerDialects(DialectRegistry &registry) {
 
 namespace {
 struct OptimizeOptions : PassPipelineOptions<OptimizeOptions> {
-  Option<std::string> target{*this, "target",
-                             llvm::cl::desc("A built-in profile or a JSON file"),
-                             llvm::cl::init(Choices().target)};
+  Option<std::string> target{
+      *this, "target", llvm::cl::desc("A built-in profile or a JSON file"),
+      llvm::cl::init(Choices().target)};
   Option<FuseMode> fuse{*this, "fuse", llvm::cl::desc("When to fuse"),
                         getFuseModeValues()};
   Option<AllReduceMode> allReduce{*this, "all-reduce",
                                   llvm::cl::desc("The all-reduce algorithm"),
                                   getAllReduceModeValues()};
-  Option<GemmMode> gemm{*this, "gemm", llvm::cl::desc("Who computes unfused GEMMs"),
+  Option<GemmMode> gemm{*this, "gemm",
+                        llvm::cl::desc("Who computes unfused GEMMs"),
                         getGemmModeValues()};
 };
 
@@ -116,8 +117,8 @@ void mlir::commfuse::registerPasses() {
   PassPipelineRegistration<OptimizeOptions>(
       "commfuse-optimize", "Import, normalize and decide",
       [](OpPassManager &pm, const OptimizeOptions &options) {
-        buildOptimizePipeline(
-            pm, {options.target, options.fuse, options.allReduce, options.gemm});
+        buildOptimizePipeline(pm, {options.target, options.fuse,
+                                   options.allReduce, options.gemm});
       });
   PassPipelineRegistration<LowerOptions>(
       "commfuse-lower", "Lower an optimized program to launches on buffers",

@@ -75,7 +75,8 @@ static bool isSupported(Operation *op) {
                linalg::YieldOp>(op);
   return llvm::is_contained({"commfuse", "tensor", "arith", "math"}, dialect) ||
          isa<func::FuncOp, func::ReturnOp, scf::ForOp, scf::IfOp, scf::YieldOp,
-             affine::AffineApplyOp, affine::AffineMinOp, affine::AffineMaxOp>(op);
+             affine::AffineApplyOp, affine::AffineMinOp, affine::AffineMaxOp>(
+             op);
 }
 
 /// The op or argument that could make one of `values` differ between ranks.
@@ -100,7 +101,8 @@ static LogicalResult checkReachedByAllRanks(Operation *collective) {
        !isa<func::FuncOp, ModuleOp>(parent); parent = parent->getParentOp()) {
     if (!isa<scf::ForOp, scf::IfOp>(parent))
       return emitError(collective->getLoc())
-             << "a collective cannot stand inside '" << parent->getName() << "'";
+             << "a collective cannot stand inside '" << parent->getName()
+             << "'";
     // The condition, or the bounds and the step.
     Value source = findRankDependence(
         parent->getOperands().take_front(isa<scf::IfOp>(parent) ? 1 : 3));
@@ -120,7 +122,8 @@ static LogicalResult checkOp(Operation *op, int64_t ranks) {
     return emitError(op->getLoc()) << "cannot inline '" << call.getCallee()
                                    << "': it has no body, or is recursive";
   if (!isSupported(op))
-    return emitError(op->getLoc()) << "unsupported op '" << op->getName() << "'";
+    return emitError(op->getLoc())
+           << "unsupported op '" << op->getName() << "'";
   if (auto function = dyn_cast<func::FuncOp>(op))
     return checkSignature(function);
   if (!op->getParentOfType<func::FuncOp>())

@@ -107,7 +107,8 @@ static void tryToFuse(AllGatherOp gather, const FusionPolicy &policy,
     replaced.push_back(gather);
   auto types = llvm::map_to_vector(
       replaced, [](Operation *op) { return op->getResult(0).getType(); });
-  auto weights = llvm::map_to_vector(gemms, std::mem_fn(&GemmOp::getWeightInfo));
+  auto weights =
+      llvm::map_to_vector(gemms, std::mem_fn(&GemmOp::getWeightInfo));
   rewriter.setInsertionPoint(point);
   auto fused =
       AllGatherGemmOp::create(rewriter, gather.getLoc(), types,

@@ -50,7 +50,8 @@ static void tryToFuse(ReduceScatterOp scatter, const FusionPolicy &policy,
 
 namespace {
 struct FuseGemmReduceScatterPass
-    : mlir::commfuse::impl::FuseGemmReduceScatterBase<FuseGemmReduceScatterPass> {
+    : mlir::commfuse::impl::FuseGemmReduceScatterBase<
+          FuseGemmReduceScatterPass> {
   using Base::Base;
 
   void runOnOperation() override {

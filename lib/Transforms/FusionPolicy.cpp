@@ -112,7 +112,8 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
   bool fuses = fused < unfused;
   if (mode != FuseMode::Auto) {
     fuses = mode == FuseMode::Always;
-    decision.reason = fuses ? "fuse=always was given; " : "fuse=never was given; ";
+    decision.reason =
+        fuses ? "fuse=always was given; " : "fuse=never was given; ";
   } else if (isWritten) {
     fuses = true;
     decision.reason = "the program is written so; ";

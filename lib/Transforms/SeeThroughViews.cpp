@@ -92,7 +92,8 @@ struct SeeThroughViewsPass
     RewritePatternSet patterns(context);
     patterns.add(gatherTheMatrix);
     patterns.add(scatterTheMatrix);
-    linalg::populateFoldReshapeOpsByCollapsingPatterns(patterns, expandsProduct);
+    linalg::populateFoldReshapeOpsByCollapsingPatterns(patterns,
+                                                       expandsProduct);
     GemmOp::getCanonicalizationPatterns(patterns, context);
     if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
       signalPassFailure();

@@ -52,7 +52,8 @@ int mlir::commfuse::runFrontend(
   text.consume_front("\xEF\xBB\xBF");
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(
-      llvm::MemoryBuffer::getMemBuffer(text, (*file)->getBufferIdentifier()), SMLoc());
+      llvm::MemoryBuffer::getMemBuffer(text, (*file)->getBufferIdentifier()),
+      SMLoc());
   DialectRegistry registry;
   registerDialects(registry);
   MLIRContext context(registry);
@@ -69,13 +70,15 @@ int mlir::commfuse::runFrontend(
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   if (!module)
     return EXIT_FAILURE;
-  FailureOr<std::string> output = produce(*module, {target, fuse, allReduce, gemm});
+  FailureOr<std::string> output =
+      produce(*module, {target, fuse, allReduce, gemm});
   if (failed(output))
     return EXIT_FAILURE;
-  if (llvm::Error error = llvm::writeToOutput(outputPath, [&](raw_ostream &out) {
-        out << *output;
-        return llvm::Error::success();
-      }))
+  if (llvm::Error error =
+          llvm::writeToOutput(outputPath, [&](raw_ostream &out) {
+            out << *output;
+            return llvm::Error::success();
+          }))
     return fail("cannot write " + toString(std::move(error)));
   return EXIT_SUCCESS;
 }

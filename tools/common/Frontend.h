@@ -15,9 +15,9 @@ llvm::cl::OptionCategory &getToolCategory();
 /// Parses the command line and the program that it names, and writes what
 /// `produce` makes of them to `outputPath`, all or nothing. The target is empty
 /// unless the user gave one. Returns the exit status.
-int runFrontend(int argc, char **argv, StringRef overview,
-                const std::string &outputPath,
-                function_ref<FailureOr<std::string>(ModuleOp, Choices)> produce);
+int runFrontend(
+    int argc, char **argv, StringRef overview, const std::string &outputPath,
+    function_ref<FailureOr<std::string>(ModuleOp, Choices)> produce);
 
 } // namespace mlir::commfuse
 

@@ -13,7 +13,8 @@ enum class GemmMode { Auto, Library, Generated };
 
 inline llvm::cl::ValuesClass getFuseModeValues() {
   return llvm::cl::values(
-      clEnumValN(FuseMode::Auto, "auto", "where the cost model predicts a gain"),
+      clEnumValN(FuseMode::Auto, "auto",
+                 "where the cost model predicts a gain"),
       clEnumValN(FuseMode::Always, "always", "wherever the target can"),
       clEnumValN(FuseMode::Never, "never", "nowhere"));
 }

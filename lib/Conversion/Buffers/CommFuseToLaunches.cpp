@@ -63,9 +63,9 @@ static LogicalResult replaceByJoinedParts(PatternRewriter &rewriter,
   Value joined = launch.getResult(0);
   auto type = cast<RankedTensorType>(joined.getType());
   if (!hasContiguousParts(type, dim))
-    joined = swapLeadingDims(rewriter, op.getLoc(), joined,
-                             op.getGroups().getSize(),
-                             countOuterElements(type, dim));
+    joined =
+        swapLeadingDims(rewriter, op.getLoc(), joined, op.getGroups().getSize(),
+                        countOuterElements(type, dim));
   rewriter.replaceOp(
       op, createReshape(rewriter, op.getLoc(), joined, type.getShape()));
   return success();
@@ -86,7 +86,8 @@ static LogicalResult lowerAllToAll(AllToAllOp op, PatternRewriter &rewriter) {
 static LogicalResult lowerReduceScatter(ReduceScatterOp op,
                                         PatternRewriter &rewriter) {
   Value parts = separateParts(rewriter, op, op.getInput(), op.getDim());
-  LaunchOp launch = createLaunch(rewriter, op, LaunchKind::ReduceScatter, parts);
+  LaunchOp launch =
+      createLaunch(rewriter, op, LaunchKind::ReduceScatter, parts);
   launch.setReduction(op.getReduction());
   rewriter.replaceOp(op, launch);
   return success();
@@ -101,10 +102,9 @@ static LogicalResult lowerAllReduce(AllReduceOp op, PatternRewriter &rewriter) {
 }
 
 template <typename OpTy>
-static LaunchOp replaceProducts(PatternRewriter &rewriter, OpTy op,
-                                LaunchKind kind, Value lhs,
-                                ArrayRef<Weight> weights,
-                                ArrayRef<ProductAttr> products) {
+static LaunchOp
+replaceProducts(PatternRewriter &rewriter, OpTy op, LaunchKind kind, Value lhs,
+                ArrayRef<Weight> weights, ArrayRef<ProductAttr> products) {
   SmallVector<Value> inputs = {lhs};
   for (const Weight &weight : weights) {
     inputs.push_back(weight.matrix);
@@ -166,7 +166,8 @@ static void addLowering(RewritePatternSet &patterns,
 
 namespace {
 struct ConvertCommFuseToLaunchesPass
-    : mlir::commfuse::impl::ConvertCommFuseToLaunchesBase<ConvertCommFuseToLaunchesPass> {
+    : mlir::commfuse::impl::ConvertCommFuseToLaunchesBase<
+          ConvertCommFuseToLaunchesPass> {
   void runOnOperation() override {
     RewritePatternSet patterns(&getContext());
     patterns.add(lowerGemm);

@@ -36,7 +36,8 @@ static void pinCarriedBuffers(scf::ForOp loop) {
     OpOperand *init = loop.getTiedLoopInit(carried);
     Value home = allocateLike(builder, loc, carried);
     linalg::CopyOp::create(builder, loc, init->get(), home);
-    init->set(builder.createOrFold<memref::CastOp>(loc, carried.getType(), home));
+    init->set(
+        builder.createOrFold<memref::CastOp>(loc, carried.getType(), home));
 
     builder.setInsertionPoint(yielded->getOwner());
     linalg::CopyOp::create(builder, loc, yielded->get(), home);
@@ -49,7 +50,8 @@ static bool isAligned(Value buffer) {
   auto isAlignedStep = [&](int64_t elements) {
     return ShapedType::isStatic(elements) &&
            elements * getElementBytes(type.getElementType()) %
-                   abi::kTensorAlignment == 0;
+                   abi::kTensorAlignment ==
+               0;
   };
   if (isAlignedStep(type.getStridesAndOffset().second))
     return true;

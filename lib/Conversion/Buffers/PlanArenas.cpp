@@ -73,7 +73,8 @@ static SmallVector<Temporary> findTemporaries(func::FuncOp function) {
 /// First fit, in order of first use. Returns the size of the arena.
 static int64_t placeTemporaries(SmallVector<Temporary> &temporaries) {
   llvm::sort(temporaries, [](const Temporary &a, const Temporary &b) {
-    return std::pair(a.live.first, a.number) < std::pair(b.live.first, b.number);
+    return std::pair(a.live.first, a.number) <
+           std::pair(b.live.first, b.number);
   });
   std::multimap<int64_t, Temporary *> liveByOffset;
   int64_t arenaBytes = 0;
@@ -138,7 +139,8 @@ static void createConstantsGlobal(ModuleOp module, ArrayRef<char> bytes) {
   auto value = DenseElementsAttr::getFromRawBuffer(
       RankedTensorType::get(type.getShape(), type.getElementType()), bytes);
   memref::GlobalOp::create(builder, module.getLoc(), abi::kConstantsSymbol,
-                           /*sym_visibility=*/{}, type, value, /*constant=*/true,
+                           /*sym_visibility=*/{}, type, value,
+                           /*constant=*/true,
                            builder.getI64IntegerAttr(abi::kArenaAlignment));
 }
 

@@ -47,7 +47,8 @@ static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
   exit->setOperands({});
   function.removeArgAttrsAttr();
   function.removeResAttrsAttr();
-  function.setFunctionType(rewriter.getFunctionType(body.getArgumentTypes(), {}));
+  function.setFunctionType(
+      rewriter.getFunctionType(body.getArgumentTypes(), {}));
   for (unsigned index : llvm::seq(arguments, body.getNumArguments()))
     function.setArgAttr(index, kResultArgumentAttr, rewriter.getUnitAttr());
 }
@@ -59,8 +60,8 @@ static void replaceSplatByFill(arith::ConstantOp op, IRRewriter &rewriter) {
   rewriter.setInsertionPoint(op);
   Value scalar = arith::ConstantOp::create(
       rewriter, op.getLoc(), cast<TypedAttr>(splat.getSplatValue<Attribute>()));
-  Value init =
-      tensor::EmptyOp::create(rewriter, op.getLoc(), op.getType(), ValueRange());
+  Value init = tensor::EmptyOp::create(rewriter, op.getLoc(), op.getType(),
+                                       ValueRange());
   rewriter.replaceOpWithNewOp<linalg::FillOp>(op, scalar, init);
 }
 
@@ -73,7 +74,8 @@ struct PrepareBufferizationPass
         !llvm::all_of(llvm::concat<const Type>(function.getArgumentTypes(),
                                                function.getResultTypes()),
                       llvm::IsaPred<RankedTensorType>)) {
-      function.emitOpError() << "must have one block, and take and give tensors";
+      function.emitOpError()
+          << "must have one block, and take and give tensors";
       return signalPassFailure();
     }
     IRRewriter rewriter(&getContext());
@@ -81,7 +83,8 @@ struct PrepareBufferizationPass
       rewriter.setInsertionPoint(op);
       rewriter.replaceOp(op, *op.decomposeOperation(rewriter));
     });
-    function.walk([&](arith::ConstantOp op) { replaceSplatByFill(op, rewriter); });
+    function.walk(
+        [&](arith::ConstantOp op) { replaceSplatByFill(op, rewriter); });
     passInBuffers(function, rewriter);
   }
 };

@@ -94,7 +94,8 @@ private:
         builder.getFunctionType(entry.getArgumentTypes(), status));
 
     function.walk([&](RankOp op) {
-      IRRewriter(op).replaceOpWithNewOp<arith::IndexCastOp>(op, op.getType(), rank);
+      IRRewriter(op).replaceOpWithNewOp<arith::IndexCastOp>(op, op.getType(),
+                                                            rank);
     });
   }
 
@@ -107,19 +108,19 @@ private:
     }
     auto signature =
         LLVM::LLVMFunctionType::get(status, {pointer, status, pointer});
-    Value result =
-        LLVM::CallOp::create(
-            builder, signature,
-            ValueRange{run, context, createInteger(status, index), operandArray})
-            .getResult();
+    Value result = LLVM::CallOp::create(builder, signature,
+                                        ValueRange{run, context,
+                                                   createInteger(status, index),
+                                                   operandArray})
+                       .getResult();
     Value succeeded = arith::CmpIOp::create(builder, arith::CmpIPredicate::eq,
                                             result, createInteger(status, 0));
 
     Block *block = launch->getBlock();
     Block *rest = block->splitBlock(launch);
     builder.setInsertionPointToEnd(block);
-    cf::CondBranchOp::create(builder, succeeded, rest, ValueRange(), failureExit,
-                             result);
+    cf::CondBranchOp::create(builder, succeeded, rest, ValueRange(),
+                             failureExit, result);
     launch.erase();
   }
 
@@ -133,7 +134,8 @@ private:
   }
 
   Value createCast(Type type, Value value) {
-    return UnrealizedConversionCastOp::create(builder, type, value).getResult(0);
+    return UnrealizedConversionCastOp::create(builder, type, value)
+        .getResult(0);
   }
 
   Value createInteger(Type type, int64_t value) {
@@ -154,12 +156,14 @@ private:
 };
 
 struct ConvertCommFuseToLLVMPass
-    : mlir::commfuse::impl::ConvertCommFuseToLLVMBase<ConvertCommFuseToLLVMPass> {
+    : mlir::commfuse::impl::ConvertCommFuseToLLVMBase<
+          ConvertCommFuseToLLVMPass> {
   void runOnOperation() override {
     DenseMap<Operation *, int32_t> indices;
     for (auto [index, launch] : llvm::enumerate(getLaunches(getOperation()))) {
       if (!isa<func::FuncOp>(launch->getParentOp()) || launch.getNumResults()) {
-        launch.emitOpError() << "must be on buffers, and directly in a function";
+        launch.emitOpError()
+            << "must be on buffers, and directly in a function";
         return signalPassFailure();
       }
       indices[launch] = index;

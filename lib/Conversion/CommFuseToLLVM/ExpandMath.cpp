@@ -34,7 +34,8 @@ struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
     MLIRContext *context = &getContext();
     RewritePatternSet expansions(context);
     populateMathF32ExpansionPatterns(expansions, hasAccuratePolynomial);
-    populateMathPolynomialApproximationPatterns(expansions, hasAccuratePolynomial);
+    populateMathPolynomialApproximationPatterns(expansions,
+                                                hasAccuratePolynomial);
     if (failed(applyPatternsGreedily(getOperation(), std::move(expansions))))
       return signalPassFailure();
 
@@ -49,7 +50,8 @@ struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
                         math::RsqrtOp, math::SqrtOp, math::TruncOp>();
     // Left unmarked, these would become intrinsics that GPUs do not have.
     target.addLegalDialect<math::MathDialect>();
-    if (failed(applyPartialConversion(getOperation(), target, std::move(intrinsics))))
+    if (failed(applyPartialConversion(getOperation(), target,
+                                      std::move(intrinsics))))
       signalPassFailure();
   }
 };

@@ -42,8 +42,9 @@ static json::Array describeGemms(LaunchOp launch) {
 }
 
 static json::Object describeLaunch(LaunchOp launch) {
-  json::Object op{{"kind", stringifyLaunchKind(launch.getKind())},
-                  {"location", json::fixUTF8(describeLocation(launch.getLoc()))}};
+  json::Object op{
+      {"kind", stringifyLaunchKind(launch.getKind())},
+      {"location", json::fixUTF8(describeLocation(launch.getLoc()))}};
   if (GroupsAttr groups = launch.getGroupsAttr()) {
     json::Array lists;
     for (int64_t index : llvm::seq(groups.getNumGroups()))
@@ -92,8 +93,9 @@ static json::Object describeFunction(func::FuncOp function, size_t index) {
     bool isResult = static_cast<bool>(
         function.getArgAttr(buffer.getArgNumber(), kResultArgumentAttr));
     (isResult ? results : arguments)
-        .push_back(json::Object{{"type", llvm::to_string(type.getElementType())},
-                                {"shape", json::Array(type.getShape())}});
+        .push_back(
+            json::Object{{"type", llvm::to_string(type.getElementType())},
+                         {"shape", json::Array(type.getShape())}});
   }
   return json::Object{{"name", json::fixUTF8(function.getName())},
                       {"symbol", getEntrySymbol(index)},

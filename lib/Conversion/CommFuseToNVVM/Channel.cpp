@@ -40,7 +40,8 @@ Channel::Channel(KernelBuilder &b, Ptr view, Int op, int64_t size)
 }
 
 Int Channel::loadMemberField(Int member, size_t offset) {
-  Ptr entry = view + offsetof(ChannelView, members) + member * sizeof(ChannelMember);
+  Ptr entry =
+      view + offsetof(ChannelView, members) + member * sizeof(ChannelMember);
   return b.wrap(b.loadInvariant(b.getI64Type(), entry + offset));
 }
 
@@ -65,7 +66,8 @@ Int Channel::awaitFlag(Ptr flag, Int target, Int member) {
   Int start = readClockNs(b);
 
   auto poll = [&]() -> KernelBuilder::Carried {
-    Int earlier = loadSystemWide(b, word, ownFailure, AtomicOrdering::monotonic);
+    Int earlier =
+        loadSystemWide(b, word, ownFailure, AtomicOrdering::monotonic);
     Int isSet = loadSystemWide(b, b.getI32Type(), flag, AtomicOrdering::acquire)
                     .hasReached(target);
     Int isLate = (!isSet) & (timeout < readClockNs(b) - start);
@@ -82,7 +84,8 @@ Int Channel::awaitFlag(Ptr flag, Int target, Int member) {
   Int gaveUp = failure.differs(0);
   b.emitIf(gaveUp, [&] {
     b.emitFor(b.i32(0), b.i32(size), b.i32(1), [&](Int other) {
-      storeSystemWide(b, failure, getFailureWord(other), AtomicOrdering::monotonic);
+      storeSystemWide(b, failure, getFailureWord(other),
+                      AtomicOrdering::monotonic);
     });
   });
   return gaveUp;
@@ -99,7 +102,8 @@ Int Channel::awaitFlags(Int first, Int last, size_t flagsOffset, Int target) {
   };
   Value no = b.i1(false);
   return b.wrap(
-      b.emitFor(first + b.thread(), end, b.i32(b.numThreads()), no, wait).front());
+      b.emitFor(first + b.thread(), end, b.i32(b.numThreads()), no, wait)
+          .front());
 }
 
 Int Channel::awaitArrivals(Int first, Int last) {
@@ -111,9 +115,10 @@ Int Channel::awaitReleases(Int first, Int last) {
 }
 
 void Channel::forEachPeer(Int first, Int last, function_ref<void(Int)> body) {
-  b.emitFor(first + b.thread(), last + 1, b.i32(b.numThreads()), [&](Int member) {
-    b.emitIf(member.differs(index), [&] { body(member); });
-  });
+  b.emitFor(first + b.thread(), last + 1, b.i32(b.numThreads()),
+            [&](Int member) {
+              b.emitIf(member.differs(index), [&] { body(member); });
+            });
 }
 
 Int Channel::countDown(Ptr counter, Int total) {
@@ -128,10 +133,11 @@ Int Channel::countDown(Ptr counter, Int total) {
 }
 
 void Channel::noteTileSent(Int member, Int tiles) {
-  Ptr counter = control + offsetof(ChannelControl, sentTiles) + member * kFlagBytes;
+  Ptr counter =
+      control + offsetof(ChannelControl, sentTiles) + member * kFlagBytes;
   b.emitIf(countDown(counter, tiles), [&] {
-    Ptr flag =
-        getControl(member) + offsetof(ChannelControl, arrived) + index * kFlagBytes;
+    Ptr flag = getControl(member) + offsetof(ChannelControl, arrived) +
+               index * kFlagBytes;
     storeSystemWide(b, epoch, flag, AtomicOrdering::release);
   });
 }

@@ -11,7 +11,8 @@ using ::commfuse::abi::CollectParameters;
 
 KernelAttr kernel::generateAcquire(const Destination &to, int64_t members) {
   int64_t threads = llvm::alignTo(members, kWarpSize);
-  KernelBuilder b(to.module, to.loc, to.name, sizeof(AcquireParameters), threads);
+  KernelBuilder b(to.module, to.loc, to.name, sizeof(AcquireParameters),
+                  threads);
   Channel channel(b, b.pointerParameter(offsetof(AcquireParameters, view)),
                   b.parameter(offsetof(AcquireParameters, op)), members);
   channel.awaitReleases(b.i32(0), b.i32(members - 1));
@@ -52,7 +53,8 @@ static Value reduce(KernelBuilder &b, Reduction reduction, VectorType stored,
     Attribute count = b.getFloatAttr(working.getElementType(), sources.size());
     total = LLVM::FDivOp::create(
         b, total,
-        LLVM::ConstantOp::create(b, working, DenseElementsAttr::get(working, count)));
+        LLVM::ConstantOp::create(b, working,
+                                 DenseElementsAttr::get(working, count)));
   }
   return widens ? LLVM::FPTruncOp::create(b, stored, total) : total;
 }
@@ -65,7 +67,8 @@ KernelAttr kernel::generateCollect(const Destination &to,
   Type element = spec.chunk.getElementType();
   auto vector = VectorType::get({width / getElementBytes(element)}, element);
 
-  KernelBuilder b(to.module, to.loc, to.name, sizeof(CollectParameters), kThreads);
+  KernelBuilder b(to.module, to.loc, to.name, sizeof(CollectParameters),
+                  kThreads);
   Channel channel(b, b.pointerParameter(offsetof(CollectParameters, view)),
                   b.parameter(offsetof(CollectParameters, op)), spec.members);
   Ptr own = b.pointerParameter(offsetof(CollectParameters, own));
@@ -76,10 +79,12 @@ KernelAttr kernel::generateCollect(const Destination &to,
     SmallVector<Ptr> sources;
     for (int64_t member : llvm::seq(spec.members)) {
       Int isOwn = channel.getIndex().equals(member);
-      sources.push_back(b.select(isOwn, own, data + member * chunkBytes) + offset);
+      sources.push_back(b.select(isOwn, own, data + member * chunkBytes) +
+                        offset);
     }
     if (spec.reduction)
-      return b.store(reduce(b, *spec.reduction, vector, sources), result + offset);
+      return b.store(reduce(b, *spec.reduction, vector, sources),
+                     result + offset);
     for (auto [member, source] : llvm::enumerate(sources)) {
       Value piece = b.load(b.getTransferType(width), source);
       b.store(piece, result + offset + member * chunkBytes);

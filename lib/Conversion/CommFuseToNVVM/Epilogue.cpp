@@ -57,15 +57,16 @@ void kernel::storeFragments(KernelBuilder &b, const GemmSpec &spec,
   Int pieces = b.i32(kFragmentRows * piecesPerRow);
   b.emitFor(b.i32(0), pieces, b.i32(kWarpSize), [&](Int firstPiece) {
     Int piece = firstPiece + b.lane();
-    Int down = piece / piecesPerRow, across = piece % piecesPerRow * (width / bytes);
+    Int down = piece / piecesPerRow,
+        across = piece % piecesPerRow * (width / bytes);
     Int isInside = b.i1(true);
     if (product.getM() % spec.tile.getM())
       isInside = row + down < product.getM();
     if (product.getN() % spec.tile.getN())
       isInside = isInside & (column + across < product.getN());
     b.emitIf(isInside, [&] {
-      Value staged =
-          b.load(b.getTransferType(width), slab + (down * pitch + across * bytes));
+      Value staged = b.load(b.getTransferType(width),
+                            slab + (down * pitch + across * bytes));
       Ptr resultRow = traffic.getResultRow(tile, row + down);
       b.store(staged, resultRow + (column + across).wide() * bytes);
     });

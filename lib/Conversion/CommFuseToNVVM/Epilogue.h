@@ -12,12 +12,12 @@ namespace mlir::commfuse::kernel {
 constexpr int64_t kFragmentRows = 16, kFragmentColumns = 8, kFragmentValues = 4;
 
 /// Adds the bias to one warp's row of fragments, rounds them and stores them
-/// with their corner at `row` and `column`. They pass through the warp's part of
-/// `staging`, so that stores are wide and fill whole sectors, which matters most
-/// on a link.
-void storeFragments(KernelBuilder &b, const GemmSpec &spec, GemmTraffic &traffic,
-                    TileOrigin tile, Int row, Int column, ValueRange values,
-                    Ptr staging);
+/// with their corner at `row` and `column`. They pass through the warp's part
+/// of `staging`, so that stores are wide and fill whole sectors, which matters
+/// most on a link.
+void storeFragments(KernelBuilder &b, const GemmSpec &spec,
+                    GemmTraffic &traffic, TileOrigin tile, Int row, Int column,
+                    ValueRange values, Ptr staging);
 
 } // namespace mlir::commfuse::kernel
 

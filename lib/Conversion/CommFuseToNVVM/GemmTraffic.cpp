@@ -37,13 +37,14 @@ void GemmTraffic::forEachTile(function_ref<void(TileOrigin)> body) {
   // of one wave share their loads in L2. A band stays within a member's rows.
   constexpr int64_t kTallestBand = 8;
   int64_t tilesM = spec.getTilesM(), tilesN = spec.getTilesN();
-  int64_t band = std::clamp<int64_t>(
-      spec.getRowsPerMember() / spec.tile.getM(), 1, kTallestBand);
+  int64_t band = std::clamp<int64_t>(spec.getRowsPerMember() / spec.tile.getM(),
+                                     1, kTallestBand);
   Int firstTileRow = getFirstTileRow();
 
   b.emitFor(b.block(), b.i32(tilesM * tilesN), b.numBlocks(), [&](Int tile) {
     Int bandTop = tile / (band * tilesN) * band;
-    Int height = tilesM % band ? (b.i32(tilesM) - bandTop).min(band) : b.i32(band);
+    Int height =
+        tilesM % band ? (b.i32(tilesM) - bandTop).min(band) : b.i32(band);
     Int inBand = tile % (band * tilesN);
     Int tileRow = (firstTileRow + bandTop + inBand % height) % tilesM;
     body({tileRow * spec.tile.getM(), inBand / height * spec.tile.getN()});
@@ -64,7 +65,8 @@ public:
 protected:
   Int getFirstMember(TileOrigin tile) { return tile.row / rows; }
   Int getLastMember(TileOrigin tile) {
-    return (tile.row + (spec.tile.getM() - 1)).min(spec.product.getM() - 1) / rows;
+    return (tile.row + (spec.tile.getM() - 1)).min(spec.product.getM() - 1) /
+           rows;
   }
 
   Channel channel;
@@ -91,7 +93,8 @@ public:
 private:
   /// The first that needs nothing of the previous member, who sends last.
   Int getFirstTileRow() override {
-    return (channel.getIndex() * rows + (spec.tile.getM() - 1)) / spec.tile.getM();
+    return (channel.getIndex() * rows + (spec.tile.getM() - 1)) /
+           spec.tile.getM();
   }
 
   void finish() override {

@@ -26,7 +26,8 @@ Int Int::compare(Predicate predicate, Operand other) const {
 Int Int::wide() const {
   if (value.getType().isInteger(64))
     return *this;
-  return {*builder, LLVM::ZExtOp::create(*builder, builder->getI64Type(), value)};
+  return {*builder,
+          LLVM::ZExtOp::create(*builder, builder->getI64Type(), value)};
 }
 
 Int Int::select(Int ifTrue, Operand ifFalse) const {
@@ -56,8 +57,9 @@ KernelBuilder::KernelBuilder(gpu::GPUModuleOp module, Location loc,
       *this, name,
       LLVM::LLVMFunctionType::get(getType<LLVM::LLVMVoidType>(), parameters));
   function->setAttr(NVVM::NVVMDialect::getKernelFuncAttrName(), getUnitAttr());
-  function->setAttr(NVVM::NVVMDialect::getMaxntidAttrName(),
-                    getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
+  function->setAttr(
+      NVVM::NVVMDialect::getMaxntidAttrName(),
+      getDenseI32ArrayAttr({static_cast<int32_t>(threads), 1, 1}));
   // Lets ptxas spend registers rather than spill for the sake of occupancy.
   function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
                     getI32IntegerAttr(1));
@@ -149,7 +151,8 @@ Value KernelBuilder::createVector(ArrayRef<Value> elements) {
 
 SmallVector<Value> KernelBuilder::unpackStruct(Value aggregate) {
   SmallVector<Value> fields;
-  int64_t count = cast<LLVM::LLVMStructType>(aggregate.getType()).getBody().size();
+  int64_t count =
+      cast<LLVM::LLVMStructType>(aggregate.getType()).getBody().size();
   for (int64_t index : llvm::seq(count))
     fields.push_back(LLVM::ExtractValueOp::create(*this, aggregate, index));
   return fields;
@@ -160,10 +163,11 @@ void KernelBuilder::syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
 void KernelBuilder::syncBlock() { NVVM::Barrier0Op::create(*this); }
 
 Int KernelBuilder::syncBlockAny(Int condition) {
-  auto any = NVVM::BarrierReductionAttr::get(context, NVVM::BarrierReduction::OR);
+  auto any =
+      NVVM::BarrierReductionAttr::get(context, NVVM::BarrierReduction::OR);
   Value vote = LLVM::ZExtOp::create(*this, getI32Type(), Value(condition));
-  auto barrier = NVVM::BarrierOp::create(*this, getI32Type(), Value(), Value(),
-                                         any, vote);
+  auto barrier =
+      NVVM::BarrierOp::create(*this, getI32Type(), Value(), Value(), any, vote);
   return wrap(barrier->getResult(0)).differs(0);
 }
 
@@ -177,7 +181,8 @@ void KernelBuilder::emitIf(Int condition, function_ref<void()> body) {
 Value KernelBuilder::emitIfOrZero(Int condition, Type type,
                                   function_ref<Value()> body) {
   Value zero = LLVM::ZeroOp::create(*this, type);
-  auto branch = scf::IfOp::create(*this, type, condition, /*withElseRegion=*/true);
+  auto branch =
+      scf::IfOp::create(*this, type, condition, /*withElseRegion=*/true);
   InsertionGuard guard(*this);
   setInsertionPointToStart(branch.thenBlock());
   scf::YieldOp::create(*this, body());
@@ -197,7 +202,8 @@ void KernelBuilder::emitFor(Int from, Int to, Int step,
 KernelBuilder::Carried
 KernelBuilder::emitFor(Int from, Int to, Int step, ValueRange initial,
                        function_ref<Carried(Int, ValueRange)> body) {
-  auto fill = [&](OpBuilder &nested, Location, Value index, ValueRange carried) {
+  auto fill = [&](OpBuilder &nested, Location, Value index,
+                  ValueRange carried) {
     InsertionGuard guard(*this);
     setInsertionPointToEnd(nested.getInsertionBlock());
     Carried next = body(wrap(index), carried);

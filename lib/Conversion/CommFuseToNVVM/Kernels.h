@@ -27,9 +27,15 @@ struct GemmSpec {
   TileAttr tile;
   int64_t members;
 
-  int64_t getTilesM() const { return llvm::divideCeil(product.getM(), tile.getM()); }
-  int64_t getTilesN() const { return llvm::divideCeil(product.getN(), tile.getN()); }
-  int64_t getTilesK() const { return llvm::divideCeil(product.getK(), tile.getK()); }
+  int64_t getTilesM() const {
+    return llvm::divideCeil(product.getM(), tile.getM());
+  }
+  int64_t getTilesN() const {
+    return llvm::divideCeil(product.getN(), tile.getN());
+  }
+  int64_t getTilesK() const {
+    return llvm::divideCeil(product.getK(), tile.getK());
+  }
   int64_t getRowsPerMember() const { return product.getM() / members; }
 };
 

@@ -66,8 +66,8 @@ private:
         bool isLast = step == steps - 1;
         if (isLast)
           awaitNextSlice();
-        SmallVector<Value> next =
-            isLast ? loadFragments(slice + 1, 0) : loadFragments(slice, step + 1);
+        SmallVector<Value> next = isLast ? loadFragments(slice + 1, 0)
+                                         : loadFragments(slice, step + 1);
         // This overwrites the previous slice, which every warp had loaded by
         // the last barrier.
         if (step == 0)
@@ -101,10 +101,10 @@ private:
                    [&](Int row) { return traffic.getLhsRow(row); });
     stage = stage + lhs.getBytes();
     if (product.getTransposed())
-      copyRowsAlongK(weight, stage, slice, origin.column, product.getN(),
-                     [&](Int row) {
-                       return weights + row.wide() * (product.getK() * kElementBytes);
-                     });
+      copyRowsAlongK(
+          weight, stage, slice, origin.column, product.getN(), [&](Int row) {
+            return weights + row.wide() * (product.getK() * kElementBytes);
+          });
     else
       copyRowsAlongN(stage, slice, weights);
     NVVM::CpAsyncCommitGroupOp::create(b);
@@ -118,7 +118,8 @@ private:
     for (Int row : operand.getCopiedRows()) {
       Ptr start = getRow((top + row).min(rows - 1)) + first * kElementBytes;
       operand.copyChunk(to, row, start + passed.wide() * kElementBytes,
-                        first + passed, product.getK(), slice < spec.getTilesK());
+                        first + passed, product.getK(),
+                        slice < spec.getTilesK());
     }
   }
 
@@ -127,7 +128,8 @@ private:
     Int column = origin.column + weight.getCopiedColumn();
     Int passed = slice * tile.getK();
     for (Int row : weight.getCopiedRows()) {
-      Ptr start = weights + row.wide() * rowBytes + column.wide() * kElementBytes;
+      Ptr start =
+          weights + row.wide() * rowBytes + column.wide() * kElementBytes;
       Int isValid = product.getK() % tile.getK() ? passed + row < product.getK()
                                                  : slice < spec.getTilesK();
       weight.copyChunk(to, row, start + passed.wide() * rowBytes, column,
@@ -149,9 +151,9 @@ private:
     stage = stage + lhs.getBytes();
     for (int64_t column = 0; column < warpColumns; column += kStep) {
       if (product.getTransposed())
-        fragments.append(weight.loadMatrices(
-            stage, warpColumn + lane / 16 * 8 + lane % 8, column,
-            lane / 8 % 2 + firstChunk, false));
+        fragments.append(
+            weight.loadMatrices(stage, warpColumn + lane / 16 * 8 + lane % 8,
+                                column, lane / 8 % 2 + firstChunk, false));
       else
         fragments.append(weight.loadMatrices(
             stage, lane % 16, step * kStep,
@@ -172,18 +174,21 @@ private:
     auto resultType = LLVM::LLVMStructType::getLiteral(
         b.getContext(), SmallVector<Type>(kFragmentValues, b.getF32Type()));
 
-    int64_t down = warpRows / kFragmentRows, across = warpColumns / kFragmentColumns;
+    int64_t down = warpRows / kFragmentRows,
+            across = warpColumns / kFragmentColumns;
     ArrayRef<Value> lhsWords = ArrayRef(typed).take_front(4 * down);
     ArrayRef<Value> weightWords = ArrayRef(typed).drop_front(4 * down);
     for (int64_t i : llvm::seq(down)) {
       for (int64_t turn : llvm::seq(across)) {
         // Going back and forth keeps one operand from each product to the next.
         int64_t j = i % 2 ? across - 1 - turn : turn;
-        auto sum = sums.slice((i * across + j) * kFragmentValues, kFragmentValues);
+        auto sum =
+            sums.slice((i * across + j) * kFragmentValues, kFragmentValues);
         Value result = NVVM::MmaOp::create(
-            b, resultType, lhsWords.slice(4 * i, 4), weightWords.slice(2 * j, 2),
-            ArrayRef<Value>(sum), {kFragmentRows, kFragmentColumns, kStep},
-            std::nullopt, std::nullopt, std::array{ptxType, ptxType},
+            b, resultType, lhsWords.slice(4 * i, 4),
+            weightWords.slice(2 * j, 2), ArrayRef<Value>(sum),
+            {kFragmentRows, kFragmentColumns, kStep}, std::nullopt,
+            std::nullopt, std::array{ptxType, ptxType},
             std::array{NVVM::MMALayout::row, NVVM::MMALayout::col});
         llvm::copy(b.unpackStruct(result), sum.begin());
       }
@@ -208,8 +213,8 @@ KernelAttr kernel::generateGemm(const Destination &to, const GemmSpec &spec) {
                   spec.tile.getThreads());
   std::unique_ptr<GemmTraffic> traffic = GemmTraffic::create(b, spec);
   traffic->forEachTile([&](TileOrigin origin) {
-    traffic->whenReadable(origin,
-                          [&] { MmaSyncTile(b, spec, *traffic, origin).emit(); });
+    traffic->whenReadable(
+        origin, [&] { MmaSyncTile(b, spec, *traffic, origin).emit(); });
   });
   return KernelAttr::get(b.getContext(), to.name,
                          spec.getTilesM() * spec.getTilesN(),

@@ -41,8 +41,9 @@ static Value getStorage(Value buffer) {
   while (Value source = getViewedBuffer(buffer))
     buffer = source;
   auto argument = dyn_cast<BlockArgument>(buffer);
-  bool isCertain = argument ? isa<func::FuncOp>(argument.getOwner()->getParentOp())
-                            : isa<memref::ViewOp>(buffer.getDefiningOp());
+  bool isCertain = argument
+                       ? isa<func::FuncOp>(argument.getOwner()->getParentOp())
+                       : isa<memref::ViewOp>(buffer.getDefiningOp());
   return isCertain ? buffer : nullptr;
 }
 
@@ -105,9 +106,10 @@ public:
       rewriter.eraseOp(op);
       return success();
     }
-    if (auto copy = dyn_cast<linalg::CopyOp>(*op); copy && suitsCopyEngine(copy)) {
-      rewriter.replaceOpWithNewOp<LaunchOp>(op, LaunchKind::Copy,
-                                            copy.getInputs(), copy.getOutputs());
+    if (auto copy = dyn_cast<linalg::CopyOp>(*op);
+        copy && suitsCopyEngine(copy)) {
+      rewriter.replaceOpWithNewOp<LaunchOp>(
+          op, LaunchKind::Copy, copy.getInputs(), copy.getOutputs());
       return success();
     }
 
@@ -116,8 +118,10 @@ public:
     sizes.truncate(op.getNumParallelLoops());
     int64_t threads = 1;
     for (int64_t size : sizes)
-      if (llvm::MulOverflow(threads, size, threads) || threads / kThreads >= INT32_MAX)
-        return emitError(op.getLoc()) << "this op needs more threads than a GPU grid has";
+      if (llvm::MulOverflow(threads, size, threads) ||
+          threads / kThreads >= INT32_MAX)
+        return emitError(op.getLoc())
+               << "this op needs more threads than a GPU grid has";
     moveIntoKernel(op, threads, [&](Value thread) {
       lowerOnePoint(rewriter, op, sizes, thread);
     });
@@ -160,8 +164,10 @@ private:
         gpu::LaunchOp::create(builder, gridX, one, one, blockX, one, one);
 
     builder.setInsertionPointToStart(&launch.getBody().front());
-    Value first = arith::MulIOp::create(builder, launch.getBlockIds().x, blockX);
-    Value thread = arith::AddIOp::create(builder, first, launch.getThreadIds().x);
+    Value first =
+        arith::MulIOp::create(builder, launch.getBlockIds().x, blockX);
+    Value thread =
+        arith::AddIOp::create(builder, first, launch.getThreadIds().x);
     Value hasWork = arith::CmpIOp::create(builder, arith::CmpIPredicate::ult,
                                           thread, index(threads));
     auto guard = scf::IfOp::create(builder, hasWork);
@@ -174,8 +180,8 @@ private:
     SmallVector<Value> parameters;
     StringAttr name = keepOnce(outlineKernelFunc(launch, "map", parameters));
     rewriter.setInsertionPoint(launch);
-    auto call = rewriter.replaceOpWithNewOp<LaunchOp>(launch, LaunchKind::Kernel,
-                                                      parameters, ValueRange());
+    auto call = rewriter.replaceOpWithNewOp<LaunchOp>(
+        launch, LaunchKind::Kernel, parameters, ValueRange());
     call.setKernelsAttr(builder.getArrayAttr(
         KernelAttr::get(builder.getContext(), name, blocks, blockSize, 0)));
   }
@@ -183,7 +189,8 @@ private:
   StringAttr keepOnce(gpu::GPUFuncOp kernel) {
     std::string text;
     llvm::raw_string_ostream stream(text);
-    kernel.print(stream, OpPrintingFlags().useLocalScope().printGenericOpForm());
+    kernel.print(stream,
+                 OpPrintingFlags().useLocalScope().printGenericOpForm());
     auto [entry, isNew] = namesByText.try_emplace(text);
     if (!isNew) {
       kernel.erase();

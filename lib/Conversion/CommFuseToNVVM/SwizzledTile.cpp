@@ -5,7 +5,8 @@
 using namespace mlir;
 using namespace mlir::commfuse::kernel;
 
-static constexpr int64_t kElementBytes = mlir::commfuse::TileAttr::kElementBytes;
+static constexpr int64_t kElementBytes =
+    mlir::commfuse::TileAttr::kElementBytes;
 
 SmallVector<Int> SwizzledTile::getCopiedRows() {
   Int first = b.thread() / chunksPerRow;
@@ -37,7 +38,8 @@ void SwizzledTile::copyChunk(Ptr tile, Int row, Ptr source, Int column,
     // Rows of odd length are too loosely aligned for cp.async.
     SmallVector<Value> elements;
     for (int64_t byte = 0; byte < kChunkBytes; byte += width)
-      elements.push_back(b.loadOrZero(b.getI16Type(), source + byte, isValid(byte)));
+      elements.push_back(
+          b.loadOrZero(b.getI16Type(), source + byte, isValid(byte)));
     return b.store(b.createVector(elements), chunk);
   }
   // Only 16-byte copies can bypass L1.
@@ -54,12 +56,14 @@ SmallVector<Value> SwizzledTile::loadMatrices(Ptr tile, Int row,
                                               int64_t extraRows, Int chunk,
                                               bool transposed) {
   assert(extraRows % 8 == 0 && "the permutation repeats every eight rows");
-  Ptr address = getChunk(tile, row, chunk) + extraRows * chunksPerRow * kChunkBytes;
+  Ptr address =
+      getChunk(tile, row, chunk) + extraRows * chunksPerRow * kChunkBytes;
   MLIRContext *context = b.getContext();
   auto registers = LLVM::LLVMStructType::getLiteral(
       context, SmallVector<Type>(4, b.getI32Type()));
   return b.unpackStruct(NVVM::LdMatrixOp::create(
       b, registers, address, 4,
       transposed ? NVVM::MMALayout::col : NVVM::MMALayout::row,
-      NVVM::LdStMatrixShapeAttr::get(context, 8, 8), NVVM::LdStMatrixEltType::B16));
+      NVVM::LdStMatrixShapeAttr::get(context, 8, 8),
+      NVVM::LdStMatrixEltType::B16));
 }

@@ -26,7 +26,8 @@ public:
 
   /// Starts to copy this thread's chunk of `row` from `source`, whose row in
   /// global memory has `length` elements. `column` is the chunk's place in that
-  /// row. What lies past the end, or everything unless `isRowValid`, reads as 0.
+  /// row. What lies past the end, or everything unless `isRowValid`, reads as
+  /// 0.
   void copyChunk(Ptr tile, Int row, Ptr source, Int column, int64_t length,
                  Int isRowValid);
 

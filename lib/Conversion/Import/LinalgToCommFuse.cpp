@@ -35,7 +35,8 @@ static bool multipliesAndAdds(Block &body) {
   auto add = body.getTerminator()->getOperand(0).getDefiningOp<arith::AddFOp>();
   if (!add || !llvm::is_contained(add->getOperands(), body.getArgument(2)))
     return false;
-  Value term = add.getLhs() == body.getArgument(2) ? add.getRhs() : add.getLhs();
+  Value term =
+      add.getLhs() == body.getArgument(2) ? add.getRhs() : add.getLhs();
   auto multiply = term.getDefiningOp<arith::MulFOp>();
   if (!multiply)
     return false;
@@ -100,7 +101,8 @@ static void convertContraction(linalg::LinalgOp op) {
     return;
   FailureOr<linalg::ContractionDimensions> dims =
       linalg::inferContractionDims(op);
-  if (failed(dims) || dims->k.size() != 1 || dims->m.empty() || dims->n.empty() ||
+  if (failed(dims) || dims->k.size() != 1 || dims->m.empty() ||
+      dims->n.empty() ||
       dims->m.size() + dims->n.size() + 1 != op.getNumLoops())
     return;
 
@@ -112,9 +114,11 @@ static void convertContraction(linalg::LinalgOp op) {
     return indexed;
   };
   Indexed lhs = getIndexed(0), weight = getIndexed(1), init = getIndexed(2);
-  // The weight is the matrix, and if both are, the one with the result's columns.
+  // The weight is the matrix, and if both are, the one with the result's
+  // columns.
   if (weight.loops.size() != 2 ||
-      (lhs.loops.size() == 2 && llvm::is_contained(lhs.loops, init.loops.back())))
+      (lhs.loops.size() == 2 &&
+       llvm::is_contained(lhs.loops, init.loops.back())))
     std::swap(lhs, weight);
   int64_t k = dims->k.front();
   if (weight.loops.size() != 2 || llvm::is_contained(init.loops, k))
@@ -152,7 +156,8 @@ static void convertContraction(linalg::LinalgOp op) {
 
 namespace {
 struct ConvertLinalgToCommFusePass
-    : mlir::commfuse::impl::ConvertLinalgToCommFuseBase<ConvertLinalgToCommFusePass> {
+    : mlir::commfuse::impl::ConvertLinalgToCommFuseBase<
+          ConvertLinalgToCommFusePass> {
   void runOnOperation() override { getOperation()->walk(convertContraction); }
 };
 } // namespace

@@ -25,7 +25,8 @@ static FailureOr<int64_t> countRanks(shard::GridOp grid) {
   int64_t ranks = 1;
   for (int64_t size : grid.getShape()) {
     if (size < 1)
-      return emitError(grid.getLoc()) << "a grid needs a static, positive shape";
+      return emitError(grid.getLoc())
+             << "a grid needs a static, positive shape";
     if (size > abi::kMaxRanks || (ranks *= size) > abi::kMaxRanks)
       return emitError(grid.getLoc())
              << "a program has at most " << abi::kMaxRanks << " ranks";
@@ -88,8 +89,9 @@ public:
   }
 
   LogicalResult convert(shard::AllReduceOp op) {
-    auto slice = op->hasOneUse() ? dyn_cast<shard::AllSliceOp>(*op->user_begin())
-                                 : nullptr;
+    auto slice = op->hasOneUse()
+                     ? dyn_cast<shard::AllSliceOp>(*op->user_begin())
+                     : nullptr;
     if (slice && slice->getBlock() == op->getBlock() &&
         slice.getGrid() == op.getGrid() &&
         slice.getGridAxes() == op.getGridAxes())
@@ -120,10 +122,11 @@ public:
     SmallVector<OpFoldResult> offsets(type.getRank(), builder.getIndexAttr(0));
     offsets[dim] = createProduct(member, type.getDimSize(dim));
     SmallVector<OpFoldResult> strides(type.getRank(), builder.getIndexAttr(1));
-    return replace(op, tensor::ExtractSliceOp::create(
-                           builder, type, op.getInput(), offsets,
-                           getAsIndexOpFoldResult(op.getContext(), type.getShape()),
-                           strides));
+    return replace(op,
+                   tensor::ExtractSliceOp::create(
+                       builder, type, op.getInput(), offsets,
+                       getAsIndexOpFoldResult(op.getContext(), type.getShape()),
+                       strides));
   }
 
   LogicalResult convert(shard::ProcessLinearIndexOp op) {
@@ -155,8 +158,10 @@ private:
   }
 
   template <typename ReducingOp>
-  LogicalResult replaceByScatter(Operation *op, ReducingOp reducing, APInt dim) {
-    auto reduction = convertReduction(reducing.getReduction(), reducing.getLoc());
+  LogicalResult replaceByScatter(Operation *op, ReducingOp reducing,
+                                 APInt dim) {
+    auto reduction =
+        convertReduction(reducing.getReduction(), reducing.getLoc());
     if (failed(reduction))
       return failure();
     return replace(op, ReduceScatterOp::create(
@@ -199,7 +204,8 @@ private:
 };
 
 struct ConvertShardToCommFusePass
-    : mlir::commfuse::impl::ConvertShardToCommFuseBase<ConvertShardToCommFusePass> {
+    : mlir::commfuse::impl::ConvertShardToCommFuseBase<
+          ConvertShardToCommFusePass> {
   void runOnOperation() override {
     SmallVector<Operation *> ops;
     getOperation().walk([&](Operation *op) {
@@ -207,7 +213,8 @@ struct ConvertShardToCommFusePass
         ops.push_back(op);
     });
     for (Operation *op : ops)
-      if (auto grid = dyn_cast<shard::GridOp>(op); grid && failed(noteRanks(grid)))
+      if (auto grid = dyn_cast<shard::GridOp>(op);
+          grid && failed(noteRanks(grid)))
         return signalPassFailure();
     SymbolTableCollection symbols;
     for (Operation *op : ops)

@@ -1,0 +1,92 @@
+"""Writes programs as text, runs them, and compares the results with NumPy's."""
+
+import subprocess
+
+import numpy as np
+from runtime_support import BUILD, DTYPES, ROOT, evaluate
+
+EXAMPLES = ROOT / "examples"
+# A target for each family of generated kernels.
+GPU_TARGETS = ["a100-sxm"]
+# How each device is asked for, by a name for test ids.
+DEVICES = {"cpu": ["--device", "cpu"]} | {
+    target: ["--device", "sim", "--target", target] for target in GPU_TARGETS
+}
+# Of one rounding to each type.
+EPSILON = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}
+
+
+def tensor(dtype, *shape):
+    return f"tensor<{''.join(f'{size}x' for size in shape)}{dtype}>"
+
+
+def one_group(ranks):
+    return [list(range(ranks))]
+
+
+def function(arguments, body, results, ranks=None):
+    """`arguments` and `results` map value names to types."""
+    signature = ", ".join(f"%{name}: {kind}" for name, kind in arguments.items())
+    names, kinds = ", ".join(f"%{name}" for name in results), ", ".join(results.values())
+    text = f"func.func @main({signature}) -> ({kinds}) {{\n{body}\nreturn {names} : {kinds}\n}}\n"
+    return f"module attributes {{commfuse.ranks = {ranks}}} {{\n{text}}}\n" if ranks else text
+
+
+def normal(rng, dtype, *shape, scale=1.0):
+    return (rng.standard_normal(shape) * scale).astype(DTYPES[dtype])
+
+
+def small_integers(rng, dtype, *shape):
+    """Sums of their products are exact in f32, in any order."""
+    return rng.integers(-3, 4, shape).astype(DTYPES[dtype])
+
+
+def exact(array):
+    return array.astype(np.float64)
+
+
+def rounded(array, dtype):
+    return exact(array.astype(DTYPES[dtype]))
+
+
+def keyed(arguments, prefix=""):
+    """`arguments[i][r]` is argument i on rank r."""
+    return {
+        f"{prefix}arg{index}.{rank}": np.array(value, order="C")
+        for index, values in enumerate(arguments)
+        for rank, value in enumerate(values)
+    }
+
+
+def execute(directory, text, arguments, *options):
+    """Returns `results[i][r]`, result i on rank r."""
+    path = directory / "program.mlir"
+    path.write_text(text)
+    outputs = evaluate(path, keyed(arguments), *options)
+    ranks = len(arguments[0])
+    return [
+        [outputs[f"out{index}.{rank}"] for rank in range(ranks)]
+        for index in range(len(outputs) // ranks)
+    ]
+
+
+def assert_equal(actual, expected):
+    np.testing.assert_array_equal(exact(np.array(actual)), np.array(expected), strict=False)
+
+
+def assert_close(actual, expected, dtype, roundings):
+    """Allows that many roundings of the largest value."""
+    expected = np.array(expected)
+    bound = roundings * EPSILON[dtype] * np.abs(expected).max()
+    np.testing.assert_allclose(exact(np.array(actual)), expected, rtol=0, atol=bound)
+
+
+def tool(name, *arguments, **keys):
+    command = [BUILD / "bin" / name, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120, **keys)
+
+
+def output_of(name, *arguments, **keys):
+    done = tool(name, *arguments, **keys)
+    assert done.returncode == 0, done.stderr
+    return done.stdout

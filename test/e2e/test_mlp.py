@@ -1,0 +1,75 @@
+import json
+
+import numpy as np
+import pytest
+from e2e_mlp import Mlp
+from e2e_support import DEVICES, EXAMPLES, execute, keyed, output_of
+from runtime_support import evaluate
+
+on_every_device = pytest.mark.parametrize("device", DEVICES)
+fused_and_not = pytest.mark.parametrize("fuse", ["always", "never"])
+
+
+def run_and_check(directory, mlp, *options, text=None):
+    inputs = mlp.inputs(np.random.default_rng(1))
+    (outputs,) = execute(directory, text or mlp.text(), inputs, *options)
+    mlp.check(inputs, outputs)
+
+
+@on_every_device
+@fused_and_not
+def test_example(tmp_path, device, fuse):
+    text = (EXAMPLES / "sp_mlp.mlir").read_text()
+    run_and_check(tmp_path, Mlp((4,), 64, 128, 128), *DEVICES[device], "--fuse", fuse, text=text)
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize(
+    ("fuse", "kinds"),
+    [
+        ("always", ["all_gather_gemm", "gemm_reduce_scatter"]),
+        ("never", ["all_gather", "gemm", "gemm", "reduce_scatter"]),
+    ],
+)
+def test_the_flag_decides_what_runs(device, fuse, kinds):
+    options = ["--device", device, "--fuse", fuse, "--emit", "manifest", "-o", "-"]
+    manifest = json.loads(output_of("commfuse-compile", EXAMPLES / "sp_mlp.mlir", *options))
+    assert [op["kind"] for op in manifest["ops"] if op["kind"] != "kernel"] == kinds
+
+
+@on_every_device
+@fused_and_not
+@pytest.mark.parametrize(
+    "mlp",
+    [
+        Mlp((1,), 70, 72, 40),
+        Mlp((2,), 129, 72, 136, "f16"),
+        Mlp((3,), 127, 37, 21),
+        Mlp((4,), 1, 66, 44, "f16"),
+        Mlp((6,), 23, 40, 24),
+        Mlp((8,), 19, 48, 40),
+        Mlp((2, 2), 33, 72, 40, axis=0),
+        Mlp((2, 2), 33, 72, 40, "f16", axis=1),
+        Mlp((2,), 17, 33, 9, "f32"),
+    ],
+    ids=str,
+)
+def test_ranks_and_odd_sizes(tmp_path, mlp, device, fuse):
+    run_and_check(tmp_path, mlp, *DEVICES[device], "--fuse", fuse)
+
+
+@on_every_device
+@fused_and_not
+def test_100_calls_with_a_slow_rank(tmp_path, device, fuse):
+    mlp, rng = Mlp((3,), 5, 16, 8), np.random.default_rng(2)
+    calls = [mlp.inputs(rng) for _ in range(100)]
+    inputs = {}
+    for call, arguments in enumerate(calls):
+        inputs |= keyed(arguments, f"call{call}.")
+    program = tmp_path / "mlp.mlir"
+    program.write_text(mlp.text())
+    # The epoch counters wrap on the way.
+    stress = ["--calls", 100, "--delay-rank", 1, "--first-epoch", 2**32 - 50]
+    outputs = evaluate(program, inputs, *DEVICES[device], "--fuse", fuse, *stress)
+    for call, arguments in enumerate(calls):
+        mlp.check(arguments, [outputs[f"call{call}.out0.{rank}"] for rank in range(3)])

@@ -1,0 +1,285 @@
+// RUN: commfuse-opt %s --split-input-file --verify-diagnostics
+
+func.func @groups_c1_uneven(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{groups must have one size, but there are 2 and 1}}
+  %0 = commfuse.all_reduce sum %x over [[0, 1], [2]] : tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @groups_c1_empty(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{groups must have one size, above 0}}
+  %0 = commfuse.all_reduce sum %x over [[]] : tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @groups_c2_twice(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{rank 1 is in the groups twice}}
+  %0 = commfuse.all_reduce sum %x over [[1, 1]] : tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @groups_c2_gap(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{groups of 2 ranks must hold 0 to 1, not 2}}
+  %0 = commfuse.all_reduce sum %x over [[0, 2]] : tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @groups_c2_negative(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{must hold 0 to 1, not -1}}
+  %0 = commfuse.all_reduce sum %x over [[0, -1]] : tensor<4x8xf32>
+  return
+}
+
+// -----
+
+module attributes {commfuse.ranks = 4} {
+  func.func @groups_c3(%x: tensor<4x8xf32>) {
+    // expected-error @+1 {{has groups of 2 ranks in a program of 4}}
+    %0 = commfuse.all_reduce sum %x over [[0, 1]] : tensor<4x8xf32>
+    return
+  }
+}
+
+// -----
+
+func.func @all_gather_c1(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{names dimension 2, which 'tensor<4x8xf32>' does not have}}
+  %0 = commfuse.all_gather %x dim 2 over [[0, 1]] : tensor<4x8xf32> -> tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @all_gather_c2(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{gives 'tensor<8x8xf32>', not 'tensor<4x16xf32>'}}
+  %0 = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<4x8xf32> -> tensor<4x16xf32>
+  return
+}
+
+// -----
+
+func.func @all_gather_c2_overflow(%x: tensor<4611686018427387904xi8>) {
+  // expected-error @+1 {{too long for 64 bits}}
+  %0 = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<4611686018427387904xi8> -> tensor<0xi8>
+  return
+}
+
+// -----
+
+func.func @dynamic_shape(%x: tensor<?xf32>) {
+  // expected-error @+1 {{must be statically shaped tensor}}
+  %0 = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<?xf32> -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @reduce_scatter_c1(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{cannot split dimension 0 of 'tensor<4x8xf32>' into 3 equal parts}}
+  %0 = commfuse.reduce_scatter sum %x dim 0 over [[0, 1, 2]] : tensor<4x8xf32> -> tensor<1x8xf32>
+  return
+}
+
+// -----
+
+func.func @reduce_scatter_c2(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{gives 'tensor<2x8xf32>', not 'tensor<2x8xf16>'}}
+  %0 = commfuse.reduce_scatter sum %x dim 0 over [[0, 1]] : tensor<4x8xf32> -> tensor<2x8xf16>
+  return
+}
+
+// -----
+
+func.func @reduce_scatter_c3(%x: tensor<4xi32>) {
+  // expected-error @+1 {{can average only floating-point types, not 'i32'}}
+  %0 = commfuse.reduce_scatter avg %x dim 0 over [[0, 1]] : tensor<4xi32> -> tensor<2xi32>
+  return
+}
+
+// -----
+
+func.func @all_reduce_c1(%x: tensor<4xi64>) {
+  // expected-error @+1 {{can average only floating-point types, not 'i64'}}
+  %0 = commfuse.all_reduce avg %x over [[0, 1]] : tensor<4xi64>
+  return
+}
+
+// -----
+
+func.func @all_to_all_c1(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{cannot split dimension 1}}
+  %0 = commfuse.all_to_all %x split 1 concat 0 over [[0, 1, 2]] : tensor<4x8xf32> -> tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @all_to_all_c2(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{names dimension -1}}
+  %0 = commfuse.all_to_all %x split 1 concat -1 over [[0, 1]] : tensor<4x8xf32> -> tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @all_to_all_c3(%x: tensor<4x8xf32>) {
+  // expected-error @+1 {{gives 'tensor<8x4xf32>', not 'tensor<4x8xf32>'}}
+  %0 = commfuse.all_to_all %x split 1 concat 0 over [[0, 1]] : tensor<4x8xf32> -> tensor<4x8xf32>
+  return
+}
+
+// -----
+
+func.func @gemm_c1(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{cannot multiply 'tensor<4x8xf16>' by the transpose of 'tensor<8x2xf16>'}}
+  %0 = commfuse.gemm %x, %w transposed : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @gemm_c2(%x: tensor<4x8xf16>, %w: tensor<8x2xbf16>) {
+  // expected-error @+1 {{needs operands of one type, not 'f16' and 'bf16'}}
+  %0 = commfuse.gemm %x, %w : (tensor<4x8xf16>, tensor<8x2xbf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @gemm_c3_type(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{gives 'f32' or its operands' type 'f16', not 'bf16'}}
+  %0 = commfuse.gemm %x, %w : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xbf16>
+  return
+}
+
+// -----
+
+func.func @gemm_c3_shape(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{gives 'tensor<4x2xf16>', not 'tensor<2x4xf16>'}}
+  %0 = commfuse.gemm %x, %w : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<2x4xf16>
+  return
+}
+
+// -----
+
+func.func @gemm_c4(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>, %b: tensor<2xf32>) {
+  // expected-error @+1 {{needs a bias of 'tensor<2xf16>', not 'tensor<2xf32>'}}
+  %0 = commfuse.gemm %x, %w bias %b : (tensor<4x8xf16>, tensor<8x2xf16>, tensor<2xf32>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @gemm_c5(%x: tensor<4x8xf32>, %w: tensor<8x2xf32>) {
+  // expected-error @+1 {{generated kernels take only bf16 and f16}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 32, stages = 3, warpsM = 2, warpsN = 2> : (tensor<4x8xf32>, tensor<8x2xf32>) -> tensor<4x2xf32>
+  return
+}
+
+// -----
+
+func.func @tile_c1(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{not 96x64x32}}
+  %0 = commfuse.gemm %x, %w tile <m = 96, n = 64, k = 32, stages = 3, warpsM = 2, warpsN = 2> : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c2(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{at most 8 warps must split the tile}}
+  %0 = commfuse.gemm %x, %w tile <m = 128, n = 128, k = 32, stages = 3, warpsM = 4, warpsN = 4> : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c3(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{a tile has 3 to 8 stages, not 2}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 32, stages = 2, warpsM = 2, warpsN = 2> : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @all_gather_gemm_c1(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{has 1 weights and 0 results}}
+  commfuse.all_gather_gemm %x [%w] over [[0, 1]] : (tensor<4x8xf16>, tensor<8x2xf16>) -> ()
+  return
+}
+
+// -----
+
+func.func @all_gather_gemm_c2(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{gives 'tensor<8x2xf16>', not 'tensor<4x2xf16>'}}
+  %0 = commfuse.all_gather_gemm %x [%w] over [[0, 1]] : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @all_gather_gemm_c3(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{gives 'tensor<8x8xf16>', not 'tensor<8x8xf32>'}}
+  %0:2 = commfuse.all_gather_gemm %x [%w] over [[0, 1]] : (tensor<4x8xf16>, tensor<8x2xf16>) -> (tensor<8x2xf16>, tensor<8x8xf32>)
+  return
+}
+
+// -----
+
+func.func @gemm_reduce_scatter_c1(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{gives 'tensor<2x2xf16>', not 'tensor<4x2xf16>'}}
+  %0 = commfuse.gemm_reduce_scatter sum %x, %w over [[0, 1]] : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<4x2xf16>
+  return
+}
+
+// -----
+
+func.func @gemm_reduce_scatter_c2(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
+  // expected-error @+1 {{cannot multiply}}
+  %0 = commfuse.gemm_reduce_scatter sum %x, %w transposed over [[0, 1]] : (tensor<4x8xf16>, tensor<8x2xf16>) -> tensor<2x2xf16>
+  return
+}
+
+// -----
+
+func.func @launch_c1(%a: memref<8xf32>) {
+  // expected-error @+1 {{needs groups}}
+  commfuse.launch all_reduce ins(%a : memref<8xf32>) outs(%a : memref<8xf32>)
+  return
+}
+
+// -----
+
+func.func @launch_c2(%a: memref<8xf32>) {
+  // expected-error @+1 {{needs products}}
+  commfuse.launch gemm ins(%a : memref<8xf32>) outs(%a : memref<8xf32>)
+  return
+}
+
+// -----
+
+// expected-error @+1 {{the IR has version 2, but this commfuse reads versions 1 to 1}}
+module attributes {commfuse.version = 2} {}
+
+// -----
+
+// expected-error @+1 {{a program has 1 to 4096 ranks, not 0}}
+module attributes {commfuse.ranks = 0} {}
+
+// -----
+
+// expected-error @+1 {{'commfuse.ranks' must be an i64 on the module}}
+module attributes {commfuse.ranks = "4"} {}
+
+// -----
+
+// expected-error @+1 {{unknown attribute 'commfuse.rank'}}
+module attributes {commfuse.rank = 4} {}
