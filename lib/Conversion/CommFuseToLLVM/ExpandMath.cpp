@@ -28,6 +28,19 @@ static bool hasAccuratePolynomial(StringRef name) {
       name);
 }
 
+/// convert-gpu-to-nvvm refuses these ops, though NVPTX has instructions for
+/// them. It lets the same intrinsics pass when they are called by name.
+static void callIntrinsicByName(Operation *op) {
+  if (!isa<LLVM::CopySignOp, LLVM::FAbsOp, LLVM::FCeilOp, LLVM::FFloorOp,
+           LLVM::RoundEvenOp, LLVM::SqrtOp>(op))
+    return;
+  IRRewriter rewriter(op);
+  StringRef name = op->getName().getStringRef().rsplit('.').second;
+  rewriter.replaceOpWithNewOp<LLVM::CallIntrinsicOp>(
+      op, op->getResult(0).getType(), rewriter.getStringAttr("llvm." + name),
+      op->getOperands());
+}
+
 namespace {
 struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
   void runOnOperation() override {
@@ -52,7 +65,8 @@ struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
     target.addLegalDialect<math::MathDialect>();
     if (failed(applyPartialConversion(getOperation(), target,
                                       std::move(intrinsics))))
-      signalPassFailure();
+      return signalPassFailure();
+    getOperation()->walk(callIntrinsicByName);
   }
 };
 } // namespace

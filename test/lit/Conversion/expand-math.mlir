@@ -1,6 +1,6 @@
 // RUN: commfuse-opt %s --commfuse-expand-math | FileCheck %s --implicit-check-not=math.exp
 
-// CHECK: llvm.intr.sqrt
+// CHECK: llvm.call_intrinsic "llvm.sqrt"
 // CHECK: math.sin
 func.func @f(%x: f32) -> f32 {
   %0 = math.exp %x : f32
