@@ -1,3 +1,5 @@
 find_package(GTest REQUIRED)
+enable_testing()
 
+add_subdirectory(runtime)
 add_subdirectory(sim)

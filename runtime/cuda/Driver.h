@@ -50,6 +50,29 @@ enum class FunctionAttribute : int { MaxDynamicSharedSizeBytes = 8 };
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
 
+/// Opaque. A kernel takes it by value, as a parameter of 128 bytes.
+struct alignas(128) TensorMap {
+  uint64_t opaque[16];
+};
+
+enum class TensorMapType : int {
+  UInt8 = 0,
+  UInt16 = 1,
+  UInt32 = 2,
+  Int32 = 3,
+  UInt64 = 4,
+  Int64 = 5,
+  Float16 = 6,
+  Float32 = 7,
+  Float64 = 8,
+  BFloat16 = 9,
+};
+
+enum class TensorMapInterleave : int { None = 0 };
+enum class TensorMapSwizzle : int { None = 0, Bytes32, Bytes64, Bytes128 };
+enum class TensorMapPromotion : int { None = 0, Bytes64, Bytes128, Bytes256 };
+enum class TensorMapFill : int { Zero = 0 };
+
 struct Driver {
   Result (*init)(unsigned flags);
   Result (*getErrorString)(Result error, const char **text);
@@ -95,6 +118,15 @@ struct Driver {
   Result (*eventDestroy)(Event);
   Result (*eventRecord)(Event, Stream);
   Result (*eventQuery)(Event);
+
+  /// Dimensions go innermost first. `strides` are in bytes, and leave out the
+  /// innermost.
+  Result (*tensorMapEncodeTiled)(TensorMap *, TensorMapType, uint32_t rank,
+                                 void *address, const uint64_t *dims,
+                                 const uint64_t *strides, const uint32_t *box,
+                                 const uint32_t *elementStrides,
+                                 TensorMapInterleave, TensorMapSwizzle,
+                                 TensorMapPromotion, TensorMapFill);
 };
 
 /// Loads libcuda.so.1 on first use. Throws if it is missing.

@@ -69,8 +69,8 @@ void Window::checkVersion() const {
                          version < nccl::makeVersion(2, 29, 0) &&
                          api.devCommCreate;
   if (!api.windowRegister || !api.teamLsa || !(hasGetters || hasKnownStructs))
-    fail("NCCL ", version / 10000, ".", version / 100 % 100,
-         " gives no pointers into windows, which 2.28 added");
+    fail("NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100,
+         " gives no pointers into windows, unlike 2.28 and those from 2.29.2");
 }
 
 /// Registration itself succeeds even where windows do not work.

@@ -161,6 +161,11 @@ def test_a_reference_must_fit(program, tmp_path):
         assert message in refuse(program, "--check", "--reference", other.build(tmp_path / "r.so"))
 
 
+def test_a_launcher_is_not_joined(program):
+    message = refuse(program, env=os.environ | {"OMPI_COMM_WORLD_SIZE": "2"})
+    assert "cannot join those of mpirun or torchrun" in message
+
+
 def test_no_gpu(tmp_path):
     program = all_reduce_program(device="cuda").build(tmp_path / "p.so")
     message = refuse(program, "--device", "cuda", env=os.environ | {"CUDA_VISIBLE_DEVICES": ""})

@@ -42,6 +42,15 @@ void runThreads(const Job &job, Children &children) {
 
 } // namespace
 
+void checkLauncher() {
+  for (const char *name :
+       {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "LOCAL_WORLD_SIZE"})
+    if (const char *size = std::getenv(name); size && std::atoi(size) > 1)
+      fail("commfuse-run starts all ranks itself and cannot join those of "
+           "mpirun or torchrun, but ",
+           name, " is ", size);
+}
+
 int countGpus() {
   // A process that has started the driver cannot fork ranks.
   Mapping shared = Mapping::shareWithChildren(sizeof(int32_t));

@@ -8,6 +8,10 @@
 
 namespace commfuse::run {
 
+/// Throws if this is one of several processes that a launcher has started, each
+/// of which would run all ranks.
+void checkLauncher();
+
 /// Throws if there is no GPU.
 int countGpus();
 

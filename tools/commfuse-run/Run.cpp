@@ -35,6 +35,7 @@ Outcome launchReference(const Options &options, const Entry &reference,
 } // namespace
 
 void run(Options options) {
+  checkLauncher();
   std::unique_ptr<OutputFile> outputs = planOutput(options.outputs);
   std::unique_ptr<OutputFile> counters = planOutput(options.simCounters);
   int gpus = options.rank.device == COMMFUSE_CUDA ? countGpus() : 0;

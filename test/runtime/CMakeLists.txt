@@ -1,0 +1,56 @@
+function(commfuse_tiny_program name device plan_hash)
+  add_library(tiny-${name} MODULE TinyProgram.c)
+  target_compile_definitions(tiny-${name}
+    PRIVATE DEVICE="${device}" PLAN_HASH="${plan_hash}")
+  set_target_properties(tiny-${name} PROPERTIES
+    PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
+  add_dependencies(commfuse-runtime-tests tiny-${name})
+endfunction()
+
+function(commfuse_runtime_test name)
+  add_executable(commfuse-${name}-tests ${ARGN})
+  target_link_libraries(commfuse-${name}-tests PRIVATE
+    commfuse_runtime_objects commfuse_sim_rig GTest::gmock GTest::gtest_main)
+  target_include_directories(commfuse-${name}-tests PRIVATE ../sim)
+  target_compile_options(commfuse-${name}-tests PRIVATE -O0)
+  add_test(NAME ${name} COMMAND commfuse-${name}-tests)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300)
+endfunction()
+
+commfuse_runtime_test(runtime
+  ApiTest.cpp
+  BlasLtDoubleTest.cpp
+  NcclDoubleTest.cpp
+  TinyRanks.cpp
+  WindowTest.cpp
+)
+target_compile_definitions(commfuse-runtime-tests
+  PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}")
+commfuse_tiny_program(cpu cpu 01)
+commfuse_tiny_program(other cpu 02)
+commfuse_tiny_program(cuda cuda 03)
+
+find_package(CUDAToolkit 12 QUIET)
+if(NOT TARGET CUDA::cublasLt OR NOT TARGET CUDA::cuda_driver)
+  add_test(NAME nvidia-abi
+    COMMAND ${CMAKE_COMMAND} -E echo "skipped: there is no CUDA toolkit")
+  set_tests_properties(nvidia-abi PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+  return()
+endif()
+
+commfuse_runtime_test(nvidia-abi NvidiaAbiTest.cpp)
+# The toolkit's stub of the driver lacks the name under which it is loaded.
+set(driver ${CMAKE_CURRENT_BINARY_DIR}/driver/libcuda.so.1)
+file(MAKE_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/driver)
+file(CREATE_LINK ${CUDA_cuda_driver_LIBRARY} ${driver} SYMBOLIC)
+target_link_libraries(commfuse-nvidia-abi-tests
+  PRIVATE ${driver} CUDA::cublasLt)
+
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+find_library(NCCL_LIBRARY nccl HINTS ${CUDAToolkit_LIBRARY_DIR})
+if(NCCL_INCLUDE_DIR AND NCCL_LIBRARY)
+  target_compile_definitions(commfuse-nvidia-abi-tests PRIVATE HAS_NCCL)
+  target_include_directories(commfuse-nvidia-abi-tests
+    SYSTEM PRIVATE ${NCCL_INCLUDE_DIR})
+  target_link_libraries(commfuse-nvidia-abi-tests PRIVATE ${NCCL_LIBRARY})
+endif()

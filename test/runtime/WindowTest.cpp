@@ -1,0 +1,84 @@
+//===- WindowTest.cpp - The runtime on NCCLs and machines of all kinds ----===//
+
+#include "TinyRanks.h"
+
+#include "sim/doubles/NcclDouble.h"
+
+#include <gmock/gmock.h>
+
+namespace commfuse::runtime {
+namespace {
+
+using doubles::NcclModel;
+using testing::HasSubstr;
+
+constexpr int kWithGetters = nccl::makeVersion(2, 29, 2);
+
+void runOn(const NcclModel &model,
+           const std::function<void(TinyRank &)> &body) {
+  doubles::defaultNcclModel = model;
+  TinyRank::forEach(COMMFUSE_SIM, [&](TinyRank &rank) {
+    rank.options.simCollectives = COMMFUSE_SIM_NCCL;
+    ASSERT_EQ(rank.create(), "");
+    body(rank);
+  });
+  doubles::defaultNcclModel = {};
+}
+
+/// All ranks must turn to the libraries for one reason, and still be right.
+void expectFallback(const NcclModel &model, const std::string &reason) {
+  runOn(model, [&](TinyRank &rank) {
+    EXPECT_THAT(commfuseGetReport(rank.handle), HasSubstr(reason));
+    rank.expectRightResult();
+  });
+}
+
+TEST(Window, GivesPeerMemoryWithAndWithoutGetters) {
+  for (const NcclModel &model : {NcclModel{}, {.version = kWithGetters}})
+    runOn(model, [](TinyRank &rank) {
+      EXPECT_THAT(commfuseGetReport(rank.handle),
+                  testing::Not(HasSubstr("fallback")));
+    });
+}
+
+TEST(Window, FallsBackOnAnOldNccl) {
+  expectFallback({.version = nccl::makeVersion(2, 27, 5)},
+                 "NCCL 2.27.5 gives no pointers");
+}
+
+TEST(Window, FallsBackOnAnNcclWhoseStructsAreUnknown) {
+  expectFallback({.version = nccl::makeVersion(2, 29, 1)},
+                 "NCCL 2.29.1 gives no pointers");
+}
+
+TEST(Window, FallsBackWithoutSymmetricMemory) {
+  expectFallback({.symmetricMemory = false}, "no symmetric memory");
+  expectFallback({.version = kWithGetters, .symmetricMemory = false},
+                 "no symmetric memory");
+}
+
+TEST(Window, FallsBackAcrossNodes) {
+  expectFallback({.ranksPerNode = 2}, "rank 0: no peer access to rank 2");
+}
+
+TEST(Window, AllFallBackIfOnePairLacksPeerAccess) {
+  expectFallback({.version = kWithGetters, .withoutPeerAccess = {{1, 3}}},
+                 "rank 1: no peer access to rank 3");
+}
+
+TEST(Window, FallsBackIfPointersLeadToTheWrongRank) {
+  expectFallback({.misleadingWindows = true}, "leads elsewhere");
+}
+
+TEST(Communicator, ALinkThatFailsEndsTheCallOnEveryRank) {
+  // Call 0 is the warm-up.
+  runOn({.symmetricMemory = false, .failingCall = 2}, [](TinyRank &rank) {
+    rank.expectRightResult();
+    rank.barrier();
+    EXPECT_THAT(rank.call(), HasSubstr("NCCL cannot run all_gather_gemm at "
+                                       "tiny.mlir:1:1: remote error"));
+  });
+}
+
+} // namespace
+} // namespace commfuse::runtime
