@@ -6,8 +6,10 @@ add_library(commfuse_sim STATIC
   driver/Module.cpp
   driver/Session.cpp
   driver/StreamEntries.cpp
+  driver/TensorMapEntries.cpp
   isa/Atomics.cpp
   isa/BitOperations.cpp
+  isa/BulkCopies.cpp
   isa/Comparisons.cpp
   isa/Conversions.cpp
   isa/CpAsync.cpp
@@ -18,7 +20,9 @@ add_library(commfuse_sim STATIC
   isa/IntegerArithmetic.cpp
   isa/KernelBuilder.cpp
   isa/LoadsAndStores.cpp
+  isa/MBarrierInstructions.cpp
   isa/Moves.cpp
+  isa/Multimem.cpp
   isa/Reduction.cpp
   isa/SpecialRegisters.cpp
   isa/Symbols.cpp
@@ -26,18 +30,22 @@ add_library(commfuse_sim STATIC
   isa/ThreadMemory.cpp
   isa/WarpExchanges.cpp
   isa/WarpMatrices.cpp
+  isa/WarpgroupInstructions.cpp
+  machine/Accumulators.cpp
   machine/AsyncCopies.cpp
   machine/Barriers.cpp
   machine/Block.cpp
   machine/Counters.cpp
   machine/Gpu.cpp
   machine/Launch.cpp
+  machine/MBarriers.cpp
   machine/Machine.cpp
   machine/Memory.cpp
   machine/Operations.cpp
   machine/SpinDetector.cpp
   machine/Stream.cpp
   machine/Warp.cpp
+  machine/Warpgroup.cpp
   machine/World.cpp
   ptx/Lexer.cpp
   ptx/Parser.cpp

@@ -5,6 +5,7 @@
 #include "sim/driver/Entries.h"
 #include "sim/driver/Session.h"
 
+#include <set>
 #include <utility>
 
 namespace commfuse::runtime::sim {
@@ -44,6 +45,7 @@ const cu::Driver &getDriver() {
     addKernelEntries(driver);
     addMemoryEntries(driver);
     addStreamEntries(driver);
+    addTensorMapEntries(driver);
     return driver;
   }();
   return table;
@@ -62,6 +64,27 @@ cu::Result allocateAt(cu::DevicePtr address, size_t bytes) {
       refuse(cu::Result::InvalidValue, "cannot place ", bytes, " bytes at ",
              hex(address));
     session.allocate(bytes, address);
+  });
+}
+
+cu::Result createMulticast(cu::DevicePtr *address,
+                           std::span<const cu::DevicePtr> members,
+                           size_t bytes) {
+  return callSession([&](Session &session) {
+    GlobalMemory &memory = session.machine.world.memory;
+    if (members.empty() || !bytes)
+      refuse(cu::Result::InvalidValue, "a multicast range cannot be empty");
+    std::set<int> gpus;
+    for (cu::DevicePtr member : members) {
+      Region *region = memory.find(member, bytes);
+      if (!region)
+        refuse(cu::Result::InvalidValue, "cannot bind ", bytes,
+               " bytes for multicast: ", memory.explain(member));
+      if (!gpus.insert(region->gpu).second)
+        refuse(cu::Result::InvalidValue, "rank ", region->gpu,
+               " is bound to a multicast range twice");
+    }
+    *address = memory.addMulticast({{members.begin(), members.end()}, bytes});
   });
 }
 

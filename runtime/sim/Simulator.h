@@ -57,6 +57,12 @@ constexpr cu::DevicePtr kPlacedAddresses = 0x7800'0000'0000;
 /// Like memAlloc, at a chosen free address among those. memFree frees it.
 cu::Result allocateAt(cu::DevicePtr address, size_t bytes);
 
+/// Makes an address for the multimem instructions, which stands for `bytes` at
+/// each of `members`, all on different GPUs. memFree frees it.
+cu::Result createMulticast(cu::DevicePtr *address,
+                           std::span<const cu::DevicePtr> members,
+                           size_t bytes);
+
 /// Who waits for what, a line each. Empty if the machine is idle.
 std::string describeWaits();
 

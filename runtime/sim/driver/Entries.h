@@ -11,6 +11,7 @@ void addDeviceEntries(cu::Driver &driver);
 void addKernelEntries(cu::Driver &driver);
 void addMemoryEntries(cu::Driver &driver);
 void addStreamEntries(cu::Driver &driver);
+void addTensorMapEntries(cu::Driver &driver);
 
 } // namespace commfuse::runtime::sim
 

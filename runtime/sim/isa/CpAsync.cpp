@@ -58,10 +58,8 @@ static Action decodeCpAsync(Decoder &decoder) {
   bool bulk = decoder.take("bulk");
   std::optional<unsigned> step =
       decoder.takeAny({"commit_group", "wait_group", "wait_all"});
-  if (!step) {
-    decoder.require(!bulk);
-    return decodeCopy(decoder);
-  }
+  if (!step)
+    return bulk ? decodeBulkCopy(decoder) : decodeCopy(decoder);
   bool commits = *step != 1, waits = *step != 0;
   bool readsOnly = bulk && decoder.take("read");
   uint64_t pending = commits ? 0 : decoder.literal();

@@ -190,7 +190,8 @@ Action decodeAction(Decoder &decoder) {
     for (auto add :
          {addArithmetic, addBitOperations, addComparisons, addConversions,
           addMoves, addLoadsAndStores, addAtomics, addSynchronization,
-          addWarpExchanges, addAsyncCopies, addWarpMatrices})
+          addWarpExchanges, addAsyncCopies, addWarpMatrices,
+          addWarpgroupInstructions, addMBarrierInstructions, addMultimem})
       add(all);
     return all;
   }();

@@ -83,6 +83,11 @@ public:
   /// The action waits for the lanes in the mask that `members` holds.
   void gatherMembers(Reg members) { instruction.members = members; }
   void gatherWarp() { gatherMembers(symbols.constant(kAllLanes)); }
+  /// Takes .sync.aligned, and gathers the warp.
+  void takeAligned() {
+    require(take("sync") && take("aligned"));
+    gatherWarp();
+  }
 
   /// `d = fn(a, b, ...)` in each lane, with an operand for each of `types`.
   /// `fn` gets raw registers: it must ignore the bits above its types.
@@ -130,6 +135,7 @@ private:
 };
 
 Action decodeFloatArithmetic(Decoder &decoder, Type type);
+Action decodeBulkCopy(Decoder &decoder);
 
 using DecodeTable = std::map<std::string_view, Action (*)(Decoder &)>;
 
@@ -144,6 +150,9 @@ void addSynchronization(DecodeTable &table);
 void addWarpExchanges(DecodeTable &table);
 void addAsyncCopies(DecodeTable &table);
 void addWarpMatrices(DecodeTable &table);
+void addWarpgroupInstructions(DecodeTable &table);
+void addMBarrierInstructions(DecodeTable &table);
+void addMultimem(DecodeTable &table);
 
 /// Decodes anything but a branch, a call or a return.
 Action decodeAction(Decoder &decoder);

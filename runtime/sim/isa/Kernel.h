@@ -28,9 +28,13 @@ using Action = std::function<void(Warp &, LaneMask)>;
 struct Instruction {
   enum Flow : uint8_t { Next, Branch, Exit };
 
+  /// As far as the accumulators of wgmma are concerned.
+  enum Role : uint8_t { Computes, Copies, Accumulates };
+
   /// Null for a branch or an exit.
   Action action;
   Flow flow = Next;
+  Role role = Computes;
   uint32_t target = 0;
   std::optional<Predicate> guard;
   /// The lanes that must all have arrived before the action runs.
@@ -60,6 +64,8 @@ struct Kernel {
   uint64_t localBytes = 0;
   /// Dynamic shared memory begins where this ends.
   uint64_t staticSharedBytes = 0;
+  /// The most that any setmaxnreg asks for; 0 if none takes effect.
+  unsigned mostRegisters = 0;
 
   std::vector<Instruction> code;
   Reg registerCount = 0;

@@ -128,6 +128,9 @@ private:
     case Statement::Label:
       labels[symbols.find(statement.name).value] = kernel.code.size();
       return;
+    case Statement::BranchTargets:
+      branchTargets[statement.name] = &statement;
+      return;
     case Statement::Declaration:
       for (const Variable &variable : statement.variables) {
         if (variable.space == Space::Register)
@@ -146,6 +149,8 @@ private:
     if (kernel.code.size() > kMaxInstructions)
       fail("the kernel is too long once its calls are inlined");
     std::string_view base = decoder.base();
+    if (base == "brx")
+      return emitIndexedBranch(decoder);
     if (base != "bra" && base != "call" && base != "ret" && base != "exit")
       return kernel.code.push_back(decoder.finish(decodeAction(decoder)));
 
@@ -155,15 +160,48 @@ private:
     Instruction &instruction = decoder.instruction;
     instruction.flow = Instruction::Branch;
     if (base == "bra") {
-      Symbol label = decoder.symbols.find(decoder.next().name);
-      decoder.require(label.kind == Symbol::Label);
-      instruction.target = label.value;
+      instruction.target = findLabel(decoder, decoder.next());
     } else if (base == "ret" && !calls.empty()) {
       instruction.target = calls.back().returnLabel;
     } else {
       instruction.flow = Instruction::Exit;
     }
     kernel.code.push_back(decoder.finish(nullptr));
+  }
+
+  static uint32_t findLabel(Decoder &decoder, const Operand &operand) {
+    Symbol label = decoder.symbols.find(operand.name);
+    decoder.require(label.kind == Symbol::Label);
+    return label.value;
+  }
+
+  /// One instruction sets a predicate for each target, and branches follow.
+  void emitIndexedBranch(Decoder &decoder) {
+    decoder.take("uni");
+    decoder.require(decoder.take("idx") && !decoder.instruction.guard);
+    Reg index = decoder.source(kU32);
+    auto list = branchTargets.find(decoder.next().name);
+    decoder.require(list != branchTargets.end());
+    std::vector<Instruction> branches;
+    std::vector<Reg> chosen;
+    for (const Operand &target : list->second->operands) {
+      chosen.push_back(decoder.result({.name = "_"}));
+      branches.push_back({.flow = Instruction::Branch,
+                          .target = findLabel(decoder, target),
+                          .guard = Predicate{chosen.back()},
+                          .line = decoder.instruction.line,
+                          .opcode = decoder.instruction.opcode});
+    }
+    kernel.code.push_back(decoder.finish([=](Warp &warp, LaneMask lanes) {
+      forEachLane(lanes, [&](unsigned lane) {
+        uint32_t choice = warp[index][lane];
+        if (choice >= chosen.size())
+          warp.fault(lane, "there is no branch target ", choice);
+        for (size_t i = 0; i < chosen.size(); ++i)
+          warp[chosen[i]][lane] = i == choice;
+      });
+    }));
+    std::ranges::move(branches, std::back_inserter(kernel.code));
   }
 
   /// The callee's parameters become other names for the caller's.
@@ -212,6 +250,7 @@ private:
   Kernel kernel;
   /// The instruction that each label stands before.
   std::vector<uint32_t> labels;
+  std::map<std::string, const Statement *> branchTargets;
   std::vector<Call> calls;
   std::map<const Variable *, uint64_t> sharedOffsets;
 };

@@ -54,6 +54,7 @@ static Action decodeTimer(Decoder &decoder) {
 
 static Action decodeMove(Decoder &decoder) {
   Type type = decoder.takeType();
+  decoder.instruction.role = Instruction::Copies;
   if (isVector(decoder.peek()))
     return decodeUnpack(decoder, type);
   const Operand &source = decoder.peek(1);

@@ -72,7 +72,21 @@ static Action memoryFence(Semantics semantics) {
   };
 }
 
+static Action decodeTensorMapFence(Decoder &decoder) {
+  Semantics semantics = Semantics::take(decoder, {});
+  decoder.require(semantics.acquires && !semantics.releases);
+  Address address = decoder.address(Space::Generic);
+  decoder.require(decoder.literal() == sizeof(cu::TensorMap));
+  return [=](Warp &warp, LaneMask lanes) {
+    forEachLane(lanes, [&](unsigned lane) {
+      warp.block.acquiredTensorMaps.insert(address.in(warp, lane));
+    });
+  };
+}
+
 static Action decodeProxyFence(Decoder &decoder) {
+  if (decoder.take("tensormap::generic"))
+    return decodeTensorMapFence(decoder);
   std::vector<Guarantee> guarantees = {AliasFenced};
   if (decoder.takeOne({"alias", "async"})) {
     Space space = decoder.takeSpace();

@@ -99,6 +99,31 @@ Places locateAll(Warp &warp, LaneMask lanes, const Address &address,
   return places;
 }
 
+Place locateMBarrier(Warp &warp, unsigned lane, const Address &address) {
+  uint64_t generic = address.in(warp, lane);
+  if (spaceOf(generic) != Space::Shared)
+    warp.fault(lane, "an mbarrier must be in shared memory");
+  return locate(warp, lane, generic, {MBarrier::kBytes}, Space::Shared,
+                Effect::Update);
+}
+
+MBarrier &useMBarrier(Warp &warp, unsigned lane, const Place &place,
+                      Effect effect) {
+  MBarrier &mbarrier = warp.block.mbarriers.at(warp, lane, place);
+  Access access = warp.accessBy(maskOf(lane), effect);
+  access.scope = Scope::Block;
+  warp.world.track(place, MBarrier::kBytes, access,
+                   warp.threads[lane].order.known);
+  return mbarrier;
+}
+
+InFlightAccess beginAsync(Warp &warp, unsigned lane, const Place &place,
+                          unsigned bytes, Effect effect) {
+  Access access = warp.accessBy(maskOf(lane), effect);
+  access.proxy = Proxy::Async;
+  return {warp.world, place, bytes, access, warp.threads[lane].order.known};
+}
+
 void synchronize(Warp &warp, const Place &place, unsigned bytes, Access access,
                  const Semantics &semantics) {
   if (!place.region)

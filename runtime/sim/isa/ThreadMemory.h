@@ -7,6 +7,8 @@
 
 namespace commfuse::runtime::sim {
 
+class MBarrier;
+
 /// The ordering that an access or a fence asks for.
 struct Semantics {
   Scope scope = Scope::Weak;
@@ -35,6 +37,17 @@ Place locate(Warp &warp, unsigned lane, uint64_t address, Extent extent,
              Space space, Effect effect);
 Places locateAll(Warp &warp, LaneMask lanes, const Address &address,
                  unsigned bytes, Effect effect);
+
+/// The mbarrier object that `address` points to, which may be uninitialized.
+Place locateMBarrier(Warp &warp, unsigned lane, const Address &address);
+/// The race check sees each use, so that it must lie between the object's
+/// initialization and its invalidation.
+MBarrier &useMBarrier(Warp &warp, unsigned lane, const Place &place,
+                      Effect effect);
+
+/// An access through the async proxy that the thread begins now.
+InFlightAccess beginAsync(Warp &warp, unsigned lane, const Place &place,
+                          unsigned bytes, Effect effect);
 
 /// Checks an access for races, and makes the order that it asks for.
 void synchronize(Warp &warp, const Place &place, unsigned bytes, Access access,

@@ -10,13 +10,8 @@ namespace commfuse::runtime::sim {
 
 constexpr unsigned kRowBytes = kTile * sizeof(uint16_t);
 
-static void takeAligned(Decoder &decoder) {
-  decoder.require(decoder.take("sync") && decoder.take("aligned"));
-  decoder.gatherWarp();
-}
-
 static Action decodeMma(Decoder &decoder) {
-  takeAligned(decoder);
+  decoder.takeAligned();
   unsigned depthTiles = 1 + decoder.takeOne({"m16n8k8", "m16n8k16"});
   decoder.require(decoder.take("row") && decoder.take("col") &&
                   decoder.takeType() == kF32);
@@ -48,7 +43,7 @@ struct TileTransfer {
   explicit TileTransfer(Decoder &decoder)
       : tiles(1 << decoder.takeOne({"x1", "x2", "x4"})),
         transposed(decoder.take("trans")), space(decoder.takeSpace()) {
-    takeAligned(decoder);
+    decoder.takeAligned();
     decoder.require(decoder.take("m8n8") && decoder.take("b16") &&
                     (space == Space::Shared || space == Space::Generic));
   }

@@ -45,6 +45,9 @@ public:
   /// The same, but only as far as reading the sources.
   void waitForReads(World &world, size_t pending);
   void drain(World &world);
+  bool isReading() const {
+    return !transfers.empty() && !transfers.back().moved;
+  }
 
 private:
   size_t endOfOlder(size_t pending) const;

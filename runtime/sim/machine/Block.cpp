@@ -18,6 +18,9 @@ Block::Block(Launch &launch, unsigned index, unsigned multiprocessor)
       barriers(launch.shape.warps()), liveWarps(launch.shape.warps()) {
   for (unsigned warp = 0; warp < liveWarps; ++warp)
     warps.push_back(std::make_unique<Warp>(*this, warp));
+  unsigned groups = volumeOf(launch.shape.block) / kWarpSize / kWarpsPerGroup;
+  for (unsigned group = 0; group < groups; ++group)
+    warpgroups.emplace_back(agent.withTensorCores(group));
 }
 
 Step Block::step() {
@@ -37,6 +40,14 @@ void Block::noteExit(const Warp &warp) {
   learned.join(warp.knowledgeOf(kAllLanes));
   --liveWarps;
   barriers.noteWarpExit();
+  if (isDone())
+    mbarriers.noteBlockExit(warp);
+}
+
+Warpgroup &Block::warpgroupOf(const Warp &warp) {
+  if (warp.index / kWarpsPerGroup >= warpgroups.size())
+    warp.fault(0, "the warp is not part of a whole warpgroup of 128 threads");
+  return warpgroups[warp.index / kWarpsPerGroup];
 }
 
 void Block::describeWaits(std::ostream &out) const {
@@ -44,11 +55,9 @@ void Block::describeWaits(std::ostream &out) const {
     warp->describeWaits(out);
 }
 
-std::string Block::describeWait(const Warp &warp) const {
-  return barriers.describeWait(warp);
-}
-
 std::string Block::describePoll(const Poll &poll) const {
+  if (const MBarrier *mbarrier = mbarriers.find(poll.place))
+    return mbarrier->describe();
   uint64_t value = 0;
   std::memcpy(&value, poll.place.data,
               std::min<size_t>(poll.bytes, sizeof(value)));

@@ -4,6 +4,10 @@
 #define COMMFUSE_RUNTIME_SIM_MACHINE_BLOCK_H
 
 #include "sim/machine/Barriers.h"
+#include "sim/machine/MBarriers.h"
+#include "sim/machine/Warpgroup.h"
+
+#include <set>
 
 namespace commfuse::runtime::sim {
 
@@ -18,10 +22,10 @@ public:
   bool isDone() const { return liveWarps == 0; }
 
   void noteExit(const Warp &warp);
+  /// Faults unless the warp has three others to form one with.
+  Warpgroup &warpgroupOf(const Warp &warp);
 
   void describeWaits(std::ostream &out) const;
-  /// What a suspended warp waits for.
-  std::string describeWait(const Warp &warp) const;
   std::string describePoll(const Poll &poll) const;
 
   Launch &launch;
@@ -29,11 +33,17 @@ public:
   const Agent agent;
   Region shared;
   Barriers barriers;
+  MBarriers mbarriers;
+  /// What setmaxnreg has given up, in registers for each thread of one warp.
+  unsigned spareRegisters = 0;
+  /// The addresses that have passed through fence.proxy.tensormap.
+  std::set<uint64_t> acquiredTensorMaps;
   /// All that its exited warps knew.
   Clock learned;
 
 private:
   std::vector<std::unique_ptr<Warp>> warps;
+  std::vector<Warpgroup> warpgroups;
   size_t currentWarp = Schedule::kNobody;
   unsigned liveWarps;
 };

@@ -9,7 +9,7 @@
 
 namespace commfuse::runtime::sim {
 
-constexpr unsigned kRegisterGranule = 8;
+constexpr unsigned kAssumedRegisters = 32;
 constexpr unsigned kSharedGranule = 128;
 
 static uint64_t roundUp(uint64_t value, uint64_t step) {
@@ -17,7 +17,18 @@ static uint64_t roundUp(uint64_t value, uint64_t step) {
 }
 
 unsigned registersPerThread(const Kernel &kernel) {
-  return kernel.bounds.maxRegisters ? kernel.bounds.maxRegisters : 32;
+  const LaunchBounds &bounds = kernel.bounds;
+  if (bounds.maxRegisters)
+    return bounds.maxRegisters;
+  if (!kernel.mostRegisters)
+    return kAssumedRegisters;
+  // With setmaxnreg, the assembler takes as much of that as the bounds allow.
+  uint64_t threads =
+      roundUp(std::max<uint64_t>(volumeOf(*bounds.threads()), 1), kWarpSize) *
+      bounds.minBlocks;
+  uint64_t share = Resources().registers / threads;
+  return std::clamp<uint64_t>(share - share % kRegisterGranule,
+                              kRegisterGranule, kernel.mostRegisters);
 }
 
 Resources Resources::ofBlock(const Kernel &kernel, const LaunchShape &shape) {

@@ -12,7 +12,7 @@
 namespace commfuse::runtime::sim {
 
 constexpr unsigned kMaxThreadsPerBlock = 1024;
-constexpr unsigned kMaxRegistersPerThread = 255;
+constexpr unsigned kRegisterGranule = 8, kMaxRegistersPerThread = 256;
 constexpr uint64_t kMaxSharedBytesPerBlock = 227 * 1024;
 /// What a block may have unless its function opts in to more.
 constexpr uint64_t kDefaultSharedBytesPerBlock = 48 * 1024;

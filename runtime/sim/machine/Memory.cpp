@@ -4,6 +4,8 @@
 
 #include "core/Error.h"
 
+#include <utility>
+
 namespace commfuse::runtime::sim {
 
 /// Far less than a real GPU has, because the host must hold it all.
@@ -26,16 +28,25 @@ std::string describe(const Region &region, uint64_t offset) {
                 region.gpu, ")");
 }
 
+uint64_t GlobalMemory::reserve(uint64_t bytes) {
+  return std::exchange(nextBase,
+                       nextBase + (bytes / kGapBytes + 2) * kGapBytes);
+}
+
 Region *GlobalMemory::allocate(int gpu, uint64_t bytes,
                                std::optional<uint64_t> address) {
   if (bytes > kBytesPerGpu - usedBytes[gpu])
     return nullptr;
-  uint64_t base = address.value_or(nextBase);
+  uint64_t base = address ? *address : reserve(bytes);
   auto &region = regions[base] = std::make_unique<Region>(base, bytes, gpu);
   usedBytes[gpu] += bytes;
-  if (!address)
-    nextBase += (bytes / kGapBytes + 2) * kGapBytes;
   return region.get();
+}
+
+uint64_t GlobalMemory::addMulticast(Multicast multicast) {
+  uint64_t base = reserve(multicast.bytes);
+  multicasts[base] = std::move(multicast);
+  return base;
 }
 
 bool GlobalMemory::isVacant(uint64_t address, uint64_t bytes) const {
@@ -49,7 +60,7 @@ bool GlobalMemory::isVacant(uint64_t address, uint64_t bytes) const {
 bool GlobalMemory::free(uint64_t base) {
   auto node = regions.extract(base);
   if (!node)
-    return false;
+    return multicasts.erase(base);
   usedBytes[node.mapped()->gpu] -= node.mapped()->bytes.size();
   freed.push_back(std::move(node.mapped()));
   lastFound = nullptr;
@@ -66,7 +77,24 @@ Region *GlobalMemory::find(uint64_t address, uint64_t bytes) {
   return lastFound = std::prev(above)->second.get();
 }
 
+std::vector<uint64_t> GlobalMemory::expandMulticast(uint64_t address,
+                                                    uint64_t bytes) const {
+  auto above = multicasts.upper_bound(address);
+  if (above == multicasts.begin())
+    return {};
+  const auto &[base, multicast] = *std::prev(above);
+  if (bytes > multicast.bytes || address - base > multicast.bytes - bytes)
+    return {};
+  std::vector<uint64_t> members = multicast.members;
+  for (uint64_t &member : members)
+    member += address - base;
+  return members;
+}
+
 std::string GlobalMemory::explain(uint64_t address) const {
+  if (!expandMulticast(address, 1).empty())
+    return concat("global address ", hex(address),
+                  " is a multicast address, which only multimem may use");
   constexpr uint64_t near = kGapBytes / 2;
   auto above = regions.upper_bound(address + near);
   if (above != regions.begin()) {

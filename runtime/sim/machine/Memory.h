@@ -73,11 +73,19 @@ using Places = std::array<Place, kWarpSize>;
 std::string hex(uint64_t value);
 std::string describe(const Region &region, uint64_t offset);
 
+/// Addresses that stand for the same bytes of several allocations.
+struct Multicast {
+  std::vector<uint64_t> members;
+  uint64_t bytes = 0;
+};
+
 class GlobalMemory {
 public:
   /// Null if the GPU is full.
   Region *allocate(int gpu, uint64_t bytes,
                    std::optional<uint64_t> address = std::nullopt);
+  /// Returns its address.
+  uint64_t addMulticast(Multicast multicast);
   bool isVacant(uint64_t address, uint64_t bytes) const;
   bool free(uint64_t base);
   /// Running kernels may point into freed memory, so it is dropped only here.
@@ -85,11 +93,16 @@ public:
 
   /// Null unless the range lies within one allocation.
   Region *find(uint64_t address, uint64_t bytes);
+  /// What the range stands for. Empty unless it lies in one multicast range.
+  std::vector<uint64_t> expandMulticast(uint64_t address, uint64_t bytes) const;
   /// Where a bad address lies.
   std::string explain(uint64_t address) const;
 
 private:
+  uint64_t reserve(uint64_t bytes);
+
   std::map<uint64_t, std::unique_ptr<Region>> regions;
+  std::map<uint64_t, Multicast> multicasts;
   std::vector<std::unique_ptr<Region>> freed;
   std::map<int, uint64_t> usedBytes;
   Region *lastFound = nullptr;

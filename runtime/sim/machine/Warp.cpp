@@ -19,7 +19,9 @@ static LaneMask lanesOf(const Launch &launch, unsigned warp) {
 
 Warp::Warp(Block &block, unsigned index)
     : block(block), world(block.launch.world), index(index),
-      agent(block.agent.withWarp(index)), kernel(*block.launch.kernel),
+      agent(block.agent.withWarp(index)),
+      ownedRegisters(registersPerThread(*block.launch.kernel)),
+      kernel(*block.launch.kernel),
       local(kernel.localBytes * kWarpSize, kPoison),
       current(kernel.code.data()), launched(lanesOf(block.launch, index)),
       live(launched) {
@@ -90,7 +92,19 @@ void Warp::learn(LaneMask lanes, const Clock &clock) {
   forEachLane(lanes, [&](unsigned lane) { threads[lane].order.known = clock; });
 }
 
+void Warp::suspendUntil(std::function<bool()> attempt, std::string purpose) {
+  if (attempt())
+    return;
+  suspend();
+  retry = std::move(attempt);
+  retryPurpose = std::move(purpose);
+}
+
 Step Warp::step() {
+  if (retry && retry()) {
+    retry = nullptr;
+    resume();
+  }
   if (suspended || !live)
     return Step::Blocked;
   wakePaths();
@@ -169,6 +183,7 @@ void Warp::perform(LaneMask lanes) {
       for (Reg reg : current->defs)
         spin.toggle(reg, registers[reg], lanes);
   };
+  accumulators.check(*this, lanes);
   toggleResults();
   current->action(*this, lanes);
   toggleResults();
@@ -204,6 +219,8 @@ void Warp::exit(Path &path, LaneMask lanes) {
     if (each.state == Path::Gathering)
       each.state = Path::Ready;
   forEachLane(lanes, [&](unsigned lane) {
+    if (threads[lane].bulkCopies.isReading())
+      fault(lane, "the thread exits while its bulk copy reads shared memory");
     threads[lane].copies.drain(world);
     threads[lane].bulkCopies.drain(world);
   });
@@ -253,7 +270,9 @@ void Warp::describeWaits(std::ostream &out) const {
     who.line = at.line;
     out << world.identify(who);
     if (suspended) {
-      out << " waits in " << at.opcode << block.describeWait(*this) << "\n";
+      out << " waits in " << at.opcode
+          << (retry ? retryPurpose : block.barriers.describeWait(*this))
+          << "\n";
       return;
     }
     if (path.state == Path::Gathering)

@@ -11,6 +11,7 @@
 
 #include "core/Error.h"
 #include "sim/isa/Kernel.h"
+#include "sim/machine/Accumulators.h"
 #include "sim/machine/AsyncCopies.h"
 #include "sim/machine/SpinDetector.h"
 
@@ -78,6 +79,8 @@ public:
   /// Stops the warp after this instruction, until it is resumed.
   void suspend() { suspended = true; }
   void resume() { suspended = false; }
+  /// The same until `attempt` succeeds. `purpose` goes in reports.
+  void suspendUntil(std::function<bool()> attempt, std::string purpose);
 
   void notePoll(const Place &place, unsigned bytes) {
     spin.notePoll(place, bytes);
@@ -92,6 +95,9 @@ public:
   const unsigned index;
   const Agent agent;
   std::array<Thread, kWarpSize> threads;
+  Accumulators accumulators;
+  /// Of each thread, as setmaxnreg has left it.
+  unsigned ownedRegisters;
 
 private:
   struct Path {
@@ -124,6 +130,8 @@ private:
   const LaneMask launched;
   LaneMask live;
   bool suspended = false;
+  std::function<bool()> retry;
+  std::string retryPurpose;
   SpinDetector spin;
 };
 

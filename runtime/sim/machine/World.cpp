@@ -23,15 +23,11 @@ std::string World::identify(const Access &access) const {
   const Origin &origin = *origins[access.origin];
   if (access.agent.isStream())
     return concat(origin.name, ", rank ", int{access.gpu});
-  std::string block =
-      concat("kernel '", origin.name, "', PTX line ", access.line, ", rank ",
-             int{access.gpu}, ", block ",
-             toString(positionIn(origin.grid, access.agent.blockIndex())));
-  if (access.agent.isMBarrier())
-    return block;
-  unsigned thread =
-      access.agent.warpIndex() * kWarpSize + firstLane(access.lanes);
-  return concat(block, ", thread ", toString(positionIn(origin.block, thread)));
+  return concat("kernel '", origin.name, "', PTX line ", unsigned{access.line},
+                ", rank ", int{access.gpu}, ", block ",
+                toString(positionIn(origin.grid, access.agent.blockIndex())),
+                ", thread ",
+                toString(positionIn(origin.block, access.thread())));
 }
 
 static std::string describeKind(const Access &access) {

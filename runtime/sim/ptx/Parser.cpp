@@ -285,8 +285,10 @@ private:
         statement.guard = parseOperand();
       statement.name = parseName();
       if (lexer.accept(":"))
-        statement.kind = Statement::Label;
-      else
+        statement.kind = lexer.accept(".branchtargets")
+                             ? Statement::BranchTargets
+                             : Statement::Label;
+      if (statement.kind != Statement::Label)
         statement.operands = parseOperandsUntil(";");
     }
     return statement;

@@ -47,7 +47,7 @@ struct Variable {
 };
 
 struct Statement {
-  enum Kind { Operation, Label, Declaration, Nested };
+  enum Kind { Operation, Label, BranchTargets, Declaration, Nested };
 
   Kind kind = Operation;
   unsigned line = 0;
@@ -77,6 +77,10 @@ struct LaunchBounds {
   std::optional<Dim3> maxThreads, requiredThreads;
   unsigned minBlocks = 0;
   unsigned maxRegisters = 0;
+
+  std::optional<Dim3> threads() const {
+    return requiredThreads ? requiredThreads : maxThreads;
+  }
 };
 
 struct FunctionSyntax {

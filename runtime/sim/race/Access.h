@@ -17,20 +17,21 @@ enum class Proxy : uint8_t { Generic, Async, Multicast, ReadOnly };
 
 enum class Effect : uint8_t { Read, Write, Update };
 
-/// Who performs an access. A collective one is over once any participant has
-/// got past it.
-enum class Performer : uint8_t { Threads, Warp, Warpgroup };
+/// Who performs an access. A warp's is over once any lane has got past it.
+enum class Performer : uint8_t { Threads, Warp };
 
 /// The stamp of an asynchronous access that nobody has yet waited for.
 constexpr Tick kInFlight = ~Tick{0};
 
 struct Access {
-  /// A warp, a stream, or an mbarrier.
+  /// A warp, a stream, or asynchronous work.
   Agent agent;
   Tick tick = 0;
   /// Of a warp; else none.
   LaneMask lanes = 0;
-  uint32_t line = 0;
+  uint32_t line : 22 = 0;
+  /// The thread that began asynchronous work.
+  uint32_t issuer : 10 = 0;
   /// Identifies the kernel or copy in reports.
   uint32_t origin = 0;
   /// Which bytes of a granule of shadow memory.
@@ -43,6 +44,11 @@ struct Access {
   /// A store of the value that was there.
   bool redundant = false;
 
+  /// Within the block.
+  unsigned thread() const {
+    return agent.isAsync() ? issuer
+                           : agent.warpIndex() * kWarpSize + firstLane(lanes);
+  }
   bool writes() const { return effect != Effect::Read; }
   bool isStrong() const { return scope != Scope::Weak; }
 

@@ -10,7 +10,7 @@ namespace commfuse::runtime::sim {
 
 bool Agent::contains(Agent other) const {
   return *this == other || *this == other.stream() || *this == other.warp() ||
-         (*this == other.block() && !other.isMBarrier());
+         (*this == other.block() && !other.isAsync());
 }
 
 static bool byAgent(const Fact &a, const Fact &b) { return a.agent < b.agent; }

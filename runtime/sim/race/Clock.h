@@ -35,10 +35,15 @@ public:
   Agent withWarp(unsigned index) const { return part(index, kWarpShift); }
   Agent withLane(unsigned index) const { return part(index, 0); }
 
-  /// The copies that complete on the block's mbarrier at this offset. They are
-  /// no part of the block: its barriers do not wait for them.
+  // Asynchronous work is no part of its block: barriers do not wait for it.
+
+  /// The copies that complete on the block's mbarrier at this offset.
   Agent withMBarrier(unsigned offset) const {
     return withWarp(kFirstMBarrier + offset / 8);
+  }
+  /// The wgmma operations of one of the block's warpgroups.
+  Agent withTensorCores(unsigned warpgroup) const {
+    return withWarp(kFirstAsync + warpgroup);
   }
 
   Agent stream() const { return prefix(kStreamShift); }
@@ -48,7 +53,7 @@ public:
   unsigned blockIndex() const { return (key >> kBlockShift & kMaxBlocks) - 1; }
   unsigned warpIndex() const { return warpField() - 1; }
   bool isStream() const { return *this == stream(); }
-  bool isMBarrier() const { return warpField() > kFirstMBarrier; }
+  bool isAsync() const { return warpField() > kFirstAsync; }
   bool contains(Agent other) const;
 
   uint64_t id() const { return key; }
@@ -56,7 +61,7 @@ public:
 
 private:
   static constexpr unsigned kStreamShift = 48, kBlockShift = 22, kWarpShift = 6;
-  static constexpr unsigned kFirstMBarrier = 0x8000;
+  static constexpr unsigned kFirstAsync = 0x4000, kFirstMBarrier = 0x8000;
 
   explicit Agent(uint64_t key) : key(key) {}
   Agent part(uint64_t index, unsigned shift) const {

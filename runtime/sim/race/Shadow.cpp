@@ -35,17 +35,9 @@ static bool precedes(const Access &earlier, const Access &access,
     return true;
   bool programOrderCounts = guarantee == Ordered;
 
-  if (earlier.performer != Performer::Threads) {
-    unsigned warps = earlier.performer == Performer::Warp ? 1 : kWarpsPerGroup;
-    unsigned first = earlier.agent.warpIndex() / warps * warps;
-    for (unsigned index = first; index < first + warps; ++index) {
-      Agent warp = earlier.agent.block().withWarp(index);
-      if ((programOrderCounts && warp == access.agent) ||
-          known.coversAnyLane(warp, earlier.tick, guarantee))
-        return true;
-    }
-    return false;
-  }
+  if (earlier.performer == Performer::Warp)
+    return (programOrderCounts && earlier.agent == access.agent) ||
+           known.coversAnyLane(earlier.agent, earlier.tick, guarantee);
 
   LaneMask unknown = earlier.lanes;
   if (programOrderCounts && earlier.agent == access.agent)
@@ -187,8 +179,11 @@ void Shadow::settle(uint64_t offset, uint64_t bytes, const Access &issued,
     if (auto found = std::ranges::find(history, wanted);
         found != history.end()) {
       found->tick = tick;
-      found->lanes = agent == issued.agent ? issued.lanes : 0;
-      found->agent = agent;
+      if (agent != issued.agent) {
+        found->issuer = issued.thread();
+        found->lanes = 0;
+        found->agent = agent;
+      }
     }
     return true;
   });

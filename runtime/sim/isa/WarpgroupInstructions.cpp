@@ -1,0 +1,221 @@
+//===- WarpgroupInstructions.cpp - wgmma and setmaxnreg -------------------===//
+
+#include "sim/isa/Fragments.h"
+#include "sim/isa/ThreadMemory.h"
+#include "sim/machine/Launch.h"
+#include "sim/machine/TensorMap.h"
+
+namespace commfuse::runtime::sim {
+namespace {
+
+constexpr unsigned kMaxColumns = 256;
+
+/// An operand in shared memory, as "Matrix Descriptor Format" and "Canonical
+/// Layouts" in the PTX ISA manual define it. A line is a row of the left
+/// operand or a column of the right.
+class SharedMatrix {
+public:
+  SharedMatrix(Warp &warp, Reg reg, Type type, bool transposed)
+      : warp(warp), type(type), transposed(transposed) {
+    uint64_t descriptor = warp[reg][0];
+    for (unsigned lane = 1; lane < kWarpSize; ++lane)
+      if (warp[reg][lane] != descriptor)
+        warp.fault(lane, "the threads of a warp disagree on a descriptor");
+    if (descriptor >> 49 & 7)
+      warp.fault(0, "a descriptor's base offset is not simulated");
+    auto field = [&](unsigned shift) {
+      return (descriptor >> shift & 0x3fff) << 4;
+    };
+    start = kSharedWindow + field(0);
+    leading = field(16);
+    stride = field(32);
+    span = std::array{kChunkBytes, 128u, 64u, 32u}[descriptor >> 62];
+  }
+
+  /// Calls `store(line, k, value)` for `count` lines from `first`.
+  template <typename Fn>
+  void read(unsigned first, unsigned count, std::vector<InFlightAccess> &reads,
+            Fn &&store) const {
+    for (unsigned line = 0; line < count; line += transposed ? kTile : 1)
+      for (unsigned k = 0; k < kMmaDepth; k += transposed ? 1 : kTile) {
+        Place chunk =
+            locate(warp, 0, swizzle(start + offsetOf(first + line, k), span),
+                   {kChunkBytes}, Space::Shared, Effect::Read);
+        reads.push_back(beginAsync(warp, 0, chunk, kChunkBytes, Effect::Read));
+        for (unsigned i = 0; i < kTile; ++i)
+          store(line + (transposed ? i : 0), k + (transposed ? 0 : i),
+                decodeHalf(readBits(chunk.data + 2 * i, 2), type));
+      }
+  }
+
+private:
+  /// Of the chunk that starts there, before the swizzle.
+  uint64_t offsetOf(unsigned line, unsigned k) const {
+    bool swizzled = span != kChunkBytes;
+    unsigned lineTile = line / kTile, depthTile = k / kTile;
+    if (!transposed)
+      return line % kTile * span + lineTile * stride +
+             depthTile * (swizzled ? kChunkBytes : leading);
+    if (!swizzled)
+      return k % kTile * span + lineTile * stride + depthTile * leading;
+    unsigned chunks = span / kChunkBytes;
+    return k % kTile * span + lineTile % chunks * kChunkBytes +
+           lineTile / chunks * leading + depthTile * stride;
+  }
+
+  Warp &warp;
+  Type type;
+  bool transposed;
+  uint64_t start, leading, stride;
+  unsigned span;
+};
+
+/// One wgmma.mma_async. The results are computed at once, and the checks keep
+/// both them and the operands out of reach until a wait.
+class WarpgroupProduct {
+public:
+  explicit WarpgroupProduct(Decoder &decoder) : columns(takeColumns(decoder)) {
+    decoder.require(decoder.takeType() == kF32);
+    type = decoder.takeType();
+    decoder.require((type == kF16 || type == kBF16) &&
+                    decoder.takeType() == type);
+    decoder.instruction.role = Instruction::Accumulates;
+    sums = decoder.results(columns / 2);
+    leftIsShared = decoder.peek().elements.size() <= 1;
+    a = decoder.sources(kU64, leftIsShared ? 1 : 4);
+    b = decoder.source(kU64);
+    accumulates = decoder.predicate(decoder.next());
+    sign = takeScale(decoder);
+    sign *= takeScale(decoder);
+    leftIsTransposed = leftIsShared && takeFlag(decoder);
+    rightIsTransposed = takeFlag(decoder);
+  }
+
+  void operator()(Warp &warp, LaneMask lanes) const {
+    warp.requireAllLanes(lanes);
+    Warpgroup &group = warp.block.warpgroupOf(warp);
+    std::vector<InFlightAccess> reads;
+    LeftOperand left = readLeft(warp, reads);
+    float right[kMmaDepth][kMaxColumns];
+    SharedMatrix(warp, b, type, rightIsTransposed)
+        .read(0, columns, reads, [&](unsigned column, unsigned k, float value) {
+          right[k][column] = sign * value;
+        });
+    warp.accumulators.noteIssue(warp, sums,
+                                group.issue(warp, std::move(reads)));
+
+    bool adds = warp.evaluate(accumulates) & 1;
+    for (unsigned column = 0; column < columns; column += kTile) {
+      std::span<const Reg> tile(&sums[column / 2], 4);
+      multiplyTile(warp, tile, adds ? tile : tile.first(0), left,
+                   &right[0][column], kMaxColumns);
+    }
+  }
+
+private:
+  static unsigned takeColumns(Decoder &decoder) {
+    for (unsigned count = kTile; count <= kMaxColumns; count += kTile)
+      if (decoder.take(concat("m64n", count, "k16")))
+        return count;
+    decoder.unsupported();
+  }
+
+  static float takeScale(Decoder &decoder) {
+    auto scale = int32_t(decoder.literal());
+    decoder.require(scale == 1 || scale == -1);
+    return scale;
+  }
+
+  static bool takeFlag(Decoder &decoder) {
+    uint64_t flag = decoder.literal();
+    decoder.require(flag <= 1);
+    return flag;
+  }
+
+  LeftOperand readLeft(Warp &warp, std::vector<InFlightAccess> &reads) const {
+    if (!leftIsShared)
+      return readLeftFragment(warp, a, type);
+    LeftOperand left;
+    SharedMatrix(warp, a[0], type, leftIsTransposed)
+        .read(warp.index % kWarpsPerGroup * kMmaRows, kMmaRows, reads,
+              [&](unsigned row, unsigned k, float value) {
+                left[row][k] = value;
+              });
+    return left;
+  }
+
+  unsigned columns;
+  Type type;
+  std::vector<Reg> sums, a;
+  Reg b;
+  Predicate accumulates;
+  float sign;
+  bool leftIsShared, leftIsTransposed, rightIsTransposed;
+};
+
+} // namespace
+
+static void takeWarpgroupForm(Decoder &decoder) {
+  if (decoder.symbols.kernel.target != "sm_90a")
+    fail("'", decoder.base(), "' needs .target sm_90a, not ",
+         decoder.symbols.kernel.target);
+  decoder.takeAligned();
+}
+
+static Action decodeWgmma(Decoder &decoder) {
+  takeWarpgroupForm(decoder);
+  if (decoder.take("mma_async"))
+    return WarpgroupProduct(decoder);
+  enum { Fence, Commit, Wait };
+  unsigned step = decoder.takeOne({"fence", "commit_group", "wait_group"});
+  uint64_t pending = step == Wait ? decoder.literal() : 0;
+  return [=](Warp &warp, LaneMask lanes) {
+    warp.requireAllLanes(lanes);
+    Warpgroup &group = warp.block.warpgroupOf(warp);
+    if (step == Fence)
+      warp.accumulators.noteFence(warp.block.launch.kernel->registerCount);
+    else if (step == Commit)
+      group.commit(warp);
+    else
+      group.wait(warp, pending);
+  };
+}
+
+static Action decodeSetMaxRegisters(Decoder &decoder) {
+  takeWarpgroupForm(decoder);
+  bool grows = decoder.takeOne({"dec", "inc"});
+  uint64_t count = decoder.literal();
+  decoder.require(decoder.takeType() == kU32);
+  if (count < 24 || count > kMaxRegistersPerThread || count % kRegisterGranule)
+    fail("setmaxnreg needs a multiple of 8 from 24 to 256, not ", count);
+  Kernel &kernel = decoder.symbols.kernel;
+  // The assembler ignores it when it cannot tell how many a thread starts with.
+  if (!kernel.bounds.maxRegisters &&
+      !(kernel.bounds.threads() && kernel.bounds.minBlocks))
+    return [](Warp &, LaneMask) {};
+  kernel.mostRegisters = std::max<unsigned>(kernel.mostRegisters, count);
+  return [=](Warp &warp, LaneMask lanes) {
+    warp.requireAllLanes(lanes);
+    if (grows ? count < warp.ownedRegisters : count > warp.ownedRegisters)
+      warp.fault(0, "cannot ", grows ? "raise " : "lower ", warp.ownedRegisters,
+                 " registers to ", count);
+    auto exchange = [&warp, count] {
+      unsigned available = warp.block.spareRegisters + warp.ownedRegisters;
+      if (available < count)
+        return false;
+      warp.block.spareRegisters = available - count;
+      warp.ownedRegisters = count;
+      return true;
+    };
+    warp.suspendUntil(exchange,
+                      concat(" for other warps to give up registers: it has ",
+                             warp.ownedRegisters, " and wants ", count));
+  };
+}
+
+void addWarpgroupInstructions(DecodeTable &table) {
+  table["wgmma"] = decodeWgmma;
+  table["setmaxnreg"] = decodeSetMaxRegisters;
+}
+
+} // namespace commfuse::runtime::sim
