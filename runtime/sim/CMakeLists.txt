@@ -10,6 +10,7 @@ add_library(commfuse_sim STATIC
   isa/Atomics.cpp
   isa/BitOperations.cpp
   isa/BulkCopies.cpp
+  isa/ClusterInstructions.cpp
   isa/Comparisons.cpp
   isa/Conversions.cpp
   isa/CpAsync.cpp
@@ -35,6 +36,7 @@ add_library(commfuse_sim STATIC
   machine/AsyncCopies.cpp
   machine/Barriers.cpp
   machine/Block.cpp
+  machine/Cluster.cpp
   machine/Counters.cpp
   machine/Gpu.cpp
   machine/Launch.cpp

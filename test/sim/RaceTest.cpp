@@ -160,7 +160,7 @@ TEST(Race, AsyncCopyIsInFlightUntilItsGroupIsAwaited) {
   expectAlways(body("ld.shared.u32 %r0, [%s]; st.global.u32 [%a], 1;"),
                threads(1), "");
   expectAlways(body("bar.sync 0; ld.shared.u32 %r0, [%s+16];"), threads(1),
-               mentions("in-flight weak write"));
+               mentions("in-flight weak cp.async write"));
   expectAlways(body("st.global.u32 [%a+16], 1;"), threads(1),
                mentions("in-flight weak read"));
 }

@@ -4,6 +4,10 @@
 
 #include "core/Error.h"
 
+#include <bit>
+#include <map>
+#include <numeric>
+
 namespace commfuse::runtime::sim {
 
 static std::string explain(cu::Result result) {
@@ -50,6 +54,26 @@ cu::DevicePtr Rig::upload(int gpu, const void *data, size_t bytes) {
 
 void Rig::download(void *data, cu::DevicePtr from, size_t bytes) {
   on(0, [&] { return driver.memcpyDtoHAsync(data, from, bytes, nullptr); });
+}
+
+cu::TensorMap Rig::encode(const Tiling &tiling) {
+  using Type = cu::TensorMapType;
+  static const std::map<uint32_t, Type> types = {{1, Type::UInt8},
+                                                 {2, Type::UInt16},
+                                                 {4, Type::UInt32},
+                                                 {8, Type::UInt64}};
+  std::array<uint64_t, 5> strides;
+  std::inclusive_scan(tiling.dims.begin(), tiling.dims.end(), strides.begin(),
+                      std::multiplies(), uint64_t{tiling.elementBytes});
+  const uint32_t steps[] = {1, 1, 1, 1, 1};
+  cu::TensorMap map;
+  check(driver.tensorMapEncodeTiled(
+      &map, types.at(tiling.elementBytes), tiling.rank,
+      reinterpret_cast<void *>(tiling.address), tiling.dims.data(),
+      strides.data(), tiling.box.data(), steps, cu::TensorMapInterleave::None,
+      cu::TensorMapSwizzle(std::bit_width(tiling.swizzleBytes / 32)),
+      cu::TensorMapPromotion::None, cu::TensorMapFill::Zero));
+  return map;
 }
 
 cu::Function Rig::load(int gpu, const std::string &ptx, const char *name) {

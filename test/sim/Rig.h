@@ -13,6 +13,14 @@ struct Grid {
   unsigned sharedBytes = 0;
 };
 
+/// A dense tensor, and the box that TMA moves. Dimensions go innermost first.
+struct Tiling {
+  cu::DevicePtr address = 0;
+  uint32_t elementBytes = 1, swizzleBytes = 0, rank = 1;
+  std::array<uint32_t, 5> box = {};
+  std::array<uint64_t, 5> dims = {};
+};
+
 /// Each GPU has one stream. A call that the driver refuses throws.
 class Rig {
 public:
@@ -39,6 +47,8 @@ public:
     download(values.data(), from, count * sizeof(T));
     return values;
   }
+
+  cu::TensorMap encode(const Tiling &tiling);
 
   cu::Function load(int gpu, const std::string &ptx, const char *name);
   void launch(int gpu, cu::Function function, const Grid &grid,

@@ -8,6 +8,8 @@
 
 #include "core/Error.h"
 
+#include <cstring>
+
 namespace commfuse::runtime::sim {
 
 static std::unique_ptr<Rig> rig;
@@ -40,6 +42,13 @@ const char *rigUpload(uint64_t gpu, const void *data, size_t bytes,
 
 const char *rigDownload(void *data, cu::DevicePtr from, size_t bytes) {
   return attempt([&] { rig->download(data, from, bytes); });
+}
+
+const char *rigEncode(void *map, const Tiling *tiling) {
+  return attempt([&] {
+    cu::TensorMap encoded = rig->encode(*tiling);
+    std::memcpy(map, &encoded, sizeof(encoded));
+  });
 }
 
 const char *rigLaunch(uint64_t gpu, const char *ptx, const char *name,

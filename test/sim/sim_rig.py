@@ -2,13 +2,14 @@
 
 import ctypes
 import os
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 
@@ -27,6 +28,11 @@ class Buffer:
 
 
 Argument = Buffer | np.generic | bytes
+
+
+def poison(shape: Sequence[int], dtype: DTypeLike) -> Array:
+    """For results: an element that no thread stores stays a NaN."""
+    return np.full(shape, np.nan).astype(dtype)
 
 
 def _bytes_of(argument: Argument) -> bytes:
@@ -65,6 +71,18 @@ class Rig:
         values = np.empty(buffer.like.shape, buffer.like.dtype)
         self._call("rigDownload", values.ctypes.data, buffer.address, values.nbytes)
         return values
+
+    def tensor_map(self, buffer: Buffer, box: Sequence[int], swizzle_bytes: int) -> bytes:
+        """`box` is in NumPy's order of dimensions."""
+        tensor, unused = buffer.like, [0] * (5 - len(box))
+        tiling = struct.pack(
+            "Q8I5Q",
+            *(buffer.address, tensor.itemsize, swizzle_bytes, tensor.ndim),
+            *(*reversed(box), *unused, *reversed(tensor.shape), *unused),
+        )
+        encoded = ctypes.create_string_buffer(128)
+        self._call("rigEncode", encoded, tiling)
+        return encoded.raw
 
     def launch(
         self,

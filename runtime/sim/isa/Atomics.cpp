@@ -52,8 +52,7 @@ static Action decodeAtomic(Decoder &decoder) {
     });
     if (changed)
       warp.noteEffect();
-    warp.block.launch.counters.countRequest(places, changed, bytes,
-                                            Effect::Update);
+    warp.countRequest(places, changed, bytes, Effect::Update);
   };
 }
 

@@ -17,8 +17,9 @@ using Coordinates = std::array<int64_t, TensorMap::kMaxRank>;
 /// One thread's copy between shared and global memory, as it is issued.
 class BulkCopy {
 public:
-  BulkCopy(Warp &warp, unsigned lane, bool loads)
-      : warp(warp), lane(lane), loads(loads) {}
+  /// A multicast reads its source once, so only its first copy `counts`.
+  BulkCopy(Warp &warp, unsigned lane, bool loads, bool counts)
+      : warp(warp), lane(lane), loads(loads), counts(counts) {}
 
   void addLine(uint64_t shared, uint64_t global, uint32_t count) {
     if (count % kChunkBytes)
@@ -49,8 +50,19 @@ public:
              corner[0] * map.elementBytes());
   }
 
-  std::vector<Transfer> transfers;
-  uint32_t bytes = 0;
+  void completeOn(uint64_t mbarrier) {
+    Place place = locateMBarrier(warp, lane, mbarrier, Space::Shared);
+    if (!transfers.empty() && transfers[0].target.place.region != place.region)
+      warp.fault(lane,
+                 "the mbarrier must be in the block that receives the data");
+    useMBarrier(warp, lane, place, Effect::Update)
+        .addCopy(warp, std::move(transfers), bytes);
+  }
+
+  void joinBulkGroup() {
+    for (const Transfer &transfer : transfers)
+      warp.threads[lane].bulkCopies.add(transfer);
+  }
 
 private:
   Effect globalEffect() const { return loads ? Effect::Read : Effect::Write; }
@@ -62,7 +74,8 @@ private:
   Place locateGlobal(uint64_t address, unsigned count) const {
     Place place = locate(warp, lane, address, {count, kChunkBytes},
                          Space::Global, globalEffect());
-    warp.block.launch.counters.countTransfer(place, count, globalEffect());
+    if (counts)
+      warp.block.launch.counters.countTransfer(place, count, globalEffect());
     return place;
   }
 
@@ -129,7 +142,9 @@ private:
 
   Warp &warp;
   unsigned lane;
-  bool loads;
+  bool loads, counts;
+  std::vector<Transfer> transfers;
+  uint32_t bytes = 0;
 };
 
 } // namespace
@@ -162,27 +177,40 @@ Action decodeBulkCopy(Decoder &decoder) {
       rank ? takeCoordinates(decoder, loads ? from : to, rank)
            : decoder.sources(kU32, 1);
   Address signal = loads ? decoder.address(Space::Shared) : Address();
+  std::optional<Reg> receivers;
+  if (loads && decoder.take("multicast::cluster"))
+    receivers = decoder.source(kU32);
   if (decoder.take("L2::cache_hint"))
     decoder.source(kU64);
 
+  auto issue = [=](Warp &warp, unsigned lane, uint64_t tile, uint64_t mbarrier,
+                   bool counts) {
+    BulkCopy copy(warp, lane, loads, counts);
+    Coordinates corner = {};
+    for (unsigned axis = 0; axis < rank; ++axis)
+      corner[axis] = int32_t(warp[extent[axis]][lane]);
+    if (rank)
+      copy.addBox(tile, global.in(warp, lane), rank, corner);
+    else
+      copy.addLine(tile, global.in(warp, lane), warp[extent[0]][lane]);
+    if (loads)
+      copy.completeOn(mbarrier);
+    else
+      copy.joinBulkGroup();
+  };
   return [=](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
-      BulkCopy copy(warp, lane, loads);
-      Coordinates corner = {};
-      for (unsigned axis = 0; axis < rank; ++axis)
-        corner[axis] = int32_t(warp[extent[axis]][lane]);
-      if (rank)
-        copy.addBox(shared.in(warp, lane), global.in(warp, lane), rank, corner);
-      else
-        copy.addLine(shared.in(warp, lane), global.in(warp, lane),
-                     warp[extent[0]][lane]);
-      if (loads)
-        useMBarrier(warp, lane, locateMBarrier(warp, lane, signal),
-                    Effect::Update)
-            .addCopy(warp, std::move(copy.transfers), copy.bytes);
-      else
-        for (const Transfer &transfer : copy.transfers)
-          warp.threads[lane].bulkCopies.add(transfer);
+      uint64_t tile = shared.in(warp, lane), mbarrier = signal.in(warp, lane);
+      if (!receivers)
+        return issue(warp, lane, tile, mbarrier, /*counts=*/true);
+      uint16_t blocks = warp[*receivers][lane];
+      for (unsigned block = 0; blocks >> block; ++block) {
+        if (!(blocks >> block & 1))
+          continue;
+        warp.block.cluster.requireRank(warp, lane, block);
+        issue(warp, lane, mapToRank(tile, block), mapToRank(mbarrier, block),
+              int(block) == std::countr_zero(blocks));
+      }
     });
     warp.noteEffect();
   };

@@ -39,17 +39,16 @@ static Action decodeCopy(Decoder &decoder) {
         sources[lane] = locate(warp, lane, from.in(warp, lane), {copied, bytes},
                                Space::Global, Effect::Read);
       Thread &thread = warp.threads[lane];
+      Access write = warp.accessBy(maskOf(lane), Effect::Write);
+      write.proxy = Proxy::CpAsync;
       thread.copies.add(
           {{warp.world, sources[lane], copied, warp.accessBy(maskOf(lane)),
             thread.order.known},
-           {warp.world, targets[lane], bytes,
-            warp.accessBy(maskOf(lane), Effect::Write), thread.order.known}});
+           {warp.world, targets[lane], bytes, write, thread.order.known}});
     });
     warp.noteEffect();
-    warp.block.launch.counters.countRequest(sources, lanes, bytes,
-                                            Effect::Read);
-    warp.block.launch.counters.countRequest(targets, lanes, bytes,
-                                            Effect::Write);
+    warp.countRequest(sources, lanes, bytes, Effect::Read);
+    warp.countRequest(targets, lanes, bytes, Effect::Write);
   };
 }
 

@@ -16,6 +16,7 @@ Decoder::Decoder(const Statement &statement, Symbols &symbols)
   modifiers.erase(modifiers.begin());
   instruction.line = statement.line;
   instruction.opcode = statement.name;
+  instruction.reachesCluster = std::ranges::count(modifiers, "shared::cluster");
   if (statement.guard)
     instruction.guard = predicate(*statement.guard);
 }
@@ -191,7 +192,8 @@ Action decodeAction(Decoder &decoder) {
          {addArithmetic, addBitOperations, addComparisons, addConversions,
           addMoves, addLoadsAndStores, addAtomics, addSynchronization,
           addWarpExchanges, addAsyncCopies, addWarpMatrices,
-          addWarpgroupInstructions, addMBarrierInstructions, addMultimem})
+          addWarpgroupInstructions, addMBarrierInstructions, addMultimem,
+          addClusterInstructions})
       add(all);
     return all;
   }();

@@ -136,6 +136,7 @@ private:
 
 Action decodeFloatArithmetic(Decoder &decoder, Type type);
 Action decodeBulkCopy(Decoder &decoder);
+Action decodeClusterBarrier(Decoder &decoder);
 
 using DecodeTable = std::map<std::string_view, Action (*)(Decoder &)>;
 
@@ -153,6 +154,7 @@ void addWarpMatrices(DecodeTable &table);
 void addWarpgroupInstructions(DecodeTable &table);
 void addMBarrierInstructions(DecodeTable &table);
 void addMultimem(DecodeTable &table);
+void addClusterInstructions(DecodeTable &table);
 
 /// Decodes anything but a branch, a call or a return.
 Action decodeAction(Decoder &decoder);

@@ -41,6 +41,8 @@ struct Instruction {
   std::optional<Reg> members;
   /// Whether members may arrive at other instructions of the same opcode.
   bool meetsAnywhere = false;
+  /// Whether it names .shared::cluster.
+  bool reachesCluster = false;
   std::vector<Reg> defs, uses;
   unsigned line = 0;
   std::string opcode;

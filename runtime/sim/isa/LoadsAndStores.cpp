@@ -32,7 +32,7 @@ struct Form {
                 Effect effect) const {
     Places places = locateAll(warp, lanes, address, bytes(), effect);
     if (effect != Effect::Read || !semantics.isStrong())
-      warp.block.launch.counters.countRequest(places, lanes, bytes(), effect);
+      warp.countRequest(places, lanes, bytes(), effect);
     return places;
   }
 };

@@ -12,13 +12,21 @@ static Address takeMBarrierAddress(Decoder &decoder) {
   return decoder.address(space);
 }
 
+static Place locateOwnMBarrier(Warp &warp, unsigned lane,
+                               const Address &address) {
+  Place place = locateMBarrier(warp, lane, address);
+  if (place.region != &warp.block.shared)
+    warp.fault(lane, "the mbarrier must be in the block's own shared memory");
+  return place;
+}
+
 /// mbarrier.init or mbarrier.inval.
 static Action decodeLifetime(Decoder &decoder, bool begins) {
   Address address = takeMBarrierAddress(decoder);
   Reg count = begins ? decoder.source(kU32) : 0;
   return [=](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
-      Place place = locateMBarrier(warp, lane, address);
+      Place place = locateOwnMBarrier(warp, lane, address);
       synchronize(warp, place, MBarrier::kBytes,
                   warp.accessBy(maskOf(lane), Effect::Write), {});
       if (begins)
@@ -43,6 +51,27 @@ static Action decodeExpect(Decoder &decoder) {
   };
 }
 
+/// What the arrivals of `lanes` at one object release.
+static Handover releaseOf(const Warp &warp, LaneMask lanes,
+                          const Semantics &semantics, bool isRemote) {
+  Handover released;
+  // Asynchronous work that has been waited for is over, whatever the scope.
+  // CUTLASS relies on that when it hands a stage back to another block.
+  if (isRemote || !semantics.releases)
+    released.always = warp.knowledgeOf(lanes).asynchronousPart();
+  Scope needed = isRemote ? Scope::Cluster : Scope::Block;
+  if (semantics.scope < needed)
+    return released;
+  Clock &rest = isRemote ? released.withinCluster : released.always;
+  if (semantics.releases)
+    rest = warp.pastOf(lanes);
+  else
+    forEachLane(lanes, [&](unsigned lane) {
+      rest.join(warp.threads[lane].order.fenced[int(needed)]);
+    });
+  return released;
+}
+
 static Action decodeArrive(Decoder &decoder) {
   bool expects = decoder.take("expect_tx");
   Semantics semantics =
@@ -57,16 +86,18 @@ static Action decodeArrive(Decoder &decoder) {
     // Lanes that arrive at one object release together, in a single fact.
     std::map<MBarrier *, LaneMask> groups;
     std::array<MBarrier *, kWarpSize> objects;
+    LaneMask remote = 0;
     forEachLane(lanes, [&](unsigned lane) {
-      objects[lane] = &useMBarrier(
-          warp, lane, locateMBarrier(warp, lane, address), Effect::Update);
+      Place place = locateMBarrier(warp, lane, address);
+      remote |= place.region == &warp.block.shared ? 0 : maskOf(lane);
+      objects[lane] = &useMBarrier(warp, lane, place, Effect::Update);
       groups[objects[lane]] |= maskOf(lane);
     });
     forEachLane(lanes, [&](unsigned lane) {
       MBarrier &mbarrier = *objects[lane];
-      Clock released = warp.threads[lane].order.fenced[int(Scope::Block)];
-      if (LaneMask group = groups[&mbarrier]; semantics.releases)
-        released = lane == firstLane(group) ? warp.pastOf(group) : Clock();
+      Handover released;
+      if (LaneMask group = groups[&mbarrier]; lane == firstLane(group))
+        released = releaseOf(warp, group, semantics, remote & group);
       if (expects)
         mbarrier.expectBytes(warp, lane, warp[bytes][lane]);
       uint64_t phase = mbarrier.phase();
@@ -90,6 +121,22 @@ static bool hasCompleted(const Warp &warp, unsigned lane,
   return (mbarrier.phase() ^ asked) & 1;
 }
 
+static void acquire(Warp &warp, LaneMask lanes, const Handover &released,
+                    const Semantics &semantics) {
+  Clock far =
+      semantics.scope == Scope::Block ? Clock() : released.withinCluster;
+  if (semantics.acquires)
+    return warp.updateKnowledge(lanes, [&](Clock &known) {
+      known.join(released.always);
+      known.join(far);
+    });
+  forEachLane(lanes, [&](unsigned lane) {
+    ClockPerScope &observed = warp.threads[lane].order.observed;
+    observed[int(Scope::Block)].join(released.always);
+    observed[int(Scope::Cluster)].join(far);
+  });
+}
+
 /// A try_wait may give up at any time, so here it never blocks.
 static Action decodeWait(Decoder &decoder, bool mayBlock) {
   bool isParity = decoder.take("parity");
@@ -104,7 +151,7 @@ static Action decodeWait(Decoder &decoder, bool mayBlock) {
   return [=](Warp &warp, LaneMask lanes) {
     std::map<MBarrier *, std::array<LaneMask, 2>> outcomes;
     forEachLane(lanes, [&](unsigned lane) {
-      Place place = locateMBarrier(warp, lane, address);
+      Place place = locateOwnMBarrier(warp, lane, address);
       MBarrier &mbarrier = useMBarrier(warp, lane, place, Effect::Read);
       bool done =
           hasCompleted(warp, lane, mbarrier, warp[asked][lane], isParity);
@@ -114,14 +161,8 @@ static Action decodeWait(Decoder &decoder, bool mayBlock) {
     });
     for (auto [mbarrier, outcome] : outcomes) {
       auto [failed, passed] = outcome;
-      Clock acquired = passed ? mbarrier->acquire() : Clock();
-      if (semantics.acquires)
-        warp.updateKnowledge(passed,
-                             [&](Clock &known) { known.join(acquired); });
-      else
-        forEachLane(passed, [&](unsigned lane) {
-          warp.threads[lane].order.observed[int(Scope::Block)].join(acquired);
-        });
+      if (passed)
+        acquire(warp, passed, mbarrier->acquire(), semantics);
       if (failed)
         mbarrier->landCopies(warp);
     }

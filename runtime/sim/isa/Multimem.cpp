@@ -51,7 +51,7 @@ struct MultimemForm {
     });
     if (!isPoll())
       for (const Places &places : members)
-        warp.block.launch.counters.countRequest(places, lanes, bytes, effect);
+        warp.countRequest(places, lanes, bytes, effect);
     return members;
   }
 

@@ -20,6 +20,19 @@ static uint64_t extent(const Warp &warp, unsigned) {
   return (warp.block.launch.shape.*Dims)[Axis];
 }
 
+static uint64_t clusterSize(const Warp &warp, unsigned) {
+  return warp.block.launch.clusterSize();
+}
+
+static uint64_t rankInCluster(const Warp &warp, unsigned) {
+  return warp.block.index % warp.block.launch.clusterSize();
+}
+
+template <SpecialRegister InBlocks>
+static uint64_t inClusters(const Warp &warp, unsigned lane) {
+  return InBlocks(warp, lane) / warp.block.launch.clusterSize();
+}
+
 SpecialRegister findSpecialRegister(std::string_view name) {
   constexpr auto block = &LaunchShape::block, grid = &LaunchShape::grid;
   static const std::map<std::string_view, SpecialRegister> registers = {
@@ -35,6 +48,12 @@ SpecialRegister findSpecialRegister(std::string_view name) {
       {"%nctaid.x", extent<grid, 0>},
       {"%nctaid.y", extent<grid, 1>},
       {"%nctaid.z", extent<grid, 2>},
+      {"%cluster_ctarank", rankInCluster},
+      {"%cluster_ctaid.x", rankInCluster},
+      {"%cluster_nctarank", clusterSize},
+      {"%cluster_nctaid.x", clusterSize},
+      {"%clusterid.x", inClusters<blockIndex<0>>},
+      {"%nclusterid.x", inClusters<extent<grid, 0>>},
       {"WARP_SZ", [](const Warp &, unsigned) -> uint64_t { return kWarpSize; }},
       {"%laneid", [](const Warp &, unsigned lane) -> uint64_t { return lane; }},
       {"%lanemask_lt",

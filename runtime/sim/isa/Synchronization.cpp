@@ -23,6 +23,8 @@ static Action decodeWarpBarrier(Decoder &decoder) {
 static Action decodeBarrier(Decoder &decoder) {
   if (decoder.take("warp"))
     return decodeWarpBarrier(decoder);
+  if (decoder.take("cluster"))
+    return decodeClusterBarrier(decoder);
   enum { Sync, Arrive, Reduce };
   decoder.take("cta");
   unsigned mode = decoder.takeOne({"sync", "arrive", "red"});
@@ -110,10 +112,10 @@ static Action decodeProxyFence(Decoder &decoder) {
 static Action decodeFence(Decoder &decoder) {
   if (decoder.take("proxy"))
     return decodeProxyFence(decoder);
-  // It matters only to the other blocks of a cluster.
+  // It is taken to release all earlier accesses, not just initializations.
   if (decoder.take("mbarrier_init")) {
     decoder.require(decoder.take("release") && decoder.take("cluster"));
-    return [](Warp &, LaneMask) {};
+    return memoryFence({.scope = Scope::Cluster, .releases = true});
   }
   decoder.take("sc");
   Semantics semantics = Semantics::take(decoder, {Scope::Gpu, true, true});
@@ -127,8 +129,9 @@ void addSynchronization(DecodeTable &table) {
   table["membar"] = [](Decoder &decoder) {
     if (decoder.take("proxy"))
       return decodeProxyFence(decoder);
+    static constexpr Scope scopes[] = {Scope::Block, Scope::Gpu, Scope::System};
     return memoryFence(
-        {Scope(decoder.takeOne({"cta", "gl", "sys"})), true, true});
+        {scopes[decoder.takeOne({"cta", "gl", "sys"})], true, true});
   };
   table["nanosleep"] = [](Decoder &decoder) -> Action {
     decoder.source(decoder.takeType());

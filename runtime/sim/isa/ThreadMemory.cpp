@@ -20,13 +20,10 @@ Semantics Semantics::take(Decoder &decoder, Semantics fallback) {
     semantics.acquires = *order & 1;
     semantics.releases = *order & 2;
   }
-  // A block is a cluster of one.
-  static constexpr Scope scopes[] = {Scope::Block, Scope::Block, Scope::Gpu,
-                                     Scope::System};
   std::optional<unsigned> scope =
       decoder.takeAny({"cta", "cluster", "gpu", "sys"});
   if (scope)
-    semantics.scope = scopes[*scope];
+    semantics.scope = Scope(*scope);
   decoder.require(fallback.isStrong() ||
                   order.has_value() == scope.has_value());
   return semantics;
@@ -54,6 +51,26 @@ static Place locatePrivate(Warp &warp, unsigned lane, uint64_t offset,
   return {nullptr, memory.data() + offset};
 }
 
+static Place locateShared(Warp &warp, unsigned lane, uint64_t offset,
+                          unsigned bytes, Space space) {
+  Block *owner = &warp.block;
+  if (uint64_t slot = offset / kClusterSlotBytes;
+      slot && slot <= warp.block.cluster.size()) {
+    if (space != Space::Generic && !warp.instruction().reachesCluster)
+      warp.fault(lane, "an address from mapa needs .shared::cluster");
+    owner = &warp.block.cluster.runningBlock(warp, lane, slot - 1);
+    offset %= kClusterSlotBytes;
+  }
+  Region &shared = owner->shared;
+  uint64_t address = kSharedWindow + offset;
+  if (!shared.holds(address, bytes))
+    warp.fault(lane, "out-of-bounds access of ", bytes,
+               " bytes: shared address ", hex(offset), " is byte ",
+               int64_t(address - shared.base), " of the block's ",
+               shared.bytes.size());
+  return Place::in(shared, address);
+}
+
 Place locate(Warp &warp, unsigned lane, uint64_t address, Extent extent,
              Space space, Effect effect) {
   Space actual = space == Space::Global || space == Space::Const
@@ -73,15 +90,8 @@ Place locate(Warp &warp, unsigned lane, uint64_t address, Extent extent,
     return locatePrivate(warp, lane, offset, extent.bytes,
                          warp.block.launch.parameters, "parameters");
   }
-  if (actual == Space::Shared) {
-    Region &shared = warp.block.shared;
-    if (!shared.holds(address, extent.bytes))
-      warp.fault(lane, "out-of-bounds access of ", extent.bytes,
-                 " bytes: shared address ", hex(offset), " is byte ",
-                 int64_t(address - shared.base), " of the block's ",
-                 shared.bytes.size());
-    return Place::in(shared, address);
-  }
+  if (actual == Space::Shared)
+    return locateShared(warp, lane, offset, extent.bytes, space);
   Region *region = warp.world.memory.find(address, extent.bytes);
   if (!region)
     warp.fault(lane, "out-of-bounds access of ", extent.bytes,
@@ -99,19 +109,18 @@ Places locateAll(Warp &warp, LaneMask lanes, const Address &address,
   return places;
 }
 
-Place locateMBarrier(Warp &warp, unsigned lane, const Address &address) {
-  uint64_t generic = address.in(warp, lane);
+Place locateMBarrier(Warp &warp, unsigned lane, uint64_t generic, Space space) {
   if (spaceOf(generic) != Space::Shared)
     warp.fault(lane, "an mbarrier must be in shared memory");
-  return locate(warp, lane, generic, {MBarrier::kBytes}, Space::Shared,
-                Effect::Update);
+  return locate(warp, lane, generic, {MBarrier::kBytes}, space, Effect::Update);
 }
 
 MBarrier &useMBarrier(Warp &warp, unsigned lane, const Place &place,
                       Effect effect) {
-  MBarrier &mbarrier = warp.block.mbarriers.at(warp, lane, place);
+  MBarrier &mbarrier =
+      warp.block.cluster.ownerOf(place).mbarriers.at(warp, lane, place);
   Access access = warp.accessBy(maskOf(lane), effect);
-  access.scope = Scope::Block;
+  access.scope = Scope::Cluster;
   warp.world.track(place, MBarrier::kBytes, access,
                    warp.threads[lane].order.known);
   return mbarrier;

@@ -39,7 +39,10 @@ Places locateAll(Warp &warp, LaneMask lanes, const Address &address,
                  unsigned bytes, Effect effect);
 
 /// The mbarrier object that `address` points to, which may be uninitialized.
-Place locateMBarrier(Warp &warp, unsigned lane, const Address &address);
+Place locateMBarrier(Warp &warp, unsigned lane, uint64_t address, Space space);
+inline Place locateMBarrier(Warp &warp, unsigned lane, const Address &address) {
+  return locateMBarrier(warp, lane, address.in(warp, lane), address.space);
+}
 /// The race check sees each use, so that it must lie between the object's
 /// initialization and its invalidation.
 MBarrier &useMBarrier(Warp &warp, unsigned lane, const Place &place,

@@ -53,7 +53,7 @@ struct TileTransfer {
     warp.requireAllLanes(lanes);
     LaneMask suppliers = kAllLanes >> (kWarpSize - tiles * kTile);
     Places rows = locateAll(warp, suppliers, address, kRowBytes, effect);
-    warp.block.launch.counters.countRequest(rows, suppliers, kRowBytes, effect);
+    warp.countRequest(rows, suppliers, kRowBytes, effect);
     return rows;
   }
 

@@ -9,9 +9,10 @@
 
 namespace commfuse::runtime::sim {
 
-Block::Block(Launch &launch, unsigned index, unsigned multiprocessor)
-    : launch(launch), index(index), multiprocessor(multiprocessor),
-      agent(launch.stream.withBlock(index)),
+Block::Block(Launch &launch, Cluster &cluster, unsigned index,
+             unsigned multiprocessor)
+    : launch(launch), cluster(cluster), index(index),
+      multiprocessor(multiprocessor), agent(launch.stream.withBlock(index)),
       shared(kSharedWindow + kReservedSharedBytes,
              launch.kernel->staticSharedBytes + launch.shape.dynamicSharedBytes,
              launch.gpu.ordinal),
@@ -24,24 +25,22 @@ Block::Block(Launch &launch, unsigned index, unsigned multiprocessor)
 }
 
 Step Block::step() {
-  Step result = launch.world.schedule.stepOne(
+  return launch.world.schedule.stepOne(
       currentWarp, warps.size(),
       [&](size_t warp) { return warps[warp]->step(); });
-  if (result == Step::Blocked &&
-      std::ranges::none_of(warps, &Warp::waitsOnOutside)) {
-    std::ostringstream waits;
-    describeWaits(waits);
-    fail(describeDeadlock(waits.str()));
-  }
-  return result;
+}
+
+bool Block::waitsOnOutside() const {
+  return std::ranges::any_of(warps, &Warp::waitsOnOutside);
 }
 
 void Block::noteExit(const Warp &warp) {
   learned.join(warp.knowledgeOf(kAllLanes));
   --liveWarps;
   barriers.noteWarpExit();
+  clusterWaits = std::max(clusterWaits, warp.clusterWaits);
   if (isDone())
-    mbarriers.noteBlockExit(warp);
+    mbarriers.noteBlockExit(warp, clusterWaits);
 }
 
 Warpgroup &Block::warpgroupOf(const Warp &warp) {

@@ -11,15 +11,17 @@
 
 namespace commfuse::runtime::sim {
 
+class Cluster;
 class Launch;
 
 class Block {
 public:
-  Block(Launch &launch, unsigned index, unsigned multiprocessor);
+  Block(Launch &launch, Cluster &cluster, unsigned index,
+        unsigned multiprocessor);
 
-  /// Throws if the block waits for nothing but itself.
   Step step();
   bool isDone() const { return liveWarps == 0; }
+  bool waitsOnOutside() const;
 
   void noteExit(const Warp &warp);
   /// Faults unless the warp has three others to form one with.
@@ -29,6 +31,7 @@ public:
   std::string describePoll(const Poll &poll) const;
 
   Launch &launch;
+  Cluster &cluster;
   const unsigned index, multiprocessor;
   const Agent agent;
   Region shared;
@@ -40,12 +43,14 @@ public:
   std::set<uint64_t> acquiredTensorMaps;
   /// All that its exited warps knew.
   Clock learned;
+  std::vector<std::unique_ptr<Warp>> warps;
 
 private:
-  std::vector<std::unique_ptr<Warp>> warps;
   std::vector<Warpgroup> warpgroups;
   size_t currentWarp = Schedule::kNobody;
   unsigned liveWarps;
+  /// The most of any exited warp.
+  unsigned clusterWaits = 0;
 };
 
 } // namespace commfuse::runtime::sim

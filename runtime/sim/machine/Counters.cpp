@@ -45,8 +45,8 @@ void Counters::countTransfer(const Place &place, uint64_t bytes,
       place.address() / kSectorBytes + 1;
 }
 
-void Counters::countRequest(const Places &places, LaneMask lanes,
-                            unsigned bytes, Effect effect) {
+unsigned Counters::countRequest(const Places &places, LaneMask lanes,
+                                unsigned bytes, Effect effect) {
   LaneMask shared = 0;
   SmallSet sectors;
   forEachLane(lanes, [&](unsigned lane) {
@@ -61,15 +61,15 @@ void Counters::countRequest(const Places &places, LaneMask lanes,
     (effect == Effect::Read ? loadSectors : storeSectors) +=
         sectors.insert(place.address() / kSectorBytes);
   });
-  countBanks(places, shared, bytes);
+  return countBanks(places, shared, bytes);
 }
 
 /// Lanes are served 128 bytes at a time. Those that want different words of
 /// one bank take turns.
-void Counters::countBanks(const Places &places, LaneMask lanes,
-                          unsigned bytes) {
+unsigned Counters::countBanks(const Places &places, LaneMask lanes,
+                              unsigned bytes) {
   unsigned width = std::max(bytes, kBankBytes);
-  unsigned together = kBanks * kBankBytes / width;
+  unsigned together = kBanks * kBankBytes / width, conflicts = 0;
   for (unsigned first = 0; first < kWarpSize && lanes >> first;
        first += together) {
     std::array<unsigned, kBanks> turns = {};
@@ -81,8 +81,9 @@ void Counters::countBanks(const Places &places, LaneMask lanes,
                 });
     unsigned wavefronts = std::ranges::max(turns);
     sharedWavefronts += wavefronts;
-    bankConflicts += wavefronts ? wavefronts - 1 : 0;
+    conflicts += wavefronts ? wavefronts - 1 : 0;
   }
+  return conflicts;
 }
 
 std::string toJson(const CounterTable &table) {
@@ -93,6 +94,14 @@ std::string toJson(const CounterTable &table) {
     for (const auto &[ends, bytes] : counters.linkBytes)
       links.push_back(
           {{"from", ends.first}, {"to", ends.second}, {"bytes", bytes}});
+    Json sites = Json::array();
+    uint64_t conflicts = 0;
+    for (const auto &[site, count] : counters.bankConflicts) {
+      sites.push_back({{"line", site.first},
+                       {"opcode", site.second},
+                       {"conflicts", count}});
+      conflicts += count;
+    }
     rows.push_back({{"kernel", key.first},
                     {"gpu", key.second},
                     {"launches", counters.launches},
@@ -102,7 +111,8 @@ std::string toJson(const CounterTable &table) {
                     {"global_store_bytes", counters.storeBytes},
                     {"global_store_sectors", counters.storeSectors},
                     {"shared_wavefronts", counters.sharedWavefronts},
-                    {"shared_bank_conflicts", counters.bankConflicts},
+                    {"shared_bank_conflicts", conflicts},
+                    {"bank_conflict_sites", sites},
                     {"links", links}});
   }
   return rows.dump();

@@ -11,22 +11,25 @@ namespace commfuse::runtime::sim {
 struct Counters {
   /// A transfer of consecutive bytes that does not go through the lanes.
   void countTransfer(const Place &place, uint64_t bytes, Effect effect);
-  /// One instruction of a warp, in which each lane moves `bytes`.
-  void countRequest(const Places &places, LaneMask lanes, unsigned bytes,
-                    Effect effect);
+  /// One instruction of a warp, in which each lane moves `bytes`. Returns its
+  /// bank conflicts.
+  unsigned countRequest(const Places &places, LaneMask lanes, unsigned bytes,
+                        Effect effect);
 
   int gpu = 0;
   uint64_t launches = 0;
   uint64_t warpInstructions = 0;
   uint64_t loadBytes = 0, loadSectors = 0;
   uint64_t storeBytes = 0, storeSectors = 0;
-  uint64_t sharedWavefronts = 0, bankConflicts = 0;
+  uint64_t sharedWavefronts = 0;
+  /// By PTX line and opcode.
+  std::map<std::pair<unsigned, std::string>, uint64_t> bankConflicts;
   /// By source GPU and destination GPU.
   std::map<std::pair<int, int>, uint64_t> linkBytes;
 
 private:
   void countBytes(const Place &place, uint64_t bytes, Effect effect);
-  void countBanks(const Places &places, LaneMask lanes, unsigned bytes);
+  unsigned countBanks(const Places &places, LaneMask lanes, unsigned bytes);
 };
 
 /// By kernel name and GPU.

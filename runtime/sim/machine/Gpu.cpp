@@ -76,6 +76,13 @@ std::string findLaunchProblem(const Kernel &kernel, const LaunchShape &shape,
   if (bounds.requiredThreads && shape.block != *bounds.requiredThreads)
     return concat(block, " differs from .reqntid ",
                   toString(*bounds.requiredThreads));
+  if (!fitsIn(bounds.cluster, {kMaxBlocksPerCluster, 1, 1}))
+    return concat("a cluster of ", toString(bounds.cluster),
+                  " blocks is not simulated");
+  if (shape.grid[0] % bounds.cluster[0])
+    return concat("a grid of ", toString(shape.grid),
+                  " blocks does not divide into clusters of ",
+                  bounds.cluster[0]);
   if (shape.dynamicSharedBytes > maxDynamicSharedBytes)
     return concat(
         shape.dynamicSharedBytes,

@@ -11,7 +11,7 @@
 
 namespace commfuse::runtime::sim {
 
-constexpr unsigned kMaxThreadsPerBlock = 1024;
+constexpr unsigned kMaxThreadsPerBlock = 1024, kMaxBlocksPerCluster = 8;
 constexpr unsigned kRegisterGranule = 8, kMaxRegistersPerThread = 256;
 constexpr uint64_t kMaxSharedBytesPerBlock = 227 * 1024;
 /// What a block may have unless its function opts in to more.

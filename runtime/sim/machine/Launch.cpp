@@ -21,7 +21,7 @@ void Launch::start(const Stream &queue) {
   ++counters.launches;
   known = acrossAllProxies(queue.known);
   // CUDA promises no order: blocks start forwards, backwards or shuffled.
-  waiting.resize(volumeOf(shape.grid));
+  waiting.resize(volumeOf(shape.grid) / clusterSize());
   std::iota(waiting.begin(), waiting.end(), 0);
   size_t order = world.schedule.below(3);
   if (order == 0)
@@ -30,46 +30,52 @@ void Launch::start(const Stream &queue) {
     std::swap(waiting[count - 1], waiting[world.schedule.below(count)]);
 }
 
-bool Launch::admitBlock() {
-  if (waiting.empty())
+bool Launch::admitCluster() {
+  auto capacityOf = [&](const Resources &free) {
+    return free.capacityFor(needs);
+  };
+  if (waiting.empty() ||
+      std::transform_reduce(gpu.multiprocessors.begin(),
+                            gpu.multiprocessors.end(), 0u, std::plus(),
+                            capacityOf) < clusterSize())
     return false;
-  auto emptiest = std::ranges::max_element(
-      gpu.multiprocessors, {},
-      [&](const Resources &free) { return free.capacityFor(needs); });
-  if (!emptiest->capacityFor(needs))
-    return false;
-  emptiest->add(needs, -1);
-  resident.push_back(std::make_unique<Block>(
-      *this, waiting.back(), emptiest - gpu.multiprocessors.begin()));
+  std::vector<unsigned> chosen;
+  while (chosen.size() < clusterSize()) {
+    auto emptiest =
+        std::ranges::max_element(gpu.multiprocessors, {}, capacityOf);
+    emptiest->add(needs, -1);
+    chosen.push_back(emptiest - gpu.multiprocessors.begin());
+  }
+  resident.push_back(std::make_unique<Cluster>(*this, waiting.back(), chosen));
   waiting.pop_back();
   return true;
 }
 
 void Launch::retire(size_t position) {
-  const Block &block = *resident[position];
-  gpu.multiprocessors[block.multiprocessor].add(needs, 1);
   // The stream's fact will hold by the time that anybody sees this clock. Added
   // now, it keeps out the facts about single blocks.
   Fact whole{stream};
   whole.upTo.fill(world.ticker.advance());
   learned.join(Clock({whole}));
-  learned.join(block.learned);
+  for (const auto &block : resident[position]->blocks) {
+    gpu.multiprocessors[block->multiprocessor].add(needs, 1);
+    learned.join(block->learned);
+  }
   resident.erase(resident.begin() + position);
 }
 
 Step Launch::step(Stream &queue) {
   if (!started)
     start(queue);
-  while (admitBlock()) {
+  while (admitCluster()) {
   }
-  Step result =
-      world.schedule.stepOne(currentBlock, resident.size(), [&](size_t block) {
-        return resident[block]->step();
-      });
+  Step result = world.schedule.stepOne(
+      currentCluster, resident.size(),
+      [&](size_t cluster) { return resident[cluster]->step(); });
   if (result != Step::Blocked)
-    if (auto block = std::ranges::find_if(resident, &Block::isDone);
-        block != resident.end())
-      retire(block - resident.begin());
+    if (auto cluster = std::ranges::find_if(resident, &Cluster::isDone);
+        cluster != resident.end())
+      retire(cluster - resident.begin());
   done = resident.empty() && waiting.empty();
   if (done)
     queue.known.join(learned);
@@ -77,11 +83,11 @@ Step Launch::step(Stream &queue) {
 }
 
 void Launch::describeWaits(const Stream &, std::ostream &out) const {
-  for (const auto &block : resident)
-    block->describeWaits(out);
+  for (const auto &cluster : resident)
+    cluster->describeWaits(out);
   if (!waiting.empty())
     out << "kernel '" << kernel->name << "', rank " << gpu.ordinal << ": "
-        << waiting.size() << " of " << volumeOf(shape.grid)
+        << waiting.size() * clusterSize() << " of " << volumeOf(shape.grid)
         << " blocks wait for room on a multiprocessor\n";
 }
 

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_SIM_MACHINE_LAUNCH_H
 #define COMMFUSE_RUNTIME_SIM_MACHINE_LAUNCH_H
 
-#include "sim/machine/Block.h"
+#include "sim/machine/Cluster.h"
 #include "sim/machine/Stream.h"
 
 namespace commfuse::runtime::sim {
@@ -15,6 +15,8 @@ public:
 
   Step step(Stream &stream) override;
   void describeWaits(const Stream &stream, std::ostream &out) const override;
+
+  unsigned clusterSize() const { return kernel->bounds.cluster[0]; }
 
   World &world;
   Gpu &gpu;
@@ -29,14 +31,14 @@ public:
 
 private:
   void start(const Stream &stream);
-  bool admitBlock();
+  bool admitCluster();
   void retire(size_t position);
 
   const Resources needs;
-  /// Blocks that are not yet resident; the last goes first.
+  /// Clusters that are not yet resident; the last goes first.
   std::vector<unsigned> waiting;
-  std::vector<std::unique_ptr<Block>> resident;
-  size_t currentBlock = Schedule::kNobody;
+  std::vector<std::unique_ptr<Cluster>> resident;
+  size_t currentCluster = Schedule::kNobody;
   bool started = false;
   Clock learned;
 };

@@ -17,7 +17,7 @@ static void requireCount(const Warp &warp, unsigned lane, uint32_t count) {
 
 MBarrier::MBarrier(Warp &warp, unsigned lane, const Place &place,
                    uint32_t count)
-    : place(place), expected(count), pending(count) {
+    : place(place), block(warp.agent.block()), expected(count), pending(count) {
   requireCount(warp, lane, count);
   noteChange(warp);
 }
@@ -44,7 +44,7 @@ void MBarrier::expectBytes(Warp &warp, unsigned lane, uint32_t count) {
 }
 
 void MBarrier::arrive(Warp &warp, unsigned lane, uint32_t count,
-                      const Clock &released) {
+                      const Handover &released) {
   requireCount(warp, lane, count);
   if (count > pending)
     warp.fault(lane, "too many arrivals at ", describe());
@@ -52,7 +52,11 @@ void MBarrier::arrive(Warp &warp, unsigned lane, uint32_t count,
     warp.fault(lane, "arrival at ", describe(),
                ", although no thread has waited for the previous phase");
   pending -= count;
-  gathered.join(released);
+  gathered.always.join(released.always);
+  gathered.withinCluster.join(released.withinCluster);
+  if (warp.agent.block() != block)
+    remoteArrivals.push_back(
+        {warp.accessBy(maskOf(lane)), phases, warp.clusterArrivals});
   noteChange(warp);
 }
 
@@ -64,7 +68,7 @@ void MBarrier::addCopy(Warp &warp, std::vector<Transfer> transfers,
 
 void MBarrier::landCopies(Warp &warp) {
   World &world = warp.world;
-  Agent agent = warp.agent.block().withMBarrier(place.offset());
+  Agent agent = block.withMBarrier(place.offset());
   // If too few bytes were expected, the phase ends with copies still in flight.
   while (!pending && !copies.empty()) {
     auto copy = copies.begin() + world.schedule.below(copies.size());
@@ -73,14 +77,17 @@ void MBarrier::landCopies(Warp &warp) {
       transfer.source.settleAs(world, agent);
       transfer.target.settleAs(world, agent);
     }
-    gathered.add(agent, world.ticker.advance());
+    gathered.always.add(agent, world.ticker.advance());
     pendingBytes -= copy->bytes;
     copies.erase(copy);
     noteChange(warp);
   }
 }
 
-const Clock &MBarrier::acquire() {
+const Handover &MBarrier::acquire() {
+  std::erase_if(remoteArrivals, [&](const RemoteArrival &arrival) {
+    return arrival.phase < phases;
+  });
   wasAwaited = true;
   return completed;
 }
@@ -93,6 +100,14 @@ void MBarrier::requireNoCopies(const Warp &warp, unsigned lane,
                                const char *what) const {
   if (!copies.empty())
     warp.fault(lane, what, " while a copy is in flight to ", describe());
+}
+
+void MBarrier::requireNoStragglers(const Warp &warp,
+                                   unsigned clusterWaits) const {
+  for (const RemoteArrival &arrival : remoteArrivals)
+    if (arrival.clusterArrivals >= clusterWaits)
+      warp.fault(0, "the block could exit before an arrival at ", describe(),
+                 "\n  from ", warp.world.identify(arrival.access));
 }
 
 std::string MBarrier::describe() const {
@@ -127,9 +142,11 @@ const MBarrier *MBarriers::find(const Place &place) const {
   return found == objects.end() ? nullptr : &found->second;
 }
 
-void MBarriers::noteBlockExit(const Warp &warp) const {
-  for (const auto &[data, object] : objects)
+void MBarriers::noteBlockExit(const Warp &warp, unsigned clusterWaits) const {
+  for (const auto &[data, object] : objects) {
     object.requireNoCopies(warp, 0, "the block exits");
+    object.requireNoStragglers(warp, clusterWaits);
+  }
 }
 
 } // namespace commfuse::runtime::sim

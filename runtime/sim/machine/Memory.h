@@ -30,6 +30,16 @@ constexpr Space spaceOf(uint64_t generic) {
   }
 }
 
+/// Shared addresses below this are a block's own. Those of each block of its
+/// cluster follow, as far apart.
+constexpr uint64_t kClusterSlotBytes = 1 << 24;
+
+/// `address`, shared or generic, in the block of the cluster with that rank.
+constexpr uint64_t mapToRank(uint64_t address, unsigned rank) {
+  return address - address % kWindowBytes + (rank + 1) * kClusterSlotBytes +
+         address % kClusterSlotBytes;
+}
+
 /// The driver keeps the first kilobyte of each block's shared memory.
 constexpr uint64_t kReservedSharedBytes = 1024;
 

@@ -47,9 +47,11 @@ std::span<std::byte> StreamMemory::touch(uint64_t address, size_t bytes,
   counters.countTransfer(place, bytes, effect);
   if (effect == Effect::Write)
     region->signals.clear(place.offset(), bytes);
-  if (effect == Effect::Write && strong)
-    region->signals.publish(place.offset(), access,
-                            {stream.known, stream.known, stream.known});
+  if (effect == Effect::Write && strong) {
+    ClockPerScope released;
+    released.fill(stream.known);
+    region->signals.publish(place.offset(), access, released);
+  }
   return {place.data, bytes};
 }
 

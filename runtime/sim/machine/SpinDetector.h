@@ -21,7 +21,7 @@ struct Poll {
   std::array<std::byte, 16> seen = {};
 
   bool hasChanged() const;
-  /// Whether something outside the block could change it.
+  /// Whether something outside the cluster could change it.
   bool isExternal() const { return !place.region || !place.region->isShared(); }
 };
 

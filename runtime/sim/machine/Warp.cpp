@@ -55,7 +55,15 @@ Access Warp::accessBy(LaneMask lanes, Effect effect) const {
           .line = current->line,
           .origin = block.launch.origin,
           .gpu = uint8_t(block.launch.gpu.ordinal),
-          .effect = effect};
+          .effect = effect,
+          .clusterSize = uint8_t(block.launch.clusterSize())};
+}
+
+void Warp::countRequest(const Places &places, LaneMask lanes, unsigned bytes,
+                        Effect effect) const {
+  Counters &counters = block.launch.counters;
+  if (unsigned conflicts = counters.countRequest(places, lanes, bytes, effect))
+    counters.bankConflicts[{current->line, current->opcode}] += conflicts;
 }
 
 Clock Warp::knowledgeOf(LaneMask lanes) const {

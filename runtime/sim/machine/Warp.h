@@ -40,6 +40,11 @@ public:
   /// An access by `lanes` at the current instruction.
   Access accessBy(LaneMask lanes, Effect effect = Effect::Read) const;
 
+  /// Counts the current instruction's request, in which each lane moves
+  /// `bytes`.
+  void countRequest(const Places &places, LaneMask lanes, unsigned bytes,
+                    Effect effect) const;
+
   template <typename... Parts>
   [[noreturn]] void fault(unsigned lane, const Parts &...parts) const {
     fail(parts..., "\n  in ", current->opcode, " by ",
@@ -98,6 +103,8 @@ public:
   Accumulators accumulators;
   /// Of each thread, as setmaxnreg has left it.
   unsigned ownedRegisters;
+  /// How often it has done each half of barrier.cluster.
+  unsigned clusterArrivals = 0, clusterWaits = 0;
 
 private:
   struct Path {

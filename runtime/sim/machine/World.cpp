@@ -25,15 +25,15 @@ std::string World::identify(const Access &access) const {
     return concat(origin.name, ", rank ", int{access.gpu});
   return concat("kernel '", origin.name, "', PTX line ", unsigned{access.line},
                 ", rank ", int{access.gpu}, ", block ",
-                toString(positionIn(origin.grid, access.agent.blockIndex())),
-                ", thread ",
+                toString(positionIn(origin.grid, access.block())), ", thread ",
                 toString(positionIn(origin.block, access.thread())));
 }
 
 static std::string describeKind(const Access &access) {
-  static const char *const scopes[] = {".cta ", ".gpu ", ".sys ", "weak "};
+  static const char *const scopes[] = {".cta ", ".cluster ", ".gpu ", ".sys ",
+                                       "weak "};
   static const char *const proxies[] = {"", "async-proxy ", "multimem ",
-                                        "non-coherent "};
+                                        "non-coherent ", "cp.async "};
   static const char *const effects[] = {"read", "write", "atomic update"};
   return concat(access.tick == kInFlight ? "in-flight " : "",
                 scopes[int(access.scope)], proxies[int(access.proxy)],

@@ -239,11 +239,14 @@ private:
         bounds.maxThreads = parseDims();
       else if (lexer.accept(".reqntid"))
         bounds.requiredThreads = parseDims();
+      else if (lexer.accept(".reqnctapercluster"))
+        bounds.cluster = parseDims();
       else if (lexer.accept(".minnctapersm"))
         bounds.minBlocks = parseCount();
       else if (lexer.accept(".maxnreg"))
         bounds.maxRegisters = parseCount();
-      else if (!lexer.accept(".noreturn") && !skipAnnotation())
+      else if (!lexer.accept(".noreturn") &&
+               !lexer.accept(".explicitcluster") && !skipAnnotation())
         lexer.unexpected("a supported directive");
     }
     return bounds;

@@ -75,6 +75,7 @@ std::string toString(const Dim3 &dims);
 
 struct LaunchBounds {
   std::optional<Dim3> maxThreads, requiredThreads;
+  Dim3 cluster = {1, 1, 1};
   unsigned minBlocks = 0;
   unsigned maxRegisters = 0;
 

@@ -32,7 +32,7 @@ std::optional<Type> parseType(std::string_view name) {
 }
 
 std::optional<Space> parseSpace(std::string_view name) {
-  // A block is a cluster of one, so both shared windows are the same.
+  // A block's shared window is part of its cluster's.
   static const std::map<std::string_view, Space> spaces = {
       {"reg", Space::Register},
       {"global", Space::Global},

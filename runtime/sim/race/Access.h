@@ -9,11 +9,12 @@
 namespace commfuse::runtime::sim {
 
 /// Weak marks an access that is not strong at any scope.
-enum class Scope : uint8_t { Block, Gpu, System, Weak };
-constexpr unsigned kScopeCount = 3;
+enum class Scope : uint8_t { Block, Cluster, Gpu, System, Weak };
+constexpr unsigned kScopeCount = 4;
 
 /// ReadOnly is the cache behind ld.global.nc, which is emptied between kernels.
-enum class Proxy : uint8_t { Generic, Async, Multicast, ReadOnly };
+/// CpAsync is the generic proxy, for the writes of cp.async.
+enum class Proxy : uint8_t { Generic, Async, Multicast, ReadOnly, CpAsync };
 
 enum class Effect : uint8_t { Read, Write, Update };
 
@@ -40,10 +41,24 @@ struct Access {
   Effect effect = Effect::Read;
   Scope scope = Scope::Weak;
   Proxy proxy = Proxy::Generic;
-  Performer performer = Performer::Threads;
+  /// In blocks, which are consecutive.
+  uint8_t clusterSize = 1;
+  /// The issuer's block within its cluster.
+  uint8_t issuerRank : 4 = 0;
+  Performer performer : 1 = Performer::Threads;
   /// A store of the value that was there.
-  bool redundant = false;
+  bool redundant : 1 = false;
 
+  /// The index of the first block of the cluster.
+  unsigned clusterStart() const {
+    return agent.blockIndex() / clusterSize * clusterSize;
+  }
+  Agent cluster() const {
+    return agent.isStream() ? agent : agent.stream().withBlock(clusterStart());
+  }
+  unsigned block() const {
+    return agent.isAsync() ? clusterStart() + issuerRank : agent.blockIndex();
+  }
   /// Within the block.
   unsigned thread() const {
     return agent.isAsync() ? issuer

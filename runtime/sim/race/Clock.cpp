@@ -76,6 +76,14 @@ void Clock::fence(Guarantee guarantee) {
   assign(fenced);
 }
 
+Clock Clock::asynchronousPart() const {
+  std::vector<Fact> part;
+  if (!empty())
+    std::ranges::copy_if(*facts, std::back_inserter(part),
+                         [](const Fact &fact) { return fact.agent.isAsync(); });
+  return Clock(std::move(part));
+}
+
 bool Clock::covers(Agent agent, Tick tick, Guarantee guarantee) const {
   if (empty())
     return false;

@@ -104,6 +104,9 @@ public:
   /// Passes all that is known through a proxy fence.
   void fence(Guarantee guarantee);
 
+  /// Only what is known of finished asynchronous work.
+  Clock asynchronousPart() const;
+
   /// Whether what `agent` did at `tick` is known.
   bool covers(Agent agent, Tick tick, Guarantee guarantee = Ordered) const;
   /// The same for any one thread of `warp`.

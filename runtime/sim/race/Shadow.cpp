@@ -20,6 +20,7 @@ constexpr size_t kPruneHistory = 8;
 static bool inScope(const Access &of, const Access &other) {
   return of.scope == Scope::System ||
          (of.scope == Scope::Gpu && of.gpu == other.gpu) ||
+         (of.scope == Scope::Cluster && of.cluster() == other.cluster()) ||
          (of.scope == Scope::Block && of.agent.block() == other.agent.block());
 }
 
@@ -66,6 +67,17 @@ static bool repeatsStore(const Access &earlier, const Access &access) {
          !earlier.isStrong() && earlier.tick != kInFlight &&
          earlier.line == access.line &&
          earlier.agent.block() == access.agent.block();
+}
+
+static bool crossesProxies(const Access &earlier, const Access &access) {
+  // A finished asynchronous write has passed through its own proxy fence.
+  if (!earlier.writes() || earlier.proxy == Proxy::Async)
+    return false;
+  // Triton's kernels feed wgmma from cp.async with no fence.
+  if (access.proxy == Proxy::Async)
+    return earlier.proxy != Proxy::CpAsync;
+  return (earlier.proxy == Proxy::Multicast) !=
+         (access.proxy == Proxy::Multicast);
 }
 
 /// Whether all that could race with `earlier` from now on races with `access`.
@@ -116,9 +128,7 @@ std::optional<Conflict> Shadow::check(const History &history,
     if (access.proxy == Proxy::ReadOnly &&
         !known.covers(earlier.agent, earlier.tick, BeforeLaunch))
       return Conflict{Conflict::StaleRead, earlier};
-    // A finished asynchronous write has passed through its own proxy fence.
-    if (!earlier.writes() || earlier.proxy == access.proxy ||
-        earlier.proxy == Proxy::Async)
+    if (!crossesProxies(earlier, access))
       continue;
     bool isAsync = access.proxy == Proxy::Async;
     if (!precedes(earlier, access, known, isAsync ? asyncFence : AliasFenced))
@@ -181,6 +191,7 @@ void Shadow::settle(uint64_t offset, uint64_t bytes, const Access &issued,
       found->tick = tick;
       if (agent != issued.agent) {
         found->issuer = issued.thread();
+        found->issuerRank = issued.block() - issued.clusterStart();
         found->lanes = 0;
         found->agent = agent;
       }

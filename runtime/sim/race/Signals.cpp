@@ -10,6 +10,8 @@ namespace commfuse::runtime::sim {
 static uint64_t audienceOf(const Access &access, unsigned scope) {
   if (Scope(scope) == Scope::Block)
     return access.agent.block().id();
+  if (Scope(scope) == Scope::Cluster)
+    return access.cluster().withLane(0).id();
   return Scope(scope) == Scope::Gpu ? 1 + access.gpu : 0;
 }
 

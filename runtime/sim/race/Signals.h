@@ -1,9 +1,9 @@
 //===- Signals.h - Release and acquire patterns, with scopes ----*- C++ -*-===//
 //
 // A release and an acquire synchronise if each one's scope holds the other's
-// thread. So a release is published once for its block, once for its GPU and
-// once for the system, as far as its scope reaches, and an acquire collects
-// from its own block, GPU and system, as far as its scope reaches.
+// thread. So a release is published once each for its block, its cluster, its
+// GPU and the system, as far as its scope reaches, and an acquire collects from
+// its own, as far as its scope reaches.
 //
 //===----------------------------------------------------------------------===//
 
@@ -43,7 +43,7 @@ public:
 
 private:
   struct Flag {
-    /// By the block, GPU or system that may acquire it.
+    /// By the block, cluster, GPU or system that may acquire it.
     std::map<uint64_t, Clock> released;
     Access writer;
   };

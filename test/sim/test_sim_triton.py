@@ -1,0 +1,157 @@
+"""Triton's PTX is known to be right on hardware, so it must be right here, and free of reports."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+pytest.importorskip("triton", reason="Triton compiles the kernels of these tests")
+
+import sim_triton_kernels as kernels  # noqa: E402
+from sim_rig import SEEDS, Array, Rig, poison  # noqa: E402
+from sim_triton import Tiled, launch  # noqa: E402
+
+BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
+
+
+def random(dtype: Any, *shape: int) -> Array:
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def stored(matrix: Array, transposed: bool) -> Array:
+    return np.ascontiguousarray(matrix.T) if transposed else matrix
+
+
+def assert_product(actual: Array, a: Array, b: Array) -> None:
+    expected = a.astype(np.float64) @ b.astype(np.float64)
+    rounding = float(ml_dtypes.finfo(actual.dtype).eps)
+    np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=rounding, atol=1e-4)
+
+
+@pytest.mark.parametrize("nk", [False, True], ids=["kn", "nk"])
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=["bf16", "f16"])
+@pytest.mark.parametrize("architecture", [80, 90])
+def test_gemm_with_cp_async(architecture: int, dtype: Any, nk: bool) -> None:
+    m, n, k = 100, 80, 176
+    a, b = random(dtype, m, k), random(dtype, k, n)
+    constants = {"BM": 64, "BN": 64, "BK": 32, "NK": nk}
+    for seed in SEEDS:
+        rig = Rig(seed)
+        c = rig.upload(poison((m, n), dtype))
+        arguments = [rig.upload(a), rig.upload(stored(b, nk)), c, m, n, k]
+        ptx = launch(rig, kernels.gemm, (2, 2), arguments, constants, architecture).ptx
+        assert_product(rig.download(c), a, b)
+
+    assert "cp.async.cg.shared.global" in ptx
+    if architecture == 90:
+        assert "wgmma.mma_async" in ptx
+    else:
+        assert "mma.sync.aligned.m16n8k16" in ptx and "ldmatrix.sync.aligned.m8n8.x4.shared" in ptx
+        assert ("ldmatrix.sync.aligned.m8n8.x4.trans" in ptx) != nk
+
+
+@pytest.mark.parametrize(
+    ("dtype", "tile", "warps", "km", "nk", "swizzles"),
+    [
+        (BF16, (128, 256, 64), 8, False, True, [3, 3, 3]),
+        (BF16, (128, 128, 64), 4, False, False, [3, 3, 3]),
+        (F16, (128, 128, 64), 8, True, False, [3, 3, 3]),
+        (F16, (64, 64, 32), 4, False, True, [2, 2, 3]),
+        (BF16, (64, 32, 32), 4, False, False, [2, 2, 2]),
+        (BF16, (64, 32, 16), 4, False, True, [1, 1, 2]),
+        (F16, (64, 16, 16), 4, False, False, [1, 1, 1]),
+        (F16, (64, 8, 16), 4, False, False, [1, 0, 0]),
+    ],
+)
+def test_gemm_with_tma(
+    dtype: Any, tile: tuple[int, int, int], warps: int, km: bool, nk: bool, swizzles: list[int]
+) -> None:
+    bm, bn, bk = tile
+    # Every edge is ragged, so TMA has to fill and to clip.
+    m, n, k = bm + 24, bn + 8, 4 * bk + 8
+    a, b = random(dtype, m, k), random(dtype, k, n)
+    for seed in SEEDS:
+        rig = Rig(seed)
+        c = rig.upload(poison((m, n), dtype))
+        left = Tiled(rig.upload(stored(a, km)), (bk, bm) if km else (bm, bk))
+        right = Tiled(rig.upload(stored(b, nk)), (bn, bk) if nk else (bk, bn))
+        arguments = [left, right, Tiled(c, (bm, bn)), k]
+        constants = {"BM": bm, "BN": bn, "BK": bk, "KM": km, "NK": nk}
+        launched = launch(rig, kernels.tma_gemm, (2, 2), arguments, constants, num_warps=warps)
+        assert_product(rig.download(c), a, b)
+
+    assert launched.swizzles == swizzles
+    assert "wgmma.mma_async" in launched.ptx and "cp.async.bulk.tensor.2d" in launched.ptx
+
+
+def test_wgmma_with_its_left_operand_in_registers() -> None:
+    # Small integers survive the rounding between the two products.
+    a, b = np.random.default_rng(0).integers(-2, 3, (2, 64, 64)).astype(F16)
+    c = random(F16, 64, 64)
+    for seed in SEEDS:
+        rig = Rig(seed)
+        buffers = [rig.upload(matrix) for matrix in (a, b, c, poison((64, 64), F32))]
+        tiles = [Tiled(buffer, (64, 64)) for buffer in buffers]
+        ptx = launch(rig, kernels.chained_gemm, (1,), tiles, {}).ptx
+        assert_product(rig.download(buffers[-1]), a @ b, c)
+
+    assert any("wgmma.mma_async" in line and line.count("{") == 2 for line in ptx.splitlines())
+
+
+@pytest.mark.parametrize(("swizzle_bytes", "warps"), [(128, 8), (64, 4), (32, 4)])
+def test_warp_specialized_gemm(swizzle_bytes: int, warps: int) -> None:
+    m, n, bk, steps = 16 * warps, 128, 64, 7
+    a, b = random(BF16, m, bk * steps), random(BF16, bk * steps, n)
+    for seed in SEEDS:
+        rig = Rig(seed)
+        c = rig.upload(poison((m, n), F32))
+        left = Tiled(rig.upload(a), (m, bk), swizzle_bytes)
+        right = Tiled(rig.upload(b), (bk, n), swizzle_bytes)
+        arguments = [left, right, Tiled(c, (m, n), 128), steps]
+        constants = {"STAGES": 2}
+        ptx = launch(rig, kernels.specialized_gemm, (1,), arguments, constants, num_warps=warps).ptx
+        assert_product(rig.download(c), a, b)
+
+    assert "setmaxnreg.inc" in ptx and "setmaxnreg.dec" in ptx
+
+
+BOXES = pytest.mark.parametrize(("swizzle", "width"), list(enumerate([4, 8, 16, 32])))
+
+
+@BOXES
+@pytest.mark.parametrize("corner", [(1, 2, 4), (-1, -3, -4), (2, 12, 36), (5, 0, 0)])
+def test_tma_load_fills_with_zeros(swizzle: int, width: int, corner: tuple[int, ...]) -> None:
+    tensor, box, margin = random(F32, 3, 20, 44), (2, 16, width), 32
+    window = tuple(slice(margin + c, margin + c + b) for c, b in zip(corner, box, strict=True))
+    rig = Rig()
+    loaded = rig.upload(poison(box, F32))
+    arguments = [Tiled(rig.upload(tensor), box), loaded, *corner]
+    launched = launch(rig, kernels.load_box, (1,), arguments, {"SIZE": 32 * width})
+    np.testing.assert_array_equal(rig.download(loaded), np.pad(tensor, margin)[window])
+    assert launched.swizzles == [swizzle]
+
+
+@BOXES
+@pytest.mark.parametrize("corner", [(1, 2, 4), (2, 12, 36)])
+def test_tma_store_clips(swizzle: int, width: int, corner: tuple[int, ...]) -> None:
+    tensor, values = random(F32, 3, 20, 44), random(F32, 2, 16, width)
+    window = tuple(slice(c, c + b) for c, b in zip(corner, values.shape, strict=True))
+    expected = np.pad(tensor, (0, 32))
+    expected[window] = values
+    rig = Rig()
+    target = rig.upload(tensor)
+    arguments = [Tiled(target, values.shape), rig.upload(values), *corner]
+    launched = launch(rig, kernels.store_box, (1,), arguments, {"SIZE": values.size})
+    np.testing.assert_array_equal(rig.download(target), expected[:3, :20, :44])
+    assert launched.swizzles == [swizzle]
+
+
+def test_softmax() -> None:
+    x = random(BF16, 5, 300)
+    powers = np.exp(x.astype(np.float64))
+    for seed in SEEDS:
+        rig = Rig(seed)
+        y = rig.upload(poison(x.shape, F32))
+        launch(rig, kernels.softmax, (5,), [rig.upload(x), y, 300], {"BLOCK": 512}, 80)
+        np.testing.assert_allclose(rig.download(y), powers / powers.sum(1)[:, None], rtol=1e-5)
