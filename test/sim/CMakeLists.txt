@@ -7,9 +7,18 @@ add_library(commfuse_sim_rig_c MODULE RigLibrary.cpp)
 target_link_libraries(commfuse_sim_rig_c PRIVATE commfuse_sim_rig)
 
 add_executable(commfuse-sim-tests
+  BulkCopyTest.cpp
+  ClusterTest.cpp
+  CounterTest.cpp
+  DriverTest.cpp
+  FaultTest.cpp
+  MBarrierTest.cpp
+  MultimemTest.cpp
   RaceTest.cpp
+  ScheduleTest.cpp
   Snippet.cpp
   WaitTest.cpp
+  WarpgroupTest.cpp
 )
 target_link_libraries(commfuse-sim-tests
   PRIVATE commfuse_sim_rig GTest::gmock GTest::gtest_main)

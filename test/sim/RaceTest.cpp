@@ -5,8 +5,6 @@
 namespace commfuse::runtime::sim {
 namespace {
 
-const auto race = mentions("data race");
-
 /// Rank 1 writes %a and then `signal`s; rank 0 `await`s and then reads %a.
 void expectMessage(const std::string &signal, const std::string &await,
                    const testing::Matcher<std::string> &matcher) {

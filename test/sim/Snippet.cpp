@@ -4,6 +4,8 @@
 
 #include "core/Error.h"
 
+#include <numeric>
+
 namespace commfuse::runtime::sim {
 
 std::string kernelWith(const std::string &body, const std::string &directives) {
@@ -24,6 +26,32 @@ std::string spinOn(const std::string &address, const std::string &load) {
   return concat("{ .reg .b32 seen; .reg .pred unset; again: ", load,
                 ".u32 seen, [", address,
                 "]; setp.eq.u32 unset, seen, 0; @unset bra again; }");
+}
+
+std::string awaitPhase(const std::string &address, int parity,
+                       const std::string &qualifiers) {
+  return concat("{ .reg .pred over; again: mbarrier.try_wait.parity",
+                qualifiers, ".shared.b64 over, [", address, "], ", parity,
+                "; @!over bra again; }");
+}
+
+std::string initMBarrier(const std::string &address, unsigned count) {
+  return concat("@%first mbarrier.init.shared.b64 [", address, "], ", count,
+                "; bar.sync 0;");
+}
+
+std::string replaced(std::string text, const std::string &from,
+                     const std::string &to) {
+  size_t position = text.find(from);
+  if (position == text.npos)
+    fail("'", from, "' does not occur in: ", text);
+  return text.replace(position, from.size(), to);
+}
+
+std::vector<uint32_t> countUp(size_t count) {
+  std::vector<uint32_t> words(count);
+  std::iota(words.begin(), words.end(), 0);
+  return words;
 }
 
 Bench::Bench(const Options &options)
@@ -57,10 +85,15 @@ void expectAlways(const std::function<std::string(uint64_t seed)> &report,
 }
 
 void expectAlways(const std::string &body, const Grid &grid,
-                  const testing::Matcher<std::string> &matcher) {
+                  const testing::Matcher<std::string> &matcher,
+                  const std::string &directives) {
   SCOPED_TRACE(body);
   expectAlways(
-      [&](uint64_t seed) { return Bench({.seed = seed}).run(body, grid); },
+      [&](uint64_t seed) {
+        Bench bench({.seed = seed});
+        bench.directives = directives;
+        return bench.run(body, grid);
+      },
       matcher);
 }
 

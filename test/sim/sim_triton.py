@@ -96,5 +96,6 @@ def launch(
             parameters.append(np.int32(argument) if isinstance(argument, int) else argument)
     unused_scratch = [np.uint64(0)] * 2
     block = [32 * metadata.num_warps]
-    rig.launch(ptx, metadata.name, grid, block, [*parameters, *unused_scratch], metadata.shared)
+    blocks = [grid[0] * metadata.num_ctas, *grid[1:]]
+    rig.launch(ptx, metadata.name, blocks, block, [*parameters, *unused_scratch], metadata.shared)
     return Launched(ptx, [descriptor["swizzle"] for descriptor in descriptors])

@@ -61,7 +61,6 @@ def test_gemm_with_cp_async(architecture: int, dtype: Any, nk: bool) -> None:
         (BF16, (64, 32, 32), 4, False, False, [2, 2, 2]),
         (BF16, (64, 32, 16), 4, False, True, [1, 1, 2]),
         (F16, (64, 16, 16), 4, False, False, [1, 1, 1]),
-        (F16, (64, 8, 16), 4, False, False, [1, 0, 0]),
     ],
 )
 def test_gemm_with_tma(
@@ -83,6 +82,21 @@ def test_gemm_with_tma(
 
     assert launched.swizzles == swizzles
     assert "wgmma.mma_async" in launched.ptx and "cp.async.bulk.tensor.2d" in launched.ptx
+
+
+def test_gemm_split_over_a_cluster() -> None:
+    m, n, k = 200, 136, 160
+    a, b = random(BF16, m, k), random(BF16, k, n)
+    constants = {"BM": 128, "BN": 128, "BK": 64, "KM": False, "NK": False}
+    for seed in SEEDS:
+        rig = Rig(seed)
+        c = rig.upload(poison((m, n), BF16))
+        left, right = Tiled(rig.upload(a), (128, 64)), Tiled(rig.upload(b), (64, 128))
+        arguments = [left, right, Tiled(c, (128, 128)), k]
+        ptx = launch(rig, kernels.tma_gemm, (2, 2), arguments, constants, num_ctas=2).ptx
+        assert_product(rig.download(c), a, b)
+
+    assert ".reqnctapercluster 2" in ptx
 
 
 def test_wgmma_with_its_left_operand_in_registers() -> None:

@@ -204,13 +204,10 @@ Action decodeBulkCopy(Decoder &decoder) {
       if (!receivers)
         return issue(warp, lane, tile, mbarrier, /*counts=*/true);
       uint16_t blocks = warp[*receivers][lane];
-      for (unsigned block = 0; blocks >> block; ++block) {
-        if (!(blocks >> block & 1))
-          continue;
-        warp.block.cluster.requireRank(warp, lane, block);
+      forEachLane(blocks, [&](unsigned block) {
         issue(warp, lane, mapToRank(tile, block), mapToRank(mbarrier, block),
-              int(block) == std::countr_zero(blocks));
-      }
+              block == firstLane(blocks));
+      });
     });
     warp.noteEffect();
   };

@@ -2,6 +2,7 @@
 
 #include "sim/isa/Decoder.h"
 #include "sim/machine/Cluster.h"
+#include "sim/machine/Gpu.h"
 
 namespace commfuse::runtime::sim {
 
@@ -28,15 +29,12 @@ static Action decodeMapAddress(Decoder &decoder) {
   decoder.require(space == Space::Generic ||
                   decoder.instruction.reachesCluster);
   Type type = decoder.takeType();
-  Reg target = decoder.result(), address = decoder.source(type),
-      rank = decoder.source(kU32);
-  return [=](Warp &warp, LaneMask lanes) {
-    forEachLane(lanes, [&](unsigned lane) {
-      uint32_t chosen = warp[rank][lane];
-      warp.block.cluster.requireRank(warp, lane, chosen);
-      warp[target][lane] = mapToRank(warp[address][lane], chosen);
-    });
-  };
+  // Compilers hoist it out of branches, so a bad rank faults only when used.
+  return decoder.compute(
+      [](uint64_t address, uint32_t rank) {
+        return mapToRank(address, std::min(rank, kMaxBlocksPerCluster));
+      },
+      type, kU32);
 }
 
 void addClusterInstructions(DecodeTable &table) {

@@ -53,6 +53,8 @@ SpecialRegister findSpecialRegister(std::string_view name) {
       {"%cluster_nctarank", clusterSize},
       {"%cluster_nctaid.x", clusterSize},
       {"%clusterid.x", inClusters<blockIndex<0>>},
+      {"%clusterid.y", blockIndex<1>},
+      {"%clusterid.z", blockIndex<2>},
       {"%nclusterid.x", inClusters<extent<grid, 0>>},
       {"WARP_SZ", [](const Warp &, unsigned) -> uint64_t { return kWarpSize; }},
       {"%laneid", [](const Warp &, unsigned lane) -> uint64_t { return lane; }},

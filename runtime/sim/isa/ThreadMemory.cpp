@@ -55,7 +55,7 @@ static Place locateShared(Warp &warp, unsigned lane, uint64_t offset,
                           unsigned bytes, Space space) {
   Block *owner = &warp.block;
   if (uint64_t slot = offset / kClusterSlotBytes;
-      slot && slot <= warp.block.cluster.size()) {
+      slot && slot <= kMaxBlocksPerCluster + 1) {
     if (space != Space::Generic && !warp.instruction().reachesCluster)
       warp.fault(lane, "an address from mapa needs .shared::cluster");
     owner = &warp.block.cluster.runningBlock(warp, lane, slot - 1);

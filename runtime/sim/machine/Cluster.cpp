@@ -39,14 +39,10 @@ void Cluster::describeWaits(std::ostream &out) const {
     block->describeWaits(out);
 }
 
-void Cluster::requireRank(const Warp &warp, unsigned lane,
-                          unsigned rank) const {
-  if (rank >= size())
-    warp.fault(lane, "there is no block ", rank, " in a cluster of ", size());
-}
-
 Block &Cluster::runningBlock(const Warp &warp, unsigned lane, unsigned rank) {
-  requireRank(warp, lane, rank);
+  if (rank >= blocks.size())
+    warp.fault(lane, "out-of-bounds access: the cluster has only ",
+               blocks.size(), " blocks");
   if (blocks[rank]->isDone())
     warp.fault(lane, "access to the shared memory of block ", rank,
                " of the cluster, which has exited");

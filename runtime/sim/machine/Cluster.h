@@ -19,9 +19,7 @@ public:
   bool isDone() const;
   void describeWaits(std::ostream &out) const;
 
-  size_t size() const { return blocks.size(); }
-  void requireRank(const Warp &warp, unsigned lane, unsigned rank) const;
-  /// Faults the thread if that block has exited.
+  /// Faults the thread if there is no such block, or it has exited.
   Block &runningBlock(const Warp &warp, unsigned lane, unsigned rank);
   /// `place` is in the shared memory of one of the blocks.
   Block &ownerOf(const Place &place);

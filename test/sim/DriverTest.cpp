@@ -1,0 +1,84 @@
+//===- DriverTest.cpp - What the host may rely on -------------------------===//
+
+#include "Snippet.h"
+
+namespace commfuse::runtime::sim {
+namespace {
+
+TEST(Driver, EventQueryDoesNotAdvanceTheMachine) {
+  Bench bench;
+  cu::Event event = nullptr;
+  Rig::check(bench.driver.eventCreate(&event, cu::kEventDisableTiming));
+  bench.enqueue("ret;");
+  Rig::check(bench.driver.eventRecord(event, bench.streams[0]));
+  EXPECT_EQ(bench.driver.eventQuery(event), cu::Result::NotReady);
+  ASSERT_EQ(bench.finish(), "");
+  EXPECT_EQ(bench.driver.eventQuery(event), cu::Result::Success);
+}
+
+TEST(Driver, QueryOfAnIdleStreamRunsEveryGpu) {
+  Bench bench({.gpus = 2});
+  bench.enqueue("ret;", {}, 1);
+  EXPECT_EQ(bench.driver.streamQuery(bench.streams[0]), cu::Result::Success);
+  EXPECT_EQ(describeWaits(), "");
+  EXPECT_THAT(countersAsJson(),
+              mentions(R"("kernel":"test","gpu":1,"launches":1)"));
+}
+
+TEST(Driver, OnlyTheQueriedStreamPrecedesLaterWork) {
+  auto reportAfterQuerying = [](int gpu) {
+    Bench bench({.gpus = 2});
+    bench.enqueue("st.global.u32 [%a], 1;", {}, 1);
+    Rig::check(bench.driver.streamQuery(bench.streams[gpu]));
+    return bench.run("ld.global.u32 %r0, [%a];");
+  };
+  EXPECT_EQ(reportAfterQuerying(1), "");
+  EXPECT_THAT(reportAfterQuerying(0), race);
+}
+
+TEST(Driver, CurrentGpuFollowsTheContext) {
+  Rig rig({.gpus = 3});
+  EXPECT_EQ(currentGpu(), -1);
+  rig.on(2, [] {
+    EXPECT_EQ(currentGpu(), 2);
+    return cu::Result::Success;
+  });
+}
+
+TEST(Driver, PlacedAllocationsMustNotOverlap) {
+  Bench bench;
+  auto place = [&](cu::DevicePtr address) {
+    return errorOf(
+        [&] { bench.on(0, [&] { return allocateAt(address, 256); }); });
+  };
+  EXPECT_EQ(place(kPlacedAddresses), "");
+  EXPECT_THAT(place(kPlacedAddresses + 128), mentions("cannot place"));
+  EXPECT_THAT(place(kPlacedAddresses - 4096), mentions("cannot place"));
+  bench.a = kPlacedAddresses;
+  EXPECT_EQ(bench.run("st.global.u32 [%a+252], 1;"), "");
+  Rig::check(bench.driver.memFree(kPlacedAddresses));
+  EXPECT_EQ(place(kPlacedAddresses + 128), "");
+}
+
+TEST(Driver, LeasesShareOneMachine) {
+  Lease first = acquire({.gpus = 2});
+  EXPECT_EQ(errorOf([] { acquire({.gpus = 2}); }), "");
+  EXPECT_THAT(errorOf([] { acquire({.gpus = 3}); }), mentions("other options"));
+  first.reset();
+  EXPECT_EQ(errorOf([] { acquire({.gpus = 3}); }), "");
+}
+
+TEST(Driver, RefusedCallLeavesTheMachineUsable) {
+  Bench bench;
+  EXPECT_THAT(errorOf([&] { bench.download(bench.a + 4, Bench::kWords); }),
+              mentions("out-of-bounds copy"));
+  EXPECT_THAT(errorOf([&] { bench.load(0, "\177ELF", "test"); }),
+              mentions("not a cubin"));
+  EXPECT_THAT(errorOf([&] { bench.load(0, kernelWith(""), "other"); }),
+              mentions("no kernel 'other'"));
+  EXPECT_EQ(bench.run("ret;"), "");
+}
+
+} // namespace
+
+} // namespace commfuse::runtime::sim
