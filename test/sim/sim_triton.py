@@ -23,7 +23,10 @@ class Tiled:
     swizzle_bytes: int | None = None
 
 
-def _type_of(argument: Buffer | Tiled | int) -> str:
+Operand = Buffer | Tiled | int
+
+
+def _type_of(argument: Operand) -> str:
     if isinstance(argument, int):
         return "i32"
     if isinstance(argument, Buffer):
@@ -37,7 +40,7 @@ def _type_of(argument: Buffer | Tiled | int) -> str:
 
 def _compile(
     kernel: Any,
-    arguments: Sequence[Buffer | Tiled | int],
+    arguments: Sequence[Operand],
     constants: Mapping[str, Any],
     architecture: int,
     options: Mapping[str, int],
@@ -79,7 +82,7 @@ def launch(
     rig: Rig,
     kernel: Any,
     grid: Sequence[int],
-    arguments: Sequence[Buffer | Tiled | int],
+    arguments: Sequence[Operand],
     constants: Mapping[str, Any],
     architecture: int = 90,
     **options: int,

@@ -10,9 +10,10 @@ pytest.importorskip("triton", reason="Triton compiles the kernels of these tests
 
 import sim_triton_kernels as kernels  # noqa: E402
 from sim_rig import SEEDS, Array, Rig, poison  # noqa: E402
-from sim_triton import Tiled, launch  # noqa: E402
+from sim_triton import Operand, Tiled, launch  # noqa: E402
 
 BF16, F16, F32 = ml_dtypes.bfloat16, np.float16, np.float32
+EPSILON = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24}
 
 
 def random(dtype: Any, *shape: int) -> Array:
@@ -25,7 +26,7 @@ def stored(matrix: Array, transposed: bool) -> Array:
 
 def assert_product(actual: Array, a: Array, b: Array) -> None:
     expected = a.astype(np.float64) @ b.astype(np.float64)
-    rounding = float(ml_dtypes.finfo(actual.dtype).eps)
+    rounding = EPSILON[actual.dtype.name]
     np.testing.assert_allclose(actual.astype(np.float64), expected, rtol=rounding, atol=1e-4)
 
 
@@ -39,7 +40,7 @@ def test_gemm_with_cp_async(architecture: int, dtype: Any, nk: bool) -> None:
     for seed in SEEDS:
         rig = Rig(seed)
         c = rig.upload(poison((m, n), dtype))
-        arguments = [rig.upload(a), rig.upload(stored(b, nk)), c, m, n, k]
+        arguments: list[Operand] = [rig.upload(a), rig.upload(stored(b, nk)), c, m, n, k]
         ptx = launch(rig, kernels.gemm, (2, 2), arguments, constants, architecture).ptx
         assert_product(rig.download(c), a, b)
 
@@ -75,7 +76,7 @@ def test_gemm_with_tma(
         c = rig.upload(poison((m, n), dtype))
         left = Tiled(rig.upload(stored(a, km)), (bk, bm) if km else (bm, bk))
         right = Tiled(rig.upload(stored(b, nk)), (bn, bk) if nk else (bk, bn))
-        arguments = [left, right, Tiled(c, (bm, bn)), k]
+        arguments: list[Operand] = [left, right, Tiled(c, (bm, bn)), k]
         constants = {"BM": bm, "BN": bn, "BK": bk, "KM": km, "NK": nk}
         launched = launch(rig, kernels.tma_gemm, (2, 2), arguments, constants, num_warps=warps)
         assert_product(rig.download(c), a, b)
@@ -92,7 +93,7 @@ def test_gemm_split_over_a_cluster() -> None:
         rig = Rig(seed)
         c = rig.upload(poison((m, n), BF16))
         left, right = Tiled(rig.upload(a), (128, 64)), Tiled(rig.upload(b), (64, 128))
-        arguments = [left, right, Tiled(c, (128, 128)), k]
+        arguments: list[Operand] = [left, right, Tiled(c, (128, 128)), k]
         ptx = launch(rig, kernels.tma_gemm, (2, 2), arguments, constants, num_ctas=2).ptx
         assert_product(rig.download(c), a, b)
 
@@ -122,7 +123,7 @@ def test_warp_specialized_gemm(swizzle_bytes: int, warps: int) -> None:
         c = rig.upload(poison((m, n), F32))
         left = Tiled(rig.upload(a), (m, bk), swizzle_bytes)
         right = Tiled(rig.upload(b), (bk, n), swizzle_bytes)
-        arguments = [left, right, Tiled(c, (m, n), 128), steps]
+        arguments: list[Operand] = [left, right, Tiled(c, (m, n), 128), steps]
         constants = {"STAGES": 2}
         ptx = launch(rig, kernels.specialized_gemm, (1,), arguments, constants, num_warps=warps).ptx
         assert_product(rig.download(c), a, b)
@@ -140,7 +141,7 @@ def test_tma_load_fills_with_zeros(swizzle: int, width: int, corner: tuple[int, 
     window = tuple(slice(margin + c, margin + c + b) for c, b in zip(corner, box, strict=True))
     rig = Rig()
     loaded = rig.upload(poison(box, F32))
-    arguments = [Tiled(rig.upload(tensor), box), loaded, *corner]
+    arguments: list[Operand] = [Tiled(rig.upload(tensor), box), loaded, *corner]
     launched = launch(rig, kernels.load_box, (1,), arguments, {"SIZE": 32 * width})
     np.testing.assert_array_equal(rig.download(loaded), np.pad(tensor, margin)[window])
     assert launched.swizzles == [swizzle]
@@ -155,7 +156,7 @@ def test_tma_store_clips(swizzle: int, width: int, corner: tuple[int, ...]) -> N
     expected[window] = values
     rig = Rig()
     target = rig.upload(tensor)
-    arguments = [Tiled(target, values.shape), rig.upload(values), *corner]
+    arguments: list[Operand] = [Tiled(target, values.shape), rig.upload(values), *corner]
     launched = launch(rig, kernels.store_box, (1,), arguments, {"SIZE": values.size})
     np.testing.assert_array_equal(rig.download(target), expected[:3, :20, :44])
     assert launched.swizzles == [swizzle]

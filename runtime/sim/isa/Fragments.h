@@ -1,5 +1,4 @@
-//===- Fragments.h - How matrices are spread over a warp's registers --*- C++
-//-*-===//
+//===- Fragments.h - Matrices in a warp's registers -------------*- C++ -*-===//
 //
 // All tensor-core operands are built from 8x8 tiles. In a tile, lane L holds
 // the two elements of row L/4 that start at column 2*(L%4).

@@ -1,5 +1,4 @@
-//===- Reduction.h - The operators of atom, red, redux and multimem --*- C++
-//-*-===//
+//===- Reduction.h - The operators of reductions ----------------*- C++ -*-===//
 
 #ifndef COMMFUSE_RUNTIME_SIM_ISA_REDUCTION_H
 #define COMMFUSE_RUNTIME_SIM_ISA_REDUCTION_H

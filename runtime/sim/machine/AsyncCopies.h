@@ -23,7 +23,7 @@ public:
   unsigned bytes = 0;
 
 private:
-  Access access;
+  Access access = {};
 };
 
 /// Copies `source` and fills the rest of `target` with zeros.

@@ -1,5 +1,4 @@
-//===- Operations.h - Copies, events and host tasks on a stream --*- C++
-//-*-===//
+//===- Operations.h - Copies, events and host tasks -------------*- C++ -*-===//
 
 #ifndef COMMFUSE_RUNTIME_SIM_MACHINE_OPERATIONS_H
 #define COMMFUSE_RUNTIME_SIM_MACHINE_OPERATIONS_H

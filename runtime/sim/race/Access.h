@@ -24,15 +24,16 @@ enum class Performer : uint8_t { Threads, Warp };
 /// The stamp of an asynchronous access that nobody has yet waited for.
 constexpr Tick kInFlight = ~Tick{0};
 
+/// The bit-fields keep it at 32 bytes. g++ 12 rejects defaults for them.
 struct Access {
   /// A warp, a stream, or asynchronous work.
   Agent agent;
   Tick tick = 0;
   /// Of a warp; else none.
   LaneMask lanes = 0;
-  uint32_t line : 22 = 0;
+  uint32_t line : 22;
   /// The thread that began asynchronous work.
-  uint32_t issuer : 10 = 0;
+  uint32_t issuer : 10;
   /// Identifies the kernel or copy in reports.
   uint32_t origin = 0;
   /// Which bytes of a granule of shadow memory.
@@ -44,10 +45,10 @@ struct Access {
   /// In blocks, which are consecutive.
   uint8_t clusterSize = 1;
   /// The issuer's block within its cluster.
-  uint8_t issuerRank : 4 = 0;
-  Performer performer : 1 = Performer::Threads;
+  uint8_t issuerRank : 4;
+  Performer performer : 1;
   /// A store of the value that was there.
-  bool redundant : 1 = false;
+  bool redundant : 1;
 
   /// The index of the first block of the cluster.
   unsigned clusterStart() const {

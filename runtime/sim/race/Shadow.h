@@ -13,7 +13,7 @@ struct Conflict {
   enum Kind { Race, MissingAsyncFence, MissingAliasFence, StaleRead };
 
   Kind kind;
-  Access earlier;
+  Access earlier = {};
   uint64_t offset = 0;
 };
 

@@ -45,7 +45,7 @@ private:
   struct Flag {
     /// By the block, cluster, GPU or system that may acquire it.
     std::map<uint64_t, Clock> released;
-    Access writer;
+    Access writer = {};
   };
 
   std::map<uint64_t, Flag> flags;
