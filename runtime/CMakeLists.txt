@@ -48,6 +48,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/Loaders.cpp
   cuda/Progress.cpp
   cuda/SharedLibrary.cpp
+  cuda/StandIns.cpp
   cuda/Window.cpp
 )
 add_subdirectory(sim/doubles)

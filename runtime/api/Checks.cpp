@@ -21,13 +21,6 @@ struct Introduction {
   }
 };
 
-bool hasType(const CommfuseTensor &tensor, const TensorType &type) {
-  return tensor.type == static_cast<CommfuseType>(type.element) &&
-         tensor.dimensionCount == std::ssize(type.shape) &&
-         (tensor.shape || type.shape.empty()) &&
-         std::equal(type.shape.begin(), type.shape.end(), tensor.shape);
-}
-
 std::string describeType(const CommfuseTensor &tensor) {
   constexpr int kMaxPrintedDimensions = 64;
   if (tensor.type < 0 || tensor.type >= std::ssize(kElementTypes) ||
@@ -38,17 +31,25 @@ std::string describeType(const CommfuseTensor &tensor) {
   return TensorType::of(tensor).str();
 }
 
+/// The first tensor that varies sets `batch`.
 void checkTensors(const std::string &function, const char *role,
-                  const std::vector<TensorType> &types,
-                  std::span<const CommfuseTensor> tensors) {
+                  const std::vector<VaryingType> &types,
+                  std::span<const CommfuseTensor> tensors,
+                  std::optional<int64_t> &batch) {
   if (tensors.size() != types.size())
     fail(function, " has ", types.size(), " ", role, "(s), not ",
          tensors.size());
   for (size_t i = 0; i < types.size(); ++i) {
-    if (!hasType(tensors[i], types[i]))
-      fail(role, " ", i, " of ", function, " must be ", types[i].str(),
+    const VaryingType &type = types[i];
+    if (type.varies() && !batch)
+      batch = type.findBatch(tensors[i]);
+    if (!type.matches(tensors[i], batch.value_or(1)))
+      fail(role, " ", i, " of ", function, " must be ",
+           type.varies() && batch
+               ? concat(type.at(*batch).str(), " in a batch of ", *batch)
+               : type.str(),
            ", but is ", describeType(tensors[i]));
-    if (!tensors[i].data && types[i].bytes() != 0)
+    if (!tensors[i].data && type.largest.bytes() != 0)
       fail(role, " ", i, " of ", function, " has no data");
     if (toAddress(tensors[i].data) % abi::kTensorAlignment != 0)
       fail(role, " ", i, " of ", function, " is not aligned to ",
@@ -59,11 +60,12 @@ void checkTensors(const std::string &function, const char *role,
 /// The index of the first of `tensors` that shares a byte with the range.
 std::optional<size_t> findOverlap(Address start, size_t bytes,
                                   std::span<const CommfuseTensor> tensors,
-                                  const std::vector<TensorType> &types) {
+                                  const std::vector<VaryingType> &types,
+                                  int64_t batch) {
   for (size_t i = 0; i < tensors.size(); ++i) {
     Address other = toAddress(tensors[i].data);
     if (std::max(start, other) <
-        std::min(start + bytes, other + types[i].bytes()))
+        std::min(start + bytes, other + types[i].bytes(batch)))
       return i;
   }
   return std::nullopt;
@@ -87,6 +89,9 @@ void checkOptions(const Manifest &manifest,
          ", so it runs only on ", manifest.forGpu ? "cuda and sim" : "cpu");
   if (options.shareGpu && options.simCollectives != COMMFUSE_SIM_COPIES)
     fail("NCCL does not serve ranks that share a GPU");
+  if (double rate = options.emulatedLinkGbPerS;
+      rate != 0 && !(rate > 0 && manifest.forGpu && options.rank == 0))
+    fail("an emulated link needs a positive rate, a GPU and rank 0");
 }
 
 void checkRanksAgree(const RankSetup &setup) {
@@ -113,20 +118,24 @@ void checkRanksAgree(const RankSetup &setup) {
   }
 }
 
-void checkCall(const FunctionSpec &function,
-               std::span<const CommfuseTensor> arguments,
-               std::span<const CommfuseTensor> results) {
-  checkTensors(function.name, "argument", function.arguments, arguments);
-  checkTensors(function.name, "result", function.results, results);
+int64_t checkCall(const FunctionSpec &function,
+                  std::span<const CommfuseTensor> arguments,
+                  std::span<const CommfuseTensor> results) {
+  std::optional<int64_t> found;
+  checkTensors(function.name, "argument", function.arguments, arguments, found);
+  checkTensors(function.name, "result", function.results, results, found);
+  int64_t batch = found.value_or(1);
   for (size_t i = 0; i < results.size(); ++i) {
     Address start = toAddress(results[i].data);
-    size_t bytes = function.results[i].bytes();
-    if (auto other = findOverlap(start, bytes, arguments, function.arguments))
-      fail("result ", i, " of ", function.name, " overlaps argument ", *other);
+    size_t bytes = function.results[i].bytes(batch);
     if (auto other =
-            findOverlap(start, bytes, results.first(i), function.results))
+            findOverlap(start, bytes, arguments, function.arguments, batch))
+      fail("result ", i, " of ", function.name, " overlaps argument ", *other);
+    if (auto other = findOverlap(start, bytes, results.first(i),
+                                 function.results, batch))
       fail("result ", i, " of ", function.name, " overlaps result ", *other);
   }
+  return batch;
 }
 
 } // namespace commfuse::runtime

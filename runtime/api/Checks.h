@@ -12,9 +12,10 @@ void checkOptions(const Manifest &manifest, const CommfuseRankOptions &options);
 /// Collective: compares the ranks' programs and options.
 void checkRanksAgree(const RankSetup &setup);
 
-void checkCall(const FunctionSpec &function,
-               std::span<const CommfuseTensor> arguments,
-               std::span<const CommfuseTensor> results);
+/// Returns the batch.
+int64_t checkCall(const FunctionSpec &function,
+                  std::span<const CommfuseTensor> arguments,
+                  std::span<const CommfuseTensor> results);
 
 } // namespace commfuse::runtime
 

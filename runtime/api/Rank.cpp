@@ -25,8 +25,9 @@ std::unique_ptr<Device> createDevice(const RankSetup &setup) {
 Rank::Rank(std::shared_ptr<const Program> loaded,
            const CommfuseRankOptions &given)
     : program(std::move(loaded)), options(given),
-      bootstrap(options.rank, program->manifest.ranks, options.allGather,
-                options.allGatherContext) {
+      bootstrap(options.rank,
+                options.emulatedLinkGbPerS != 0 ? 1 : program->manifest.ranks,
+                options.allGather, options.allGatherContext) {
   if (bootstrap.size > 1 && !options.allGather)
     fail("a program of ", bootstrap.size, " ranks needs an allGather callback");
   constexpr int64_t kDefaultTimeoutMs = 60'000;
@@ -71,7 +72,10 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
     const std::vector<Op> &ops = self.program->manifest.ops;
     if (static_cast<size_t>(op) >= ops.size())
       fail("the program asks for op ", op, ", which its manifest lacks");
-    self.device->runOp(ops[op], Operands(operands));
+    OpCall call(ops[op], self.batch, operands);
+    if (call.batch > call.op.maxBatch)
+      fail(call.op.describe(), " has a smaller max_batch than its function");
+    self.device->runOp(call);
     return 0;
   } catch (...) {
     self.opError = std::current_exception();
@@ -86,7 +90,7 @@ void Rank::call(std::string_view name,
   auto function = std::ranges::find(functions, name, &FunctionSpec::name);
   if (function == functions.end())
     fail("the program has no function '", name, "'");
-  checkCall(*function, arguments, results);
+  batch = checkCall(*function, arguments, results);
 
   buffers.clear();
   for (std::span<const CommfuseTensor> tensors : {arguments, results})
@@ -97,7 +101,7 @@ void Rank::call(std::string_view name,
 
   runOrFail([&] {
     abi::Entry entry = program->entries[function - functions.begin()];
-    int32_t status = entry(runOp, this, buffers.data(), options.rank);
+    int32_t status = entry(runOp, this, buffers.data(), options.rank, batch);
     if (opError)
       std::rethrow_exception(opError);
     if (status != 0)

@@ -42,7 +42,9 @@ private:
   std::unique_ptr<Device> device;
 
   Address scratch = 0, constants = 0;
+  /// Of the call in progress.
   std::vector<void *> buffers;
+  int64_t batch = 1;
   /// Exceptions cannot pass through generated code, so they wait here.
   std::exception_ptr opError;
   std::optional<std::string> failure;

@@ -19,7 +19,9 @@ struct CommfuseProgram {
                             static_cast<int32_t>(function.arguments.size()),
                             static_cast<int32_t>(function.results.size()),
                             addTensors(function.arguments),
-                            addTensors(function.results)});
+                            addTensors(function.results), function.maxBatch,
+                            addBatchDimensions(function.arguments),
+                            addBatchDimensions(function.results)});
       functions.push_back(&signatures.back());
     }
     info = {manifest.forGpu ? COMMFUSE_CUDA : COMMFUSE_CPU,
@@ -30,15 +32,23 @@ struct CommfuseProgram {
             loaded->source};
   }
 
-  const CommfuseTensor *addTensors(const std::vector<TensorType> &types) {
+  const CommfuseTensor *addTensors(const std::vector<VaryingType> &types) {
     std::vector<CommfuseTensor> &list = tensors.emplace_back();
-    for (const TensorType &type : types)
-      list.push_back(type.at(nullptr));
+    for (const VaryingType &type : types)
+      list.push_back(type.largest.at(nullptr));
+    return list.data();
+  }
+
+  const int32_t *addBatchDimensions(const std::vector<VaryingType> &types) {
+    std::vector<int32_t> &list = batchDimensions.emplace_back();
+    for (const VaryingType &type : types)
+      list.push_back(type.batchDim);
     return list.data();
   }
 
   std::shared_ptr<const Program> loaded;
   std::deque<std::vector<CommfuseTensor>> tensors;
+  std::deque<std::vector<int32_t>> batchDimensions;
   std::deque<CommfuseSignature> signatures;
   std::vector<const CommfuseSignature *> functions;
   CommfuseProgramInfo info;

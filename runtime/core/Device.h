@@ -5,7 +5,7 @@
 
 #include "core/Backoff.h"
 #include "core/Bootstrap.h"
-#include "core/Operands.h"
+#include "core/OpCall.h"
 #include "core/Program.h"
 
 #include <functional>
@@ -21,10 +21,11 @@ struct RankSetup {
   Bootstrap &bootstrap;
 
   Milliseconds timeout() const { return Milliseconds(options.timeoutMs); }
+  bool emulatesPeers() const { return options.emulatedLinkGbPerS != 0; }
 };
 
 /// Carries out, or enqueues, one op of the manifest.
-using PreparedOp = std::function<void(Operands)>;
+using PreparedOp = std::function<void(OpCall)>;
 
 /// Creating a device is collective, and prepares all of the program's ops.
 class Device {
@@ -42,7 +43,7 @@ public:
   virtual void copyToDevice(Address to, const void *from, size_t bytes) = 0;
   virtual void copyToHost(void *to, Address from, size_t bytes) = 0;
 
-  virtual void runOp(const Op &op, Operands operands) = 0;
+  virtual void runOp(const OpCall &call) = 0;
   virtual void endCall() {}
   virtual void wait() {}
 

@@ -58,6 +58,16 @@ public:
     return *value;
   }
 
+  bool flagOrFalse(const char *key) const {
+    return has(key) && (*this)[key].flag();
+  }
+
+  /// A size that varies with the batch.
+  size_t multipleOf(size_t maxBatch) const {
+    require(number(1) % maxBatch == 0, "must be a multiple of max_batch");
+    return *value;
+  }
+
   size_t number(size_t least, size_t most = kMaxBytes) const {
     require(value->is_number_unsigned() && value->get<size_t>() >= least &&
                 value->get<size_t>() <= most,
@@ -81,17 +91,45 @@ private:
   std::string path;
 };
 
-std::vector<TensorType> parseTensorTypes(const Field &field) {
-  std::vector<TensorType> types;
+int64_t parseMaxBatch(const Field &field) {
+  return field.has("max_batch") ? field["max_batch"].number(1, INT_MAX) : 1;
+}
+
+std::vector<VaryingType> parseTensorTypes(const Field &field,
+                                          int64_t maxBatch) {
+  std::vector<VaryingType> types;
   for (const Field &entry : field.list()) {
-    TensorType &type = types.emplace_back();
-    type.element = entry["type"].elementType();
-    for (const Field &extent : entry["shape"].list())
-      type.shape.push_back(extent.number(0));
+    VaryingType &type = types.emplace_back();
+    type.largest.element = entry["type"].elementType();
+    std::vector<Field> extents = entry["shape"].list();
+    for (const Field &extent : extents)
+      type.largest.shape.push_back(extent.number(0));
     // Throws if the size is absurd.
-    type.bytes();
+    type.largest.bytes();
+    type.maxBatch = maxBatch;
+    if (entry.has("batch_dim")) {
+      entry.require(!extents.empty(), "has no dimension to vary");
+      type.batchDim = entry["batch_dim"].number(0, extents.size() - 1);
+      extents[type.batchDim].multipleOf(maxBatch);
+    }
   }
   return types;
+}
+
+FunctionSpec parseFunction(const Field &field) {
+  int64_t maxBatch = parseMaxBatch(field);
+  FunctionSpec function{field["name"].text(),
+                        field["symbol"].text(),
+                        parseTensorTypes(field["arguments"], maxBatch),
+                        parseTensorTypes(field["results"], maxBatch),
+                        maxBatch,
+                        field["scratch_bytes"].number(0)};
+  field.require(
+      maxBatch == 1 ||
+          std::ranges::any_of(function.arguments, &VaryingType::varies) ||
+          std::ranges::any_of(function.results, &VaryingType::varies),
+      "has no tensor that gives its batch");
+  return function;
 }
 
 std::array<unsigned, 3> parseExtents(const Field &field) {
@@ -109,6 +147,39 @@ KernelSpec parseKernel(const Field &field) {
           static_cast<unsigned>(field["shared_bytes"].number(0, INT_MAX))};
 }
 
+TensorMapSpec parseTensorMap(const Field &field, const Op &op) {
+  using Source = TensorMapSpec::Source;
+  constexpr std::string_view kSources[] = {"lhs", "gathered", "weight"};
+  constexpr size_t kMaxBoxExtent = 256;
+  Source source = field["source"].choice<Source>(kSources);
+  field.require(source != Source::Gathered || op.kind == OpKind::AllGatherGemm,
+                "reads a gathered value, which its op lacks");
+  bool varies = field.flagOrFalse("varies");
+  return {source,
+          source == Source::Weight
+              ? field["gemm"].number(0, op.gemms.size() - 1)
+              : 0,
+          field["matrices"].number(1),
+          field["rows"].multipleOf(varies ? op.maxBatch : 1),
+          field["columns"].number(1),
+          static_cast<uint32_t>(field["box_rows"].number(1, kMaxBoxExtent)),
+          static_cast<uint32_t>(field["box_columns"].number(1, kMaxBoxExtent)),
+          varies};
+}
+
+KernelSpec parseGemmKernel(const Field &field, const Op &op) {
+  constexpr size_t kMaxCluster = 8;
+  KernelSpec kernel = parseKernel(field);
+  if (field.has("cluster"))
+    kernel.cluster = field["cluster"].number(1, kMaxCluster);
+  field.require(kernel.grid[0] % kernel.cluster == 0,
+                "has a grid that is no multiple of its cluster");
+  if (field.has("tensor_maps"))
+    for (const Field &map : field["tensor_maps"].list())
+      kernel.tensorMaps.push_back(parseTensorMap(map, op));
+  return kernel;
+}
+
 ElementType parseGemmType(const Field &field) {
   ElementType type = field.elementType();
   field.require(isFloat(type) && type != ElementType::F64,
@@ -116,10 +187,9 @@ ElementType parseGemmType(const Field &field) {
   return type;
 }
 
-GemmSpec parseGemm(const Field &field, bool needsKernel) {
-  GemmSpec gemm;
-  GemmShape &shape = gemm.shape;
-  shape.m = field["m"].number(1);
+GemmShape parseGemm(const Field &field, int64_t maxBatch) {
+  GemmShape shape;
+  shape.m = field["m"].multipleOf(maxBatch);
   shape.n = field["n"].number(1);
   shape.k = field["k"].number(1);
   shape.inputType = parseGemmType(field["input_type"]);
@@ -129,9 +199,7 @@ GemmSpec parseGemm(const Field &field, bool needsKernel) {
   // Throws if any of the three matrices is absurd.
   multiplySizes(shape.m, shape.n);
   multiplySizes(shape.k, std::max(shape.m, shape.n));
-  if (needsKernel || field.has("kernel"))
-    gemm.kernel = parseKernel(field["kernel"]);
-  return gemm;
+  return shape;
 }
 
 Groups parseGroups(const Field &field, int ranks) {
@@ -152,23 +220,29 @@ Groups parseGroups(const Field &field, int ranks) {
   return groups;
 }
 
-void parseGemms(const Field &field, bool needKernels, Op &op) {
-  for (const Field &gemm : field.list())
-    op.gemms.push_back(parseGemm(gemm, needKernels));
-  field.require(op.kind == OpKind::AllGatherGemm ? !op.gemms.empty()
+void parseGemms(const Field &field, bool forGpu, Op &op) {
+  Field gemms = field["gemms"];
+  for (const Field &gemm : gemms.list()) {
+    op.gemms.push_back(parseGemm(gemm, op.maxBatch));
+    op.hasEpilogue |= gemm.flagOrFalse("epilogue");
+  }
+  gemms.require(op.kind == OpKind::AllGatherGemm ? !op.gemms.empty()
                                                  : op.gemms.size() == 1,
                 "has the wrong length");
-  const GemmShape &first = op.gemms.front().shape;
-  for (const GemmSpec &gemm : op.gemms)
-    field.require(gemm.shape.m == first.m && gemm.shape.k == first.k &&
-                      gemm.shape.inputType == first.inputType,
+  const GemmShape &first = op.gemms.front();
+  for (const GemmShape &gemm : op.gemms)
+    gemms.require(gemm.m == first.m && gemm.k == first.k &&
+                      gemm.inputType == first.inputType,
                   "must share their lhs");
+  if (forGpu && (op.communicates() || field.has("kernel")))
+    op.kernel = parseGemmKernel(field["kernel"], op);
+  field.require(op.kernel || !op.hasEpilogue, "has an epilogue but no kernel");
 }
 
 void parseFusedPayload(const Field &field, bool forGpu, Op &op) {
-  parseGemms(field["gemms"], /*needKernels=*/forGpu, op);
-  const GemmShape &shape = op.gemms.front().shape;
-  field.require(shape.m % op.groupSize() == 0,
+  parseGemms(field, forGpu, op);
+  const GemmShape &shape = op.gemms.front();
+  field.require(shape.m / op.maxBatch % op.groupSize() == 0,
                 "has rows that do not divide among a group");
   bool gathers = op.kind == OpKind::AllGatherGemm;
   op.type = gathers ? shape.inputType : shape.resultType;
@@ -183,7 +257,7 @@ void parseCommunication(const Field &field, const Manifest &manifest, Op &op) {
     parseFusedPayload(field, manifest.forGpu, op);
   } else {
     op.type = field["type"].elementType();
-    op.chunkElements = field["chunk_elements"].number(1);
+    op.chunkElements = field["chunk_elements"].multipleOf(op.maxBatch);
   }
   // Throws if the whole group's chunks are absurd.
   multiplySizes(op.chunkBytes(), op.groupSize());
@@ -210,13 +284,14 @@ Op parseOp(const Field &field, const Manifest &manifest) {
   op.index = manifest.ops.size();
   op.kind = field["kind"].choice<OpKind>(kOpNames);
   op.location = field["location"].text();
+  op.maxBatch = parseMaxBatch(field);
   field.require(manifest.forGpu ||
                     (op.kind != OpKind::Copy && op.kind != OpKind::Kernel),
                 "is only for cuda programs");
   if (op.kind == OpKind::Gemm) {
-    parseGemms(field["gemms"], /*needKernels=*/false, op);
+    parseGemms(field, manifest.forGpu, op);
   } else if (op.kind == OpKind::Copy) {
-    op.copyBytes = field["bytes"].number(1);
+    op.copyBytes = field["bytes"].multipleOf(op.maxBatch);
   } else if (op.kind == OpKind::Kernel) {
     constexpr size_t kMaxKernelParameters = 512;
     op.kernel = parseKernel(field["kernel"]);
@@ -278,14 +353,12 @@ Manifest Manifest::parse(std::string_view text) {
   manifest.planHash = root["plan_hash"].text();
   manifest.hostCpu = root["host_cpu"].text();
   manifest.constantsBytes = root["constants_bytes"].number(0);
+  if (root.has("ptx_arch"))
+    manifest.ptxArch = root["ptx_arch"].text();
   if (root.has("cubin_arch"))
     manifest.cubinArch = root["cubin_arch"].text();
   for (const Field &function : root["functions"].list())
-    manifest.functions.push_back({function["name"].text(),
-                                  function["symbol"].text(),
-                                  parseTensorTypes(function["arguments"]),
-                                  parseTensorTypes(function["results"]),
-                                  function["scratch_bytes"].number(0)});
+    manifest.functions.push_back(parseFunction(function));
   for (const Field &op : root["ops"].list())
     manifest.ops.push_back(parseOp(op, manifest));
   return manifest;

@@ -8,7 +8,7 @@
 #define COMMFUSE_RUNTIME_CORE_MANIFEST_H
 
 #include "core/GemmShape.h"
-#include "core/TensorType.h"
+#include "core/VaryingType.h"
 
 #include <array>
 #include <optional>
@@ -29,15 +29,24 @@ struct Membership {
   int index = 0;
 };
 
+struct TensorMapSpec {
+  enum class Source { Lhs, Gathered, Weight };
+
+  Source source;
+  /// Whose weight it is.
+  size_t gemm;
+  size_t matrices, rows, columns;
+  uint32_t boxRows, boxColumns;
+  bool rowsVary;
+};
+
 struct KernelSpec {
   std::string name;
   std::array<unsigned, 3> grid, block;
   unsigned sharedBytes;
-};
-
-struct GemmSpec {
-  GemmShape shape;
-  std::optional<KernelSpec> kernel;
+  /// In blocks.
+  unsigned cluster = 1;
+  std::vector<TensorMapSpec> tensorMaps;
 };
 
 enum class OpKind {
@@ -52,6 +61,7 @@ enum class OpKind {
   Kernel
 };
 
+/// Sizes are those of the largest batch. OpCall gives those of a call.
 struct Op {
   bool communicates() const { return !groups.empty(); }
   bool isFused() const { return communicates() && !gemms.empty(); }
@@ -73,6 +83,7 @@ struct Op {
   int index = 0;
   OpKind kind = OpKind::Gemm;
   std::string location;
+  int64_t maxBatch = 1;
 
   /// These four also describe the collective within a fused op.
   Groups groups;
@@ -80,7 +91,9 @@ struct Op {
   size_t chunkElements = 0;
   Reduction reduction = Reduction::Sum;
 
-  std::vector<GemmSpec> gemms;
+  std::vector<GemmShape> gemms;
+  /// Whether a GEMM includes elementwise ops that only `kernel` knows.
+  bool hasEpilogue = false;
   bool returnsGathered = false;
   size_t copyBytes = 0;
   std::optional<KernelSpec> kernel, acquire, collect;
@@ -89,7 +102,8 @@ struct Op {
 
 struct FunctionSpec {
   std::string name, symbol;
-  std::vector<TensorType> arguments, results;
+  std::vector<VaryingType> arguments, results;
+  int64_t maxBatch = 1;
   size_t scratchBytes = 0;
 };
 
@@ -102,7 +116,7 @@ struct Manifest {
 
   bool forGpu = false;
   int ranks = 0;
-  std::string target, planHash, hostCpu, cubinArch;
+  std::string target, planHash, hostCpu, ptxArch, cubinArch;
   size_t constantsBytes = 0;
   std::vector<FunctionSpec> functions;
   std::vector<Op> ops;

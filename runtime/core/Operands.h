@@ -1,4 +1,4 @@
-//===- Operands.h - Read an op's operands in order --------------*- C++ -*-===//
+//===- Operands.h - Addresses in a device's memory --------------*- C++ -*-===//
 
 #ifndef COMMFUSE_RUNTIME_CORE_OPERANDS_H
 #define COMMFUSE_RUNTIME_CORE_OPERANDS_H
@@ -21,23 +21,6 @@ inline Address toAddress(const void *pointer) {
 
 struct GemmOperands {
   Address lhs, weight, bias, result;
-};
-
-class Operands {
-public:
-  explicit Operands(const uint64_t *words) : words(words) {}
-
-  Address take() { return *words++; }
-
-  /// Takes the weight, the bias if `shape` has one, and the result.
-  GemmOperands takeGemm(Address lhs, const GemmShape &shape) {
-    return {lhs, take(), shape.hasBias ? take() : 0, take()};
-  }
-
-  const uint64_t *rest() const { return words; }
-
-private:
-  const uint64_t *words;
 };
 
 } // namespace commfuse::runtime

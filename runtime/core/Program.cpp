@@ -20,8 +20,7 @@ bool canRunHostCode(const std::string &hostCpu) {
 }
 
 bool launchesKernels(const Op &op) {
-  return op.kernel || op.acquire || op.collect ||
-         (!op.gemms.empty() && op.gemms.front().kernel);
+  return op.kernel || op.acquire || op.collect;
 }
 
 } // namespace

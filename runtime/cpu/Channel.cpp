@@ -19,9 +19,11 @@ Channel::Channel(const RankSetup &setup, Roster &roster, Membership membership,
   announcements[group.index].epoch = epoch;
 }
 
-void Channel::exchange(const Op &op) {
+void Channel::exchange(const OpCall &call) {
+  const Op &op = call.op;
   int slot = ++epoch % 2;
   announcements[group.index].op[slot] = op.index;
+  announcements[group.index].batch[slot] = call.batch;
   announcements[group.index].epoch.store(epoch, std::memory_order_release);
   for (int member = 0; member < group.size(); ++member) {
     if (member == group.index)
@@ -31,6 +33,9 @@ void Channel::exchange(const Op &op) {
     if (int other = announcements[member].op[slot]; other != op.index)
       fail("the ranks are out of step: this one is in ", op.describe(),
            ", and rank ", peer, " is in ", ops.at(other).describe());
+    if (int other = announcements[member].batch[slot]; other != call.batch)
+      fail(op.describe(), " has a batch of ", call.batch,
+           " on this rank, and of ", other, " on rank ", peer);
   }
 }
 

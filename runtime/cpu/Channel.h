@@ -27,7 +27,7 @@ public:
 
   /// Announces this member's writes to `nextSlot` and waits for the others'.
   /// The slot may then be read until the next exchange.
-  void exchange(const Op &op);
+  void exchange(const OpCall &call);
 
   const Membership group;
 
@@ -35,8 +35,8 @@ private:
   /// Two cache lines, which the hardware prefetches as a pair.
   struct alignas(128) Announcement {
     std::atomic<uint32_t> epoch;
-    /// The op that wrote each slot.
-    int op[2];
+    /// The op that wrote each slot, and its batch.
+    int op[2], batch[2];
   };
 
   const std::vector<Op> &ops;

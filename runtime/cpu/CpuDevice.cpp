@@ -52,9 +52,7 @@ public:
     std::memcpy(to, toPointer(from), bytes);
   }
 
-  void runOp(const Op &op, Operands operands) override {
-    ops[op.index](operands);
-  }
+  void runOp(const OpCall &call) override { ops[call.op.index](call); }
 
   // The others have their own mappings, so there is nothing to wait for.
   void disconnect() override { roster->leave(); }

@@ -2,11 +2,11 @@
 
 #include "cpu/Gemms.h"
 
+#include "core/Cache.h"
 #include "cpu/Arithmetic.h"
 #include "cpu/HostBuffer.h"
 
 #include <dlfcn.h>
-#include <map>
 #include <oneapi/dnnl/dnnl.hpp>
 #include <optional>
 
@@ -109,10 +109,15 @@ std::vector<Operand> listOperands(const GemmShape &shape) {
 } // namespace
 
 struct Gemms::State {
+  Plan &getPlan(const GemmShape &shape) {
+    return plans.get(shape, [&] { return createPlan(shape); });
+  }
+  Plan createPlan(const GemmShape &shape);
+
   int threads;
   dnnl::engine engine{dnnl::engine::kind::cpu, 0};
   dnnl::stream stream{engine};
-  std::map<GemmShape, Plan> plans;
+  Cache<GemmShape, Plan> plans;
   /// oneDNN's scratch memory, followed by the f32 copies.
   Mapping temporary;
 };
@@ -121,16 +126,14 @@ Gemms::Gemms(int threads) : state(new State{threads}) {}
 
 Gemms::~Gemms() = default;
 
-void Gemms::prepare(const GemmShape &shape) {
-  if (state->plans.contains(shape))
-    return;
-  ThreadLimit limit(state->threads);
-  auto found = findPrimitive(shape, state->engine);
+Plan Gemms::State::createPlan(const GemmShape &shape) {
+  ThreadLimit limit(threads);
+  auto found = findPrimitive(shape, engine);
   bool widens = !found;
   if (widens) {
     GemmShape wide = shape;
     wide.inputType = wide.resultType = ElementType::F32;
-    found = findPrimitive(wide, state->engine);
+    found = findPrimitive(wide, engine);
   }
   if (!found)
     fail("oneDNN has no ", shape.m, "x", shape.n, "x", shape.k, " product");
@@ -138,7 +141,7 @@ void Gemms::prepare(const GemmShape &shape) {
   Plan plan{dnnl::matmul(*found), listOperands(shape)};
   auto addArgument = [&](int role) {
     plan.arguments[role] =
-        Memory(found->query_md(dnnl::query::exec_arg_md, role), state->engine,
+        Memory(found->query_md(dnnl::query::exec_arg_md, role), engine,
                DNNL_MEMORY_NONE);
   };
   Layout layout;
@@ -149,13 +152,15 @@ void Gemms::prepare(const GemmShape &shape) {
     if (widens && operand.type != ElementType::F32)
       operand.copyOffset = layout.add(operand.count * sizeof(float));
   }
-  if (layout.size() > state->temporary.bytes().size())
-    state->temporary = allocateHostBuffer(layout.size());
-  state->plans.emplace(shape, std::move(plan));
+  if (layout.size() > temporary.bytes().size())
+    temporary = allocateHostBuffer(layout.size());
+  return plan;
 }
 
+void Gemms::prepare(const GemmShape &shape) { state->getPlan(shape); }
+
 void Gemms::run(const GemmShape &shape, const GemmOperands &operands) {
-  Plan &plan = state->plans.at(shape);
+  Plan &plan = state->getPlan(shape);
   std::byte *temporary = state->temporary.data();
   auto copyOf = [&](const Operand &operand) {
     return reinterpret_cast<float *>(temporary + *operand.copyOffset);

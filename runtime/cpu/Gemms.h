@@ -9,15 +9,15 @@
 
 namespace commfuse::runtime::cpu {
 
-/// Prepared products, which share their temporary memory and so run one at a
+/// Products, which share their temporary memory and so run one at a
 /// time.
 class Gemms {
 public:
   explicit Gemms(int threads);
   ~Gemms();
 
+  /// Does now what the first `run` of `shape` would.
   void prepare(const GemmShape &shape);
-  /// `shape` must have been prepared.
   void run(const GemmShape &shape, const GemmOperands &operands);
 
 private:

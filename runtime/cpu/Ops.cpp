@@ -15,48 +15,50 @@ namespace {
 /// exchange does.
 constexpr size_t kTwoStepBytes = 32 << 10;
 
+/// One call of a communicating op.
 class Collective {
 public:
-  Collective(const Op &op, Channel &channel, Gemms &gemms)
-      : op(op), channel(channel), gemms(gemms), index(channel.group.index),
-        size(channel.group.size()), chunkBytes(op.chunkBytes()), sources(size) {
-  }
+  Collective(OpCall call, Channel &channel, Gemms &gemms,
+             std::span<const std::byte *> sources)
+      : call(call), op(call.op), channel(channel), gemms(gemms),
+        index(channel.group.index), size(channel.group.size()),
+        chunkBytes(call.chunkBytes()), inputBytes(call.inputBytes()),
+        sources(sources) {}
 
-  void operator()(Operands operands) {
-    const std::byte *input = toPointer(operands.take());
+  void run() {
+    const std::byte *input = toPointer(call.take());
     if (op.kind == OpKind::AllGatherGemm)
-      return allGatherGemm(input, operands);
+      return allGatherGemm(input);
     if (op.kind == OpKind::GemmReduceScatter)
-      return gemmReduceScatter(input, operands);
+      return gemmReduceScatter(input);
 
-    std::byte *result = toPointer(operands.take());
+    std::byte *result = toPointer(call.take());
     if (op.kind == OpKind::AllReduce && size > 2 && chunkBytes >= kTwoStepBytes)
       return allReduceInTwoSteps(input, result);
     size_t ownStart = op.scatters() ? index * chunkBytes : 0;
     share(input, ownStart, op.scatters() ? ownStart + chunkBytes : 0);
     if (!op.joins())
-      return reduce(op.type, op.reduction, sources, result, op.chunkElements);
+      return reduce(op.type, op.reduction, sources, result,
+                    call.chunkElements());
     for (size_t member = 0; member < size; ++member)
       std::memcpy(result + member * chunkBytes, sources[member], chunkBytes);
   }
 
 private:
-  std::byte *ownPart() const {
-    return channel.nextSlot() + index * op.inputBytes();
-  }
+  std::byte *ownPart() const { return channel.nextSlot() + index * inputBytes; }
 
   /// Exchanges, and points `sources` at byte `start` of each member's input.
   void exchange(size_t start) {
     for (size_t member = 0; member < size; ++member)
-      sources[member] = channel.nextSlot() + member * op.inputBytes() + start;
-    channel.exchange(op);
+      sources[member] = channel.nextSlot() + member * inputBytes + start;
+    channel.exchange(call);
   }
 
   /// Like `exchange`, after copying all of `input` but the range from `start`
   /// to `end`, which no other member reads.
   void share(const std::byte *input, size_t start, size_t end) {
     std::memcpy(ownPart(), input, start);
-    std::memcpy(ownPart() + end, input + end, op.inputBytes() - end);
+    std::memcpy(ownPart() + end, input + end, inputBytes - end);
     exchange(start);
     sources[index] = input + start;
   }
@@ -71,37 +73,39 @@ private:
     std::byte *reduced = channel.nextSlot();
     reduce(op.type, op.reduction, sources, reduced + start,
            (end - start) / sizeOf(op.type));
-    channel.exchange(op);
+    channel.exchange(call);
     std::memcpy(result, reduced, chunkBytes);
   }
 
   /// The slot is the gathered lhs, so each weight takes one whole GEMM. Parts
   /// that overlapped with the gather would lose more in rate than they hide.
-  void allGatherGemm(const std::byte *shard, Operands operands) {
+  void allGatherGemm(const std::byte *shard) {
     std::byte *gathered = channel.nextSlot();
     std::memcpy(ownPart(), shard, chunkBytes);
-    channel.exchange(op);
-    for (const GemmSpec &gemm : op.gemms)
-      gemms.run(gemm.shape, operands.takeGemm(toAddress(gathered), gemm.shape));
+    channel.exchange(call);
+    for (const GemmShape &shape : op.gemms)
+      gemms.run(call.scale(shape), call.takeGemm(toAddress(gathered), shape));
     if (op.returnsGathered)
-      std::memcpy(toPointer(operands.take()), gathered, size * chunkBytes);
+      std::memcpy(toPointer(call.take()), gathered, size * chunkBytes);
   }
 
-  void gemmReduceScatter(const std::byte *lhs, Operands operands) {
-    const GemmShape &shape = op.gemms.front().shape;
-    GemmOperands gemm = operands.takeGemm(toAddress(lhs), shape);
+  void gemmReduceScatter(const std::byte *lhs) {
+    GemmShape shape = call.scale(op.gemms.front());
+    GemmOperands gemm = call.takeGemm(toAddress(lhs), shape);
     Address result = std::exchange(gemm.result, toAddress(ownPart()));
     gemms.run(shape, gemm);
     exchange(index * chunkBytes);
-    reduce(op.type, op.reduction, sources, toPointer(result), op.chunkElements);
+    reduce(op.type, op.reduction, sources, toPointer(result),
+           call.chunkElements());
   }
 
+  OpCall call;
   const Op &op;
   Channel &channel;
   Gemms &gemms;
-  size_t index, size, chunkBytes;
+  size_t index, size, chunkBytes, inputBytes;
   /// The chunk of each member that is meant for this one.
-  std::vector<const std::byte *> sources;
+  std::span<const std::byte *> sources;
 };
 
 } // namespace
@@ -111,13 +115,18 @@ size_t slotBytesFor(const Op &op) {
 }
 
 PreparedOp prepareOp(const Op &op, Channel *channel, Gemms &gemms) {
-  for (const GemmSpec &gemm : op.gemms)
-    gemms.prepare(gemm.shape);
+  for (const GemmShape &shape : op.gemms)
+    gemms.prepare(shape);
   if (channel)
-    return Collective(op, *channel, gemms);
-  return [&gemms, shape = op.gemms.front().shape](Operands operands) {
-    Address lhs = operands.take();
-    gemms.run(shape, operands.takeGemm(lhs, shape));
+    return [channel, &gemms,
+            sources = std::vector<const std::byte *>(op.groupSize())](
+               OpCall call) mutable {
+      Collective(call, *channel, gemms, sources).run();
+    };
+  return [&gemms](OpCall call) {
+    GemmShape shape = call.scale(call.op.gemms.front());
+    Address lhs = call.take();
+    gemms.run(shape, call.takeGemm(lhs, shape));
   };
 }
 

@@ -6,11 +6,11 @@ namespace commfuse::runtime::cuda {
 
 static_assert(Layout::kAlignment % abi::kArenaAlignment == 0);
 
-WorkspaceLayout::WorkspaceLayout(const Manifest &manifest,
-                                 bool withCollectives) {
+WorkspaceLayout::WorkspaceLayout(
+    const Manifest &manifest, const std::function<bool(const Op &)> &wanted) {
   std::map<Key, size_t> dataBytes;
   for (const Op &op : manifest.ops) {
-    if (!op.isFused() && !(withCollectives && op.communicates()))
+    if (!op.communicates() || !wanted(op))
       continue;
     if (op.groupSize() > abi::kMaxChannelMembers)
       fail(op.describe(), " needs NCCL, because it has more than ",
@@ -53,13 +53,12 @@ Channel::Channel(Gpu &gpu, const RankSetup &setup, const Groups &groups,
   control.completed = setup.options.firstEpoch;
   std::ranges::fill(control.arrived, control.completed);
   std::ranges::fill(control.released, control.completed);
-  gpu.upload(host.members[host.index].control, &control, sizeof(control));
+  gpu.upload(ownControl(), &control, sizeof(control));
 }
 
-void Channel::send(const Op &op, Address input, cu::Stream stream) const {
-  size_t chunk = op.chunkBytes();
-  Address stamp =
-      host.members[index()].control + offsetof(abi::ChannelControl, stamp);
+void Channel::send(const OpCall &call, Address input, cu::Stream stream) const {
+  size_t chunk = call.chunkBytes();
+  Address stamp = ownControl() + offsetof(abi::ChannelControl, stamp);
   size_t arrived =
       offsetof(abi::ChannelControl, arrived) + index() * sizeof(uint32_t);
   // Each receiver reads from index + 1 upwards, so senders serve downwards. At
@@ -67,7 +66,7 @@ void Channel::send(const Op &op, Address input, cu::Stream stream) const {
   for (size_t step = 1; step < host.size; ++step) {
     size_t receiver = (index() + host.size - step) % host.size;
     const abi::ChannelMember &peer = host.members[receiver];
-    Address from = input + (op.scatters() ? receiver * chunk : 0);
+    Address from = input + (call.op.scatters() ? receiver * chunk : 0);
     gpu.copy(peer.data + index() * chunk, from, chunk, stream);
     gpu.copy(peer.control + arrived, stamp, sizeof(uint32_t), stream);
   }

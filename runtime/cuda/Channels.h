@@ -25,7 +25,9 @@ struct WorkspaceLayout {
     size_t control = 0, data = 0;
   };
 
-  WorkspaceLayout(const Manifest &manifest, bool withCollectives);
+  /// Has channels for the communicating ops that `wanted` accepts.
+  WorkspaceLayout(const Manifest &manifest,
+                  const std::function<bool(const Op &)> &wanted);
 
   static Key keyOf(const Op &op) {
     return {op.isFused() ? op.kind : OpKind::AllGather, op.groups};
@@ -48,11 +50,12 @@ public:
 
   /// Step 2, by copy engine. `input` holds one chunk for all members, or one
   /// for each if the op scatters.
-  void send(const Op &op, Address input, cu::Stream stream) const;
+  void send(const OpCall &call, Address input, cu::Stream stream) const;
 
   size_t index() const { return host.index; }
   Address view() const { return deviceView; }
   Address ownData() const { return host.members[host.index].data; }
+  Address ownControl() const { return host.members[host.index].control; }
 
 private:
   const Gpu &gpu;

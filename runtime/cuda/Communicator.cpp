@@ -15,6 +15,10 @@ bool isError(Result result) {
   return result != Result::Success && result != Result::InProgress;
 }
 
+std::string describeFailure(std::string_view action, const Op *op) {
+  return concat("NCCL cannot ", action, op ? " " + op->describe() : "", ": ");
+}
+
 nccl::DataType toDataType(ElementType type) {
   using enum nccl::DataType;
   // In the order of ElementType. checkSupported keeps i16 from coming here.
@@ -50,11 +54,12 @@ Communicator::Communicator(const nccl::Api &api, const RankSetup &setup,
   settle("connect the ranks");
 }
 
-void Communicator::check(Result result, std::string_view action) const {
+void Communicator::check(Result result, std::string_view action,
+                         const Op *op) const {
   if (!isError(result))
     return;
   std::string_view detail = api.getLastError(get());
-  fail("NCCL cannot ", action, ": ", api.getErrorString(result),
+  fail(describeFailure(action, op), api.getErrorString(result),
        detail.empty() ? "" : concat(" (", detail, ")"));
 }
 
@@ -64,13 +69,13 @@ Result Communicator::getState() const {
   return query == Result::Success ? state : query;
 }
 
-void Communicator::settle(std::string_view action) const {
+void Communicator::settle(std::string_view action, const Op *op) const {
   Milliseconds patience = std::max(setup.timeout(), kLeastPatience);
   for (Backoff backoff;; backoff.pause()) {
     if (Result state = getState(); state != Result::InProgress)
-      return check(state, action);
+      return check(state, action, op);
     if (backoff.elapsed() > patience)
-      fail("NCCL cannot ", action, ": timed out after ", patience.count(),
+      fail(describeFailure(action, op), "timed out after ", patience.count(),
            " ms");
   }
 }
@@ -102,26 +107,27 @@ Result Communicator::exchangeAll(size_t chunk, Address input, Address result,
   return isError(status) ? status : ended;
 }
 
-void Communicator::enqueue(const Op &op, Address input, Address result,
+void Communicator::enqueue(const OpCall &call, Address input, Address result,
                            cu::Stream stream) {
+  const Op &op = call.op;
   Result status;
   if (op.kind == OpKind::AllToAll) {
-    status = exchangeAll(op.chunkBytes(), input, result, stream);
+    status = exchangeAll(call.chunkBytes(), input, result, stream);
   } else if (op.joins()) {
-    status = api.allGather(toPointer(input), toPointer(result), op.chunkBytes(),
-                           nccl::DataType::I8, get(), stream);
+    status =
+        api.allGather(toPointer(input), toPointer(result), call.chunkBytes(),
+                      nccl::DataType::I8, get(), stream);
   } else {
     auto reduce = op.scatters() ? api.reduceScatter : api.allReduce;
     status =
-        reduce(toPointer(input), toPointer(result), op.chunkElements,
+        reduce(toPointer(input), toPointer(result), call.chunkElements(),
                toDataType(op.type), toReduceOp(op.reduction), get(), stream);
   }
   if (status == Result::Success)
     return;
   // Until the call has settled, its work may not be on the stream.
-  std::string action = "run " + op.describe();
-  check(status, action);
-  settle(action);
+  check(status, "run", &op);
+  settle("run", &op);
 }
 
 void Communicator::close() {

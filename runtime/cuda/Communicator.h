@@ -16,15 +16,18 @@ public:
   Communicator(const nccl::Api &api, const RankSetup &setup,
                const Groups &groups);
 
-  /// Enqueues the collective that `op` is or contains.
-  void enqueue(const Op &op, Address input, Address result, cu::Stream stream);
+  /// Enqueues the collective that the op is or contains.
+  void enqueue(const OpCall &call, Address input, Address result,
+               cu::Stream stream);
   /// Throws if NCCL has no such collective.
   static void checkSupported(const Op &op);
 
-  /// Throws if `result` is an error. `action` completes "NCCL cannot ...".
-  void check(nccl::Result result, std::string_view action) const;
+  /// Throws if `result` is an error. `action`, and `op` if there is one,
+  /// complete "NCCL cannot ...".
+  void check(nccl::Result result, std::string_view action,
+             const Op *op = nullptr) const;
   /// Polls until the latest call has completed on the host. Throws if it fails.
-  void settle(std::string_view action) const;
+  void settle(std::string_view action, const Op *op = nullptr) const;
   /// Throws if work that is on a stream has failed.
   void checkHealth() const;
 

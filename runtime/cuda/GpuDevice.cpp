@@ -2,9 +2,8 @@
 
 #include "cuda/GpuDevice.h"
 
-#include "cuda/KernelOps.h"
-#include "cuda/LibraryOps.h"
 #include "cuda/Progress.h"
+#include "cuda/StandIns.h"
 #include "cuda/Window.h"
 
 #include <cstdio>
@@ -58,9 +57,7 @@ public:
     await(setup.timeout() + kGrace);
   }
 
-  void runOp(const Op &op, Operands operands) override {
-    ops[op.index](operands);
-  }
+  void runOp(const OpCall &call) override { ops[call.op.index](call); }
 
   void endCall() override { mark(nullptr); }
 
@@ -68,6 +65,8 @@ public:
     await(setup.timeout() + kGrace);
     if (channels)
       channels->checkFailure();
+    if (standIns)
+      standIns->checkFailure();
   }
 
   void disconnect() override {
@@ -91,6 +90,8 @@ public:
               {"collectives", platform.loadNccl ? "nccl" : "copies"}};
     if (window && !window->obstacle().empty())
       object["fallback"] = window->obstacle();
+    if (setup.emulatesPeers())
+      object["collectives"] = "emulated";
     if (isSimulated())
       object["sim_counters"] = nlohmann::json::parse(platform.countersAsJson());
   }
@@ -99,8 +100,11 @@ private:
   bool isSimulated() const { return platform.simulator != nullptr; }
 
   void connect(const std::function<void()> &wait) {
-    WorkspaceLayout layout(setup.program.manifest,
-                           /*withCollectives=*/!platform.loadNccl);
+    if (setup.emulatesPeers())
+      return;
+    WorkspaceLayout layout(setup.program.manifest, [&](const Op &op) {
+      return op.isFused() || !platform.loadNccl;
+    });
     if (layout.channels.empty())
       return;
     if (!platform.loadNccl) {
@@ -112,8 +116,8 @@ private:
       channels.emplace(gpu, setup, layout, window->workspaces());
     else if (setup.bootstrap.rank == 0)
       std::fprintf(stderr,
-                   "commfuse: warning: fused ops run as NCCL and cuBLASLt "
-                   "calls, without overlap (%s)\n",
+                   "commfuse: warning: fused ops communicate through NCCL, "
+                   "without overlap (%s)\n",
                    window->obstacle().c_str());
   }
 
@@ -139,15 +143,22 @@ private:
 
   PreparedOp prepare(const Op &op) {
     if (!op.communicates()) {
-      bool usesLibrary = op.kind == OpKind::Gemm && !op.gemms[0].kernel;
+      bool usesLibrary = op.kind == OpKind::Gemm && !op.kernel;
       return usesLibrary ? libraryOps.prepare(op) : kernelOps.prepareLocal(op);
     }
     if (const Channel *channel = channels ? channels->find(op) : nullptr)
       return kernelOps.prepareOnChannel(op, *channel);
+    if (!standIns && (setup.emulatesPeers() || op.hasEpilogue))
+      standIns.emplace(gpu, setup);
+    if (setup.emulatesPeers())
+      return standIns->prepareEmulated(op, kernelOps);
+    PreparedOp run = op.hasEpilogue
+                         ? standIns->prepareAfterNccl(op, kernelOps, libraryOps)
+                         : libraryOps.prepare(op);
     // NCCL has no time-out, so the host has to know which op is stuck.
-    return [this, &op, run = libraryOps.prepare(op)](Operands operands) {
-      run(operands);
-      mark(&op);
+    return [this, run](OpCall call) {
+      run(call);
+      mark(&call.op);
     };
   }
 
@@ -193,6 +204,7 @@ private:
   /// Set if the workspace is no window.
   Address ownWorkspace = 0;
   std::optional<Channels> channels;
+  std::optional<StandIns> standIns;
   std::vector<PreparedOp> ops;
 };
 

@@ -5,22 +5,35 @@
 namespace commfuse::runtime::cuda {
 namespace {
 
-abi::GemmParameters toParameters(const GemmOperands &gemm, Address view,
-                                 const Op &op, bool release) {
-  return {gemm.lhs,    gemm.weight, gemm.bias,
-          gemm.result, view,        static_cast<uint64_t>(op.index),
-          release};
-}
+/// Takes the operands up to the last GEMM's, and returns that GEMM's result.
+Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel) {
+  using Source = TensorMapSpec::Source;
+  const Op &op = call.op;
+  Address lhs = call.take();
+  OpCall atFirstWeight = call;
+  kernel.add(abi::GemmParameters{channel ? channel->view() : 0,
+                                 static_cast<uint64_t>(op.index),
+                                 static_cast<uint64_t>(call.batch), lhs});
+  GemmOperands gemm{};
+  for (const GemmShape &shape : op.gemms) {
+    gemm = call.takeGemm(lhs, shape);
+    kernel.add(abi::GemmOperands{gemm.weight, gemm.bias, gemm.result});
+  }
 
-void launchAcquire(const Kernel &kernel, const Op &op, const Channel &channel) {
-  kernel.launch(
-      abi::AcquireParameters{channel.view(), static_cast<uint64_t>(op.index)});
-}
-
-void launchCollect(const Kernel &kernel, const Op &op, const Channel &channel,
-                   Address own, Address result) {
-  kernel.launch(abi::CollectParameters{
-      channel.view(), static_cast<uint64_t>(op.index), own, result});
+  auto findWeight = [&](size_t index) {
+    OpCall reader = atFirstWeight;
+    for (const GemmShape &earlier : std::span(op.gemms).first(index))
+      reader.takeGemm(lhs, earlier);
+    return reader.peek();
+  };
+  for (const TensorMapSpec &map : kernel.spec.tensorMaps)
+    kernel.addTensorMap(map,
+                        map.source == Source::Lhs        ? lhs
+                        : map.source == Source::Gathered ? channel->ownData()
+                                                         : findWeight(map.gemm),
+                        map.rowsVary ? call.scale(map.rows) : map.rows);
+  kernel.launch();
+  return gemm.result;
 }
 
 } // namespace
@@ -31,80 +44,74 @@ KernelOps::KernelOps(Gpu &gpu, const RankSetup &setup)
 
 PreparedOp KernelOps::prepareLocal(const Op &op) {
   if (op.kind == OpKind::Copy)
-    return [this, &op](Operands operands) {
-      Address from = operands.take();
-      gpu.copy(operands.take(), from, op.copyBytes, gpu.stream());
+    return [this](OpCall call) {
+      Address from = call.take();
+      gpu.copy(call.take(), from, call.scale(call.op.copyBytes), gpu.stream());
     };
-  if (op.kind == OpKind::Kernel)
-    return [&op, kernel = kernels.load(*op.kernel)](Operands operands) {
-      kernel.launch(operands.rest(), op.kernelOperands);
-    };
-  return [&op, kernel = kernels.load(*op.gemms[0].kernel)](Operands operands) {
-    Address lhs = operands.take();
-    GemmOperands gemm = operands.takeGemm(lhs, op.gemms[0].shape);
-    kernel.launch(toParameters(gemm, /*view=*/0, op, /*release=*/false));
+  Kernel kernel = op.kernel->tensorMaps.empty()
+                      ? kernels.load(*op.kernel)
+                      : kernels.loadPersistent(*op.kernel);
+  if (op.kind == OpKind::Gemm)
+    return
+        [kernel](OpCall call) mutable { launchGemms(kernel, call, nullptr); };
+  return [kernel, &op](OpCall call) mutable {
+    for (size_t i = 0; i < op.kernelOperands; ++i)
+      kernel.add(call.take());
+    kernel.launch((kernel.spec.grid[0] * call.batch + op.maxBatch - 1) /
+                  op.maxBatch);
+  };
+}
+
+PreparedOp KernelOps::prepareWithoutCopies(const Op &op,
+                                           const Channel &channel) {
+  auto load = [&](const std::optional<KernelSpec> &spec) {
+    return spec ? std::optional(kernels.loadSpinning(*spec)) : std::nullopt;
+  };
+  return [&op, &channel, gemms = load(op.kernel),
+          collect = load(op.collect)](OpCall call) mutable {
+    Address input = call.peek(), result = 0;
+    if (gemms)
+      result = launchGemms(*gemms, call, &channel);
+    else
+      call.take();
+    if (!collect)
+      return;
+    if (op.kind == OpKind::GemmReduceScatter)
+      input = channel.ownData();
+    else
+      result = call.take();
+    Address own =
+        input + (op.scatters() ? channel.index() * call.chunkBytes() : 0);
+    collect
+        ->add(abi::CollectParameters{
+            channel.view(), static_cast<uint64_t>(op.index),
+            static_cast<uint64_t>(call.batch), own, result})
+        .launch();
   };
 }
 
 PreparedOp KernelOps::prepareOnChannel(const Op &op, const Channel &channel) {
-  if (op.kind == OpKind::AllGatherGemm)
-    return prepareAllGatherGemm(op, channel);
+  PreparedOp finish = prepareWithoutCopies(op, channel);
+  // Its kernel sends the chunks itself.
   if (op.kind == OpKind::GemmReduceScatter)
-    return prepareGemmReduceScatter(op, channel);
-  return prepareCollective(op, channel);
-}
-
-PreparedOp KernelOps::prepareCollective(const Op &op, const Channel &channel) {
-  Kernel acquire = kernels.loadSpinning(*op.acquire);
-  Kernel collect = kernels.loadSpinning(*op.collect);
-  size_t ownOffset = op.scatters() ? channel.index() * op.chunkBytes() : 0;
-  return [=, this, &op, &channel](Operands operands) {
-    Address input = operands.take();
-    launchAcquire(acquire, op, channel);
-    channel.send(op, input, gpu.stream());
-    launchCollect(collect, op, channel, input + ownOffset, operands.take());
-  };
-}
-
-PreparedOp KernelOps::prepareAllGatherGemm(const Op &op,
-                                           const Channel &channel) {
-  Kernel acquire = kernels.loadSpinning(*op.acquire);
-  std::vector<Kernel> gemms;
-  for (const GemmSpec &gemm : op.gemms)
-    gemms.push_back(kernels.loadSpinning(*gemm.kernel));
-  std::optional<Kernel> collect;
-  if (op.returnsGathered)
-    collect = kernels.loadSpinning(*op.collect);
-
-  return [=, this, &op, &channel](Operands operands) {
-    Address shard = operands.take();
-    launchAcquire(acquire, op, channel);
+    return finish;
+  return [this, &op, &channel, finish,
+          acquire = kernels.loadSpinning(*op.acquire)](OpCall call) mutable {
+    acquire
+        .add(abi::AcquireParameters{channel.view(),
+                                    static_cast<uint64_t>(op.index)})
+        .launch();
+    if (!op.isFused()) {
+      channel.send(call, call.peek(), gpu.stream());
+      return finish(call);
+    }
     // The copies come first, so that the op ends even if the two streams share
     // a hardware queue and run one after the other.
     gpu.order(gpu.stream(), sideStream.get(), forked.get());
-    channel.send(op, shard, sideStream.get());
-    for (size_t i = 0; i < gemms.size(); ++i) {
-      bool release = i + 1 == gemms.size() && !collect;
-      GemmOperands gemm = operands.takeGemm(shard, op.gemms[i].shape);
-      gemms[i].launch(toParameters(gemm, channel.view(), op, release));
-    }
-    if (collect)
-      launchCollect(*collect, op, channel, shard, operands.take());
+    channel.send(call, call.peek(), sideStream.get());
+    finish(call);
     // Later ops may overwrite the shard and the stamp.
     gpu.order(sideStream.get(), gpu.stream(), joined.get());
-  };
-}
-
-PreparedOp KernelOps::prepareGemmReduceScatter(const Op &op,
-                                               const Channel &channel) {
-  Kernel product = kernels.loadSpinning(*op.gemms[0].kernel);
-  Kernel collect = kernels.loadSpinning(*op.collect);
-  Address own = channel.ownData() + channel.index() * op.chunkBytes();
-  return [=, &op, &channel](Operands operands) {
-    Address lhs = operands.take();
-    GemmOperands gemm = operands.takeGemm(lhs, op.gemms[0].shape);
-    product.launch(toParameters(gemm, channel.view(), op, /*release=*/false));
-    launchCollect(collect, op, channel, own, gemm.result);
   };
 }
 

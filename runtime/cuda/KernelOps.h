@@ -15,12 +15,10 @@ public:
   /// A copy, a kernel, or a GEMM that has a kernel.
   PreparedOp prepareLocal(const Op &op);
   PreparedOp prepareOnChannel(const Op &op, const Channel &channel);
+  /// The same without the copies to peers, and what they must wait for.
+  PreparedOp prepareWithoutCopies(const Op &op, const Channel &channel);
 
 private:
-  PreparedOp prepareCollective(const Op &op, const Channel &channel);
-  PreparedOp prepareAllGatherGemm(const Op &op, const Channel &channel);
-  PreparedOp prepareGemmReduceScatter(const Op &op, const Channel &channel);
-
   Gpu &gpu;
   Kernels kernels;
   /// Carries the copies that overlap with a GEMM.

@@ -4,15 +4,34 @@
 
 namespace commfuse::runtime::cuda {
 
-void Kernel::launch(const uint64_t *parameters, size_t count) const {
-  static thread_local std::vector<void *> pointers;
-  pointers.resize(count);
-  for (size_t i = 0; i < count; ++i)
-    pointers[i] = const_cast<uint64_t *>(parameters + i);
+void Kernel::addTensorMap(const TensorMapSpec &map, Address start,
+                          size_t rows) {
+  constexpr size_t kElementBytes = 2;
+  uint64_t extents[] = {map.columns, rows, map.matrices};
+  uint64_t strides[] = {map.columns * kElementBytes,
+                        rows * map.columns * kElementBytes};
+  uint32_t box[] = {map.boxColumns, map.boxRows, 1}, steps[] = {1, 1, 1};
+  gpu->check(gpu->driver.tensorMapEncodeTiled(
+                 &maps.emplace_back(), cu::TensorMapType::UInt16,
+                 std::size(extents), toPointer(start), extents, strides, box,
+                 steps, cu::TensorMapInterleave::None,
+                 cu::TensorMapSwizzle::Bytes128,
+                 cu::TensorMapPromotion::Bytes128, cu::TensorMapFill::Zero),
+             "create a tensor map");
+}
+
+void Kernel::launch(unsigned blocks) {
+  for (uint64_t &word : words)
+    pointers.push_back(&word);
+  for (cu::TensorMap &map : maps)
+    pointers.push_back(&map);
   cu::Result result = gpu->driver.launchKernel(
-      function, spec.grid[0], spec.grid[1], spec.grid[2], spec.block[0],
+      function, blocks, spec.grid[1], spec.grid[2], spec.block[0],
       spec.block[1], spec.block[2], spec.sharedBytes, gpu->stream(),
       pointers.data(), nullptr);
+  words.clear();
+  maps.clear();
+  pointers.clear();
   if (result != cu::Result::Success)
     gpu->check(result, "launch " + spec.name);
 }
@@ -23,6 +42,12 @@ Kernels::Kernels(const Gpu &gpu, const RankSetup &setup)
   const Program &program = setup.program;
   if (!program.ptx)
     return;
+  const GpuDescription &chip = gpu.description;
+  if (const std::string &arch = program.manifest.ptxArch;
+      arch.ends_with('a') && arch != concat("sm_", chip.major, chip.minor, "a"))
+    fail("the program's kernels are for ", arch, " alone, and ", chip.name,
+         " is sm_", chip.major, chip.minor, "; compile with --target ",
+         findNearestTarget(chip));
   // The driver knows best whether a cubin fits. The copy aligns it.
   std::vector<std::byte> cubin(program.cubin.begin(), program.cubin.end());
   cu::Module loaded;
@@ -30,7 +55,7 @@ Kernels::Kernels(const Gpu &gpu, const RankSetup &setup)
       gpu.driver.moduleLoadData(&loaded, cubin.data()) != cu::Result::Success)
     gpu.check(gpu.driver.moduleLoadData(&loaded, program.ptx),
               concat("load kernels for ", program.manifest.target, " on ",
-                     gpu.description.name));
+                     chip.name));
   module.reset(loaded);
 }
 
@@ -56,7 +81,7 @@ Kernel Kernels::load(const KernelSpec &spec) const {
   return {gpu, findFunction(spec), spec};
 }
 
-Kernel Kernels::loadSpinning(KernelSpec spec) const {
+Kernel Kernels::loadResident(KernelSpec spec, int sharers) const {
   cu::Function function = findFunction(spec);
   int resident = 0;
   gpu.check(gpu.driver.occupancyMaxActiveBlocksPerMultiprocessor(
@@ -66,24 +91,21 @@ Kernel Kernels::loadSpinning(KernelSpec spec) const {
             "find the occupancy of " + spec.name);
   if (resident == 0)
     fail("kernel ", spec.name, " does not fit on ", gpu.description.name);
-  unsigned limit = limitSpinningBlocks(gpu.description.multiprocessors,
-                                       resident, ranksOnGpu);
-  spec.grid = {std::min(spec.grid[0], limit), 1, 1};
-  return {gpu, function, spec};
-}
 
-int limitSpinningBlocks(int multiprocessors, int blocksPerMultiprocessor,
-                        int ranksOnGpu) {
-  if (ranksOnGpu == 1)
-    return multiprocessors * blocksPerMultiprocessor;
-  // A spinning block may keep all else off its multiprocessor, and what it
-  // waits for may come from any kernel of another rank, or from a copy that
-  // runs as one. So some multiprocessors stay free.
-  int usable = multiprocessors - std::max(1, multiprocessors / 16);
-  if (usable < ranksOnGpu)
-    fail("a GPU with ", multiprocessors, " multiprocessors holds at most ",
-         usable, " virtual ranks, not ", ranksOnGpu);
-  return usable / ranksOnGpu;
+  unsigned multiprocessors = gpu.description.multiprocessors;
+  unsigned limit = multiprocessors * resident;
+  if (sharers > 1) {
+    // A spinning block may keep all else off its multiprocessor, and what it
+    // waits for may come from any kernel of another rank, or from a copy that
+    // runs as one. So some multiprocessors stay free.
+    unsigned usable = multiprocessors - std::max(1u, multiprocessors / 16);
+    limit = usable / sharers;
+    if (limit < spec.cluster)
+      fail("a GPU with ", multiprocessors, " multiprocessors holds at most ",
+           usable / spec.cluster, " virtual ranks, not ", sharers);
+  }
+  spec.grid = {std::min(spec.grid[0], limit - limit % spec.cluster), 1, 1};
+  return {gpu, function, spec};
 }
 
 } // namespace commfuse::runtime::cuda

@@ -11,23 +11,35 @@ namespace commfuse::runtime::cuda {
 class Kernel {
 public:
   Kernel(const Gpu &gpu, cu::Function function, KernelSpec spec)
-      : gpu(&gpu), function(function), spec(std::move(spec)) {}
+      : spec(std::move(spec)), gpu(&gpu), function(function) {}
+
+  /// Appends parameters for the next launch: a word, or one of the structs of
+  /// ProgramAbi.h.
+  template <typename Parameters>
+  Kernel &add(const Parameters &parameters) {
+    constexpr size_t kCount = sizeof(Parameters) / sizeof(uint64_t);
+    for (uint64_t word :
+         std::bit_cast<std::array<uint64_t, kCount>>(parameters))
+      words.push_back(word);
+    return *this;
+  }
+
+  /// Appends a tensor map. These follow all words.
+  void addTensorMap(const TensorMapSpec &map, Address start, size_t rows);
 
   /// On the rank's stream.
-  void launch(const uint64_t *parameters, size_t count) const;
+  void launch() { launch(spec.grid[0]); }
+  void launch(unsigned blocks);
 
-  /// `Parameters` is one of the structs of ProgramAbi.h.
-  template <typename Parameters>
-  void launch(const Parameters &parameters) const {
-    constexpr size_t kCount = sizeof(Parameters) / sizeof(uint64_t);
-    launch(std::bit_cast<std::array<uint64_t, kCount>>(parameters).data(),
-           kCount);
-  }
+  KernelSpec spec;
 
 private:
   const Gpu *gpu;
   cu::Function function;
-  KernelSpec spec;
+  /// These keep their capacity, so only the first launch allocates.
+  std::vector<uint64_t> words;
+  std::vector<cu::TensorMap> maps;
+  std::vector<void *> pointers;
 };
 
 /// Looking a kernel up also loads it. Left to its first launch, loading could
@@ -38,21 +50,26 @@ public:
 
   Kernel load(const KernelSpec &spec) const;
 
-  /// For a kernel whose blocks wait for other ranks. Its grid is cut down until
-  /// those of all ranks on this GPU are resident together.
-  Kernel loadSpinning(KernelSpec spec) const;
+  /// For a kernel whose blocks loop over its work. Its grid is cut down to what
+  /// is resident at once.
+  Kernel loadPersistent(const KernelSpec &spec) const {
+    return loadResident(spec, 1);
+  }
+
+  /// For a kernel whose blocks also wait for other ranks. The grids of all
+  /// ranks on this GPU are then resident together.
+  Kernel loadSpinning(const KernelSpec &spec) const {
+    return loadResident(spec, ranksOnGpu);
+  }
 
 private:
   cu::Function findFunction(const KernelSpec &spec) const;
+  Kernel loadResident(KernelSpec spec, int sharers) const;
 
   const Gpu &gpu;
   Owned<cu::Module> module;
   int ranksOnGpu;
 };
-
-/// The most blocks that one of `ranksOnGpu` ranks may keep spinning.
-int limitSpinningBlocks(int multiprocessors, int blocksPerMultiprocessor,
-                        int ranksOnGpu);
 
 } // namespace commfuse::runtime::cuda
 

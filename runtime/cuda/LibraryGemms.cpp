@@ -12,8 +12,9 @@
 
 namespace commfuse::runtime::cuda {
 
-LibraryGemms::LibraryGemms(Gpu &gpu, const lt::Api &api)
-    : gpu(gpu), api(api), handle(nullptr, api.destroy) {
+LibraryGemms::LibraryGemms(Gpu &gpu, const lt::Api &api, size_t workspaceBytes)
+    : gpu(gpu), api(api), handle(nullptr, api.destroy),
+      workspaceBytes(workspaceBytes), workspace(gpu.allocate(workspaceBytes)) {
   lt::Handle created;
   check(api.create(&created), "start");
   handle.reset(created);
@@ -60,7 +61,6 @@ auto LibraryGemms::describeMatrix(ElementType type, int64_t rows,
 
 auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
   using enum lt::PreferenceAttribute;
-  constexpr uint64_t kWorkspaceLimit = 32 << 20;
   lt::Preference preference;
   check(api.preferenceCreate(&preference), "describe a search");
   Owned<lt::Preference> owned(preference, api.preferenceDestroy);
@@ -68,7 +68,7 @@ auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
     check(api.preferenceSet(preference, attribute, &value, sizeof(value)),
           "describe a search");
   };
-  prefer(MaxWorkspaceBytes, kWorkspaceLimit);
+  prefer(MaxWorkspaceBytes, workspaceBytes);
   // The other schemes round partial sums to the result's type.
   prefer(ReductionSchemeMask, lt::kReduceInComputeType);
   for (auto matrix :
@@ -77,9 +77,7 @@ auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
   return owned;
 }
 
-void LibraryGemms::prepare(const GemmShape &shape) {
-  if (plans.contains(shape))
-    return;
+auto LibraryGemms::createPlan(const GemmShape &shape) const -> Plan {
   Plan plan{describeOperation(shape),
             shape.transposed
                 ? describeMatrix(shape.inputType, shape.k, shape.n)
@@ -96,17 +94,11 @@ void LibraryGemms::prepare(const GemmShape &shape) {
   check(status, concat("multiply ", shape.m, "x", shape.k, " by ", shape.k, "x",
                        shape.n, " from ", nameOf(shape.inputType), " to ",
                        nameOf(shape.resultType)));
-
-  if (plan.choice.workspaceBytes > workspaceBytes) {
-    gpu.free(workspace);
-    workspaceBytes = plan.choice.workspaceBytes;
-    workspace = gpu.allocate(workspaceBytes);
-  }
-  plans.emplace(shape, std::move(plan));
+  return plan;
 }
 
 void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands) {
-  const Plan &plan = plans.at(shape);
+  const Plan &plan = getPlan(shape);
   if (shape.hasBias)
     set(plan.operation.get(), lt::OperationAttribute::BiasPointer,
         operands.bias);

@@ -3,20 +3,19 @@
 #ifndef COMMFUSE_RUNTIME_CUDA_LIBRARYGEMMS_H
 #define COMMFUSE_RUNTIME_CUDA_LIBRARYGEMMS_H
 
+#include "core/Cache.h"
 #include "cuda/BlasLt.h"
 #include "cuda/Gpu.h"
-
-#include <map>
 
 namespace commfuse::runtime::cuda {
 
 class LibraryGemms {
 public:
-  LibraryGemms(Gpu &gpu, const lt::Api &api);
+  LibraryGemms(Gpu &gpu, const lt::Api &api, size_t workspaceBytes);
 
-  /// Chooses an algorithm. Throws if the library has none.
-  void prepare(const GemmShape &shape);
-  /// `shape` must have been prepared.
+  /// Chooses an algorithm now, as the first `run` of `shape` would. Throws if
+  /// the library has none.
+  void prepare(const GemmShape &shape) { getPlan(shape); }
   void run(const GemmShape &shape, const GemmOperands &operands);
 
 private:
@@ -29,6 +28,10 @@ private:
     lt::Heuristic choice;
   };
 
+  const Plan &getPlan(const GemmShape &shape) {
+    return plans.get(shape, [&] { return createPlan(shape); });
+  }
+  Plan createPlan(const GemmShape &shape) const;
   Owned<lt::Operation> describeOperation(const GemmShape &shape) const;
   Owned<lt::MatrixLayout> describeMatrix(ElementType type, int64_t rows,
                                          int64_t columns) const;
@@ -41,9 +44,10 @@ private:
   Gpu &gpu;
   const lt::Api &api;
   Owned<lt::Handle> handle;
-  std::map<GemmShape, Plan> plans;
-  Address workspace = 0;
-  size_t workspaceBytes = 0;
+  Cache<GemmShape, Plan> plans;
+  /// Fixed, so that a new batch allocates nothing on the GPU.
+  uint64_t workspaceBytes;
+  Address workspace;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -10,12 +10,12 @@ std::vector<size_t> boundOperands(const Op &op) {
   size_t wholeBytes = op.communicates() ? op.chunkBytes() * op.groupSize() : 0;
   if (op.gemms.empty())
     return {op.inputBytes(), op.joins() ? wholeBytes : op.chunkBytes()};
-  std::vector<size_t> sizes = {op.gemms.front().shape.lhsBytes()};
-  for (const GemmSpec &gemm : op.gemms) {
-    sizes.push_back(gemm.shape.weightBytes());
-    if (gemm.shape.hasBias)
-      sizes.push_back(gemm.shape.biasBytes());
-    sizes.push_back(gemm.shape.resultBytes());
+  std::vector<size_t> sizes = {op.gemms.front().lhsBytes()};
+  for (const GemmShape &gemm : op.gemms) {
+    sizes.push_back(gemm.weightBytes());
+    if (gemm.hasBias)
+      sizes.push_back(gemm.biasBytes());
+    sizes.push_back(gemm.resultBytes());
   }
   if (op.returnsGathered)
     sizes.push_back(wholeBytes);
@@ -36,40 +36,40 @@ PreparedOp LibraryOps::prepare(const Op &op) {
   if (op.communicates())
     Communicator::checkSupported(op);
   if (!op.gemms.empty() && !gemms)
-    gemms.emplace(gpu, platform.loadBlasLt());
+    gemms.emplace(gpu, platform.loadBlasLt(), platform.blasWorkspaceBytes);
   try {
-    for (const GemmSpec &gemm : op.gemms)
-      gemms->prepare(gemm.shape);
+    for (const GemmShape &gemm : op.gemms)
+      gemms->prepare(gemm);
   } catch (const Error &error) {
     fail(op.describe(), ": ", error.what());
   }
   prepared.push_back(&op);
-  return [this, &op, communicator = findCommunicator(op)](Operands operands) {
-    run(op, communicator, operands);
+  return [this, communicator = findCommunicator(op)](OpCall call) {
+    run(call, communicator);
   };
 }
 
-void LibraryOps::run(const Op &op, Communicator *communicator,
-                     Operands operands) {
-  Address input = operands.take();
+void LibraryOps::run(OpCall call, Communicator *communicator) {
+  const Op &op = call.op;
+  Address input = call.take();
   if (op.gemms.empty())
-    return communicator->enqueue(op, input, operands.take(), gpu.stream());
+    return communicator->enqueue(call, input, call.take(), gpu.stream());
 
   if (op.kind == OpKind::GemmReduceScatter) {
-    GemmOperands gemm = operands.takeGemm(input, op.gemms[0].shape);
+    GemmOperands gemm = call.takeGemm(input, op.gemms[0]);
     Address result = std::exchange(gemm.result, intermediate);
-    gemms->run(op.gemms[0].shape, gemm);
-    return communicator->enqueue(op, intermediate, result, gpu.stream());
+    gemms->run(call.scale(op.gemms[0]), gemm);
+    return communicator->enqueue(call, intermediate, result, gpu.stream());
   }
 
   if (op.kind == OpKind::AllGatherGemm) {
-    communicator->enqueue(op, input, intermediate, gpu.stream());
+    communicator->enqueue(call, input, intermediate, gpu.stream());
     input = intermediate;
   }
-  for (const GemmSpec &gemm : op.gemms)
-    gemms->run(gemm.shape, operands.takeGemm(input, gemm.shape));
+  for (const GemmShape &shape : op.gemms)
+    gemms->run(call.scale(shape), call.takeGemm(input, shape));
   if (op.returnsGathered)
-    gpu.copy(operands.take(), intermediate, op.gemms[0].shape.lhsBytes(),
+    gpu.copy(call.take(), intermediate, call.chunkBytes() * op.groupSize(),
              gpu.stream());
 }
 
@@ -96,7 +96,7 @@ void LibraryOps::finishPreparing(const std::function<void()> &wait) {
   for (const Op *op : prepared) {
     for (uint64_t &operand : trialOperands[op])
       operand += trial;
-    run(*op, findCommunicator(*op), Operands(trialOperands[op].data()));
+    run({*op, op->maxBatch, trialOperands[op].data()}, findCommunicator(*op));
   }
   setup.bootstrap.barrier();
   wait();

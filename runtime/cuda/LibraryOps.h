@@ -29,7 +29,7 @@ public:
   void abort();
 
 private:
-  void run(const Op &op, Communicator *communicator, Operands operands);
+  void run(OpCall call, Communicator *communicator);
   Communicator *findCommunicator(const Op &op);
 
   Gpu &gpu;

@@ -42,6 +42,7 @@ cu::Driver bindDriver() {
   library.bind(table.eventDestroy, "cuEventDestroy_v2");
   library.bind(table.eventRecord, "cuEventRecord");
   library.bind(table.eventQuery, "cuEventQuery");
+  library.bind(table.tensorMapEncodeTiled, "cuTensorMapEncodeTiled");
   return table;
 }
 

@@ -20,6 +20,8 @@ struct Platform {
   std::function<const lt::Api &()> loadBlasLt;
   /// Empty if the ranks are in one process and address each other's memory.
   std::function<const nccl::Api &()> loadNccl;
+  /// What NVIDIA recommends for Hopper.
+  size_t blasWorkspaceBytes = 32 << 20;
 
   /// These are set on the simulator only.
   std::shared_ptr<void> simulator;
@@ -29,7 +31,8 @@ struct Platform {
 
 inline Platform loadPlatform(const CommfuseRankOptions &options) {
   return {cu::loadDriver(), options.gpu, lt::load,
-          options.shareGpu ? nullptr : nccl::load};
+          options.shareGpu || options.emulatedLinkGbPerS != 0 ? nullptr
+                                                              : nccl::load};
 }
 
 } // namespace commfuse::runtime::cuda

@@ -92,6 +92,14 @@ TEST(NvidiaAbi, Driver) {
            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) &&
       same(cu::kStreamNonBlocking, CU_STREAM_NON_BLOCKING) &&
       same(cu::kEventDisableTiming, CU_EVENT_DISABLE_TIMING));
+  static_assert(
+      same(cu::TensorMapType::UInt16, CU_TENSOR_MAP_DATA_TYPE_UINT16) &&
+      same(cu::TensorMapInterleave::None, CU_TENSOR_MAP_INTERLEAVE_NONE) &&
+      same(cu::TensorMapSwizzle::Bytes128, CU_TENSOR_MAP_SWIZZLE_128B) &&
+      same(cu::TensorMapPromotion::Bytes128,
+           CU_TENSOR_MAP_L2_PROMOTION_L2_128B) &&
+      same(cu::TensorMapFill::Zero, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) &&
+      alignof(cu::TensorMap) >= alignof(CUtensorMap));
 
   const cu::Driver &table = cu::loadDriver();
   expectBound(table.init, cuInit);
@@ -125,6 +133,7 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.eventDestroy, cuEventDestroy);
   expectBound(table.eventRecord, cuEventRecord);
   expectBound(table.eventQuery, cuEventQuery);
+  expectBound(table.tensorMapEncodeTiled, cuTensorMapEncodeTiled);
 }
 
 TEST(NvidiaAbi, BlasLt) {
@@ -200,8 +209,7 @@ lt::Status inspectProduct(lt::Handle, lt::Operation operation,
     expectAttribute(cublasLtMatmulPreferenceGetAttribute, preference, attribute,
                     value);
   };
-  expectPreference(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
-                   uint64_t{32} << 20);
+  expectPreference(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, uint64_t{4096});
   expectPreference(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
                    CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
   for (auto alignment : {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES,
@@ -223,12 +231,13 @@ TEST(NvidiaAbi, TheRealBlasLtUnderstandsOurDescriptions) {
   api.getHeuristic = inspectProduct;
   sim::Rig rig;
   cuda::Gpu gpu(rig.driver, 0);
-  cuda::LibraryGemms(gpu, api).prepare({.m = 3,
-                                        .n = 5,
-                                        .k = 7,
-                                        .inputType = ElementType::BF16,
-                                        .transposed = true,
-                                        .hasBias = true});
+  cuda::LibraryGemms(gpu, api, 4096)
+      .prepare({.m = 3,
+                .n = 5,
+                .k = 7,
+                .inputType = ElementType::BF16,
+                .transposed = true,
+                .hasBias = true});
 }
 
 TEST(NvidiaAbi, Nccl) {

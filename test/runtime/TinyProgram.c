@@ -27,8 +27,8 @@ const char commfuse_manifest[] = JSON({
     "kind": "all_gather_gemm", "location": "tiny.mlir:1:1",
     "groups": [[0, 1, 2, 3]], "returns_gathered": false, "acquire": KERNEL,
     "gemms": [{"m": 4, "n": 1, "k": 2, "input_type": "f32",
-               "result_type": "f32", "transposed": false, "bias": false,
-               "kernel": KERNEL}]}]});
+               "result_type": "f32", "transposed": false, "bias": false}],
+    "kernel": KERNEL}]});
 // clang-format on
 
 const char commfuse_source[] = "tiny";

@@ -80,9 +80,7 @@ class Program:
 
     def add(self, kind, operands, **keys):
         if self.device == "cuda" and "groups" in keys:
-            keys |= {"acquire": UNUSED_KERNEL, "collect": UNUSED_KERNEL}
-            for gemm in keys.get("gemms", []):
-                gemm["kernel"] = UNUSED_KERNEL
+            keys |= dict.fromkeys(["kernel", "acquire", "collect"], UNUSED_KERNEL)
         self.ops.append({"kind": kind, "location": f"made.mlir:{len(self.ops) + 1}:1", **keys})
         self.operands.append(operands)
 

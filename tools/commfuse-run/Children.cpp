@@ -26,8 +26,6 @@ FirstError &asFirstError(const Mapping &memory) {
   throw Exit{128 + signal, concat("interrupted by SIG", sigabbrev_np(signal))};
 }
 
-} // namespace
-
 void holdSignals() {
   sigemptyset(&interrupts);
   sigaddset(&interrupts, SIGINT);
@@ -44,6 +42,23 @@ void holdSignals() {
   std::signal(SIGXFSZ, SIG_IGN);
   // Orphaned grandchildren become ours to reap.
   prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
+
+} // namespace
+
+int runTool(const char *name, const std::function<void()> &work) {
+  Exit exit{0};
+  try {
+    holdSignals();
+    work();
+  } catch (const Exit &thrown) {
+    exit = thrown;
+  } catch (const std::exception &error) {
+    exit = {1, error.what()};
+  }
+  if (!exit.message.empty())
+    std::fprintf(stderr, "%s: error: %s\n", name, exit.message.c_str());
+  return exit.status;
 }
 
 void checkInterrupted() {

@@ -22,9 +22,10 @@ struct Exit {
   std::string message;
 };
 
-/// From now on, SIGINT, SIGTERM and SIGHUP only make the next
+/// The whole of a `main`: runs `work`, prints what it throws, and returns the
+/// exit status. Meanwhile SIGINT, SIGTERM and SIGHUP only make the next
 /// `checkInterrupted` or `Children::wait` throw an Exit.
-void holdSignals();
+int runTool(const char *name, const std::function<void()> &work);
 void checkInterrupted();
 
 /// Kills and reaps whatever is left of the children on destruction.

@@ -2,6 +2,7 @@
 
 #include "Inputs.h"
 
+#include <algorithm>
 #include <random>
 #include <set>
 
@@ -36,40 +37,70 @@ void fillRandomly(ElementType type, std::seed_seq &seed,
 } // namespace
 
 Inputs::Inputs(const Options &options, const Entry &entry)
-    : types(entry.arguments) {
+    : types(entry.arguments), batches(options.batches) {
   if (options.inputs.empty()) {
     seed = options.seed;
+    if (batches.empty())
+      batches = {entry.maxBatch};
+    if (int64_t most = std::ranges::max(batches); most > entry.maxBatch)
+      fail("--batch is ", most, ", but the largest batch of ", entry.name,
+           " is ", entry.maxBatch);
     return;
   }
   file = Mapping::readFile(options.inputs);
   tensors = readSafetensors(file.bytes(), options.inputs);
-  validate(options, entry.info().rankCount);
+  for (int call = 0; call < options.calls; ++call)
+    batches.push_back(validateCall(options, entry, call));
+  refuseUnknownKeys(options, entry.ranks);
 }
 
-void Inputs::validate(const Options &options, int ranks) const {
-  std::set<std::string> known;
-  auto validateArgument = [&](int call, int rank, size_t argument) {
-    auto keys = listKeys(call, rank, argument);
-    bool supplied = false;
-    for (const std::string &key : keys) {
-      auto found = tensors.find(key);
-      if (found == tensors.end())
-        continue;
-      if (found->second.type != types[argument])
-        fail(options.inputs, ": tensor '", key, "' is ",
-             found->second.type.str(), ", but must be ", types[argument].str());
-      known.insert(key);
-      supplied = true;
+const TensorMap::value_type *Inputs::find(int call, int rank,
+                                          size_t argument) const {
+  for (const std::string &key : listKeys(call, rank, argument))
+    if (auto found = tensors.find(key); found != tensors.end())
+      return &*found;
+  return nullptr;
+}
+
+int64_t Inputs::validateCall(const Options &options, const Entry &entry,
+                             int call) const {
+  std::optional<int64_t> batch;
+  std::string_view batchKey;
+  for (size_t argument = 0; argument < types.size(); ++argument) {
+    const VaryingType &type = types[argument];
+    for (int rank = 0; rank < entry.ranks; ++rank) {
+      const auto *found = find(call, rank, argument);
+      if (!found) {
+        auto keys = listKeys(call, rank, argument);
+        fail(options.inputs, " lacks '", keys[2], "' or '", keys[3], "' (",
+             type.str(), ")",
+             options.numberCalls ? concat(" for call ", call) : "");
+      }
+      const auto &[key, tensor] = *found;
+      if (type.varies() && !batch) {
+        batch = type.findBatch(tensor.type.at(nullptr));
+        batchKey = key;
+      }
+      if (tensor.type != type.at(batch.value_or(1)))
+        fail(options.inputs, ": tensor '", key, "' is ", tensor.type.str(),
+             ", but must be ",
+             type.varies() && batch
+                 ? concat(type.at(*batch).str(), ", since '", batchKey,
+                          "' has a batch of ", *batch)
+                 : type.str());
     }
-    if (!supplied)
-      fail(options.inputs, " lacks '", keys[2], "' or '", keys[3], "' (",
-           types[argument].str(), ")",
-           options.numberCalls ? concat(" for call ", call) : "");
-  };
+  }
+  return batch.value_or(entry.maxBatch);
+}
+
+void Inputs::refuseUnknownKeys(const Options &options, int ranks) const {
+  std::set<std::string> known;
   for (int call = 0; call < options.calls; ++call)
     for (size_t argument = 0; argument < types.size(); ++argument)
       for (int rank = 0; rank < ranks; ++rank)
-        validateArgument(call, rank, argument);
+        for (const std::string &key : listKeys(call, rank, argument))
+          if (tensors.contains(key))
+            known.insert(key);
 
   for (const auto &[key, tensor] : tensors)
     if (!known.contains(key))
@@ -81,14 +112,12 @@ void Inputs::validate(const Options &options, int ranks) const {
 std::span<const std::byte> Inputs::get(int call, int rank, size_t argument,
                                        std::vector<std::byte> &space) const {
   if (!seed)
-    for (const std::string &key : listKeys(call, rank, argument))
-      if (auto found = tensors.find(key); found != tensors.end())
-        return found->second.bytes;
+    return find(call, rank, argument)->second.bytes;
   std::seed_seq sequence{std::initializer_list<uint64_t>{
       *seed, *seed >> 32, static_cast<uint64_t>(call),
       static_cast<uint64_t>(rank), argument}};
-  space.resize(types[argument].bytes());
-  fillRandomly(types[argument].element, sequence, space);
+  space.resize(types[argument].bytes(batchOf(call)));
+  fillRandomly(types[argument].largest.element, sequence, space);
   return space;
 }
 

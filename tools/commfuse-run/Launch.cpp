@@ -17,11 +17,11 @@ bool usesThreads(const Options &options) {
   return options.rank.device == COMMFUSE_SIM || options.rank.shareGpu;
 }
 
-size_t sumPages(const std::vector<TensorType> &types) {
+size_t sumPages(const std::vector<VaryingType> &types, int64_t batch) {
   constexpr size_t kPageBytes = 4096;
   Layout layout;
-  for (const TensorType &type : types)
-    layout.add(alignUp(type.bytes() + 1, kPageBytes));
+  for (const VaryingType &type : types)
+    layout.add(alignUp(type.bytes(batch) + 1, kPageBytes));
   return layout.size();
 }
 
@@ -29,10 +29,14 @@ void runThreads(const Job &job, Children &children) {
   // With fewer hardware queues than streams, a rank's work can get stuck behind
   // another rank's that waits for it.
   setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", /*replace=*/0);
+  // A new batch can need another of cuBLASLt's kernels. Loading it then would
+  // wait for a rank that spins, and keep out the work that it waits for.
+  if (job.entry.maxBatch > 1)
+    setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
   std::vector<std::thread> threads;
   // A failure to start one must end the process before `threads` is destroyed.
   children.runOrExit([&] {
-    for (int rank = 0; rank < job.entry.info().rankCount; ++rank)
+    for (int rank = 0; rank < job.entry.ranks; ++rank)
       threads.emplace_back(
           [&, rank] { children.runOrExit([&] { runRank(job, rank); }); });
   });
@@ -62,8 +66,9 @@ int countGpus() {
   return *count;
 }
 
-void checkFeasible(const Options &options, const Entry &entry) {
-  int ranks = entry.info().rankCount;
+void checkFeasible(const Options &options, const Entry &entry,
+                   const Inputs &inputs) {
+  int ranks = entry.ranks;
   if ((entry.info().device == COMMFUSE_CPU) !=
       (options.rank.device == COMMFUSE_CPU))
     fail(options.file, " was compiled for ",
@@ -79,18 +84,23 @@ void checkFeasible(const Options &options, const Entry &entry) {
     if (rank >= ranks)
       fail(flag, " is ", *rank, ", but the last rank is ", ranks - 1);
 
-  // Results are also held for this process: once, and again for the reference.
-  size_t bytes = sumPages(entry.results) * (1 + options.check);
-  if (options.rank.device != COMMFUSE_CUDA || options.check)
-    bytes += sumPages(entry.arguments) + sumPages(entry.results);
-  checkFitsInMemory(multiplySizes(bytes, size_t{1} * options.calls * ranks),
+  Layout perRank;
+  for (int call = 0; call < options.calls; ++call) {
+    size_t results = sumPages(entry.results, inputs.batchOf(call));
+    // Results are also held for this process: once, and again for the
+    // reference.
+    perRank.add(results * (1 + options.check));
+    if (options.rank.device != COMMFUSE_CUDA || options.check)
+      perRank.add(sumPages(entry.arguments, inputs.batchOf(call)) + results);
+  }
+  checkFitsInMemory(multiplySizes(perRank.size(), ranks),
                     "the tensors of all ranks and calls");
 }
 
 Outcome launch(const Options &options, const Entry &entry,
                const Inputs &inputs) {
-  int ranks = entry.info().rankCount;
-  Outcome outcome(options, entry);
+  int ranks = entry.ranks;
+  Outcome outcome(options, entry, inputs);
   Rendezvous rendezvous(ranks,
                         /*takeTurns=*/options.rank.device == COMMFUSE_SIM);
   Job job{options, entry, inputs, outcome, rendezvous};

@@ -17,7 +17,8 @@ int countGpus();
 
 /// Throws if the run names ranks that the program lacks, or cannot fit on this
 /// machine.
-void checkFeasible(const Options &options, const Entry &entry);
+void checkFeasible(const Options &options, const Entry &entry,
+                   const Inputs &inputs);
 
 Outcome launch(const Options &options, const Entry &entry,
                const Inputs &inputs);

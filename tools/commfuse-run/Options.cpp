@@ -22,18 +22,23 @@ CLI::Option *addNamed(CLI::App &app, const std::string &flag, T &value,
 }
 
 /// CLI11 would wrap a negative number around, and read 010 as octal.
+uint64_t parseNumber(const std::string &flag, const std::string &text,
+                     uint64_t least, uint64_t most) {
+  uint64_t number = 0;
+  const char *end = text.data() + text.size();
+  auto parsed = std::from_chars(text.data(), end, number);
+  if (parsed.ec != std::errc() || parsed.ptr != end || number < least ||
+      number > most)
+    fail(flag, " takes a whole number from ", least, " to ", most, ", not '",
+         text, "'");
+  return number;
+}
+
 template <typename T>
 CLI::Option *addNumber(CLI::App &app, const std::string &flag, T &value,
                        uint64_t least, uint64_t most, const std::string &help) {
   auto parse = [=, &value](const std::string &text) {
-    uint64_t number = 0;
-    const char *end = text.data() + text.size();
-    auto parsed = std::from_chars(text.data(), end, number);
-    if (parsed.ec != std::errc() || parsed.ptr != end || number < least ||
-        number > most)
-      fail(flag, " takes a whole number from ", least, " to ", most, ", not '",
-           text, "'");
-    value = number;
+    value = parseNumber(flag, text, least, most);
   };
   return app.add_option_function<std::string>(flag, parse, help)
       ->type_name("N");
@@ -69,6 +74,15 @@ void addBasics(CLI::App &app, Options &options) {
   app.add_option("--outputs", options.outputs,
                  "A safetensors file to write, with keys like out0.1");
   addNumber(app, "--seed", options.seed, 0, UINT64_MAX, "Of the random data");
+  auto addBatches = [&](const std::string &list) {
+    for (const std::string &text : CLI::detail::split(list, ','))
+      options.batches.push_back(parseNumber("--batch", text, 1, INT32_MAX));
+  };
+  app.add_option_function<std::string>(
+         "--batch", addBatches,
+         "Of the random data, for each call in turn (default: the largest)")
+      ->type_name("N[,N...]")
+      ->excludes("--inputs");
   CLI::Option *check = app.add_flag(
       "--check", options.check, "Compare with the unfused program on the CPU");
   app.add_option("--reference", options.reference,
@@ -83,6 +97,17 @@ void addBasics(CLI::App &app, Options &options) {
   app.add_flag_callback(
       "--virtual-ranks", [&] { options.rank.shareGpu = true; },
       "Put all ranks on one GPU, even if there are enough");
+  auto setLink = [&](double rate) {
+    if (!(rate > 0))
+      fail("--emulate-link takes a positive number, or inf");
+    options.rank.emulatedLinkGbPerS = rate;
+  };
+  app.add_option_function<double>(
+         "--emulate-link", setLink,
+         "To time rank 0 alone: its peers' signals arrive at this rate, which "
+         "may be inf")
+      ->type_name("GB/s")
+      ->excludes(check);
 }
 
 void addStressOptions(CLI::App &app, Options &options) {
@@ -135,8 +160,9 @@ std::optional<Options> parseOptions(int argc, char **argv) {
   for (CLI::Option *option : simOptions)
     if (*option && options.rank.device != COMMFUSE_SIM)
       fail(option->get_name(), " needs --device sim");
-  if (options.rank.shareGpu && options.rank.device == COMMFUSE_CPU)
-    fail("--virtual-ranks needs --device cuda or sim");
+  for (const char *flag : {"--virtual-ranks", "--emulate-link"})
+    if (app.count(flag) != 0 && options.rank.device == COMMFUSE_CPU)
+      fail(flag, " needs --device cuda or sim");
   return options;
 }
 

@@ -21,6 +21,8 @@ struct Options {
   /// The members that all ranks share.
   CommfuseRankOptions rank{.structSize = sizeof(CommfuseRankOptions)};
   uint64_t seed = 0;
+  /// Of the calls in turn, if their data is random.
+  std::vector<int64_t> batches;
   int calls = 1;
   /// Whether tensors' keys name the call.
   bool numberCalls = false;

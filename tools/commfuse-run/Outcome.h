@@ -3,8 +3,7 @@
 #ifndef COMMFUSE_TOOLS_RUN_OUTCOME_H
 #define COMMFUSE_TOOLS_RUN_OUTCOME_H
 
-#include "Programs.h"
-#include "Safetensors.h"
+#include "Inputs.h"
 
 namespace commfuse::run {
 
@@ -19,19 +18,21 @@ public:
     char report[16 << 20];
   };
 
-  Outcome(const Options &options, const Entry &entry)
-      : types(entry.results), calls(options.calls),
-        ranks(entry.info().rankCount), numberCalls(options.numberCalls) {
-    for (const TensorType &type : types)
-      offsets.push_back(layout.add(type.bytes()));
-    results = Mapping::shareWithChildren(
-        multiplySizes(layout.size(), size_t{1} * calls * ranks));
+  Outcome(const Options &options, const Entry &entry, const Inputs &inputs)
+      : types(entry.results), inputs(inputs), calls(options.calls),
+        ranks(entry.ranks), numberCalls(options.numberCalls) {
+    Layout layout;
+    for (int call = 0; call < calls; ++call)
+      for (int rank = 0; rank < ranks; ++rank)
+        for (const VaryingType &type : types)
+          offsets.push_back(layout.add(type.bytes(inputs.batchOf(call))));
+    results = Mapping::shareWithChildren(layout.size());
   }
 
   std::span<std::byte> result(int call, int rank, size_t index) const {
-    size_t start = (size_t{1} * call * ranks + rank) * layout.size();
-    return results.bytes().subspan(start + offsets[index],
-                                   types[index].bytes());
+    size_t place = (size_t{1} * call * ranks + rank) * types.size() + index;
+    return results.bytes().subspan(offsets[place],
+                                   types[index].bytes(inputs.batchOf(call)));
   }
 
   /// All results, under keys like out0.1 or call3.out0.1.
@@ -41,20 +42,23 @@ public:
       for (int rank = 0; rank < ranks; ++rank)
         for (size_t index = 0; index < types.size(); ++index)
           named[concat(numberCalls ? concat("call", call, ".") : "", "out",
-                       index, ".", rank)] = {types[index],
-                                             result(call, rank, index)};
+                       index, ".", rank)] = {
+              types[index].at(inputs.batchOf(call)), result(call, rank, index)};
     return named;
   }
+
+  /// Of the call that `--bench` repeats.
+  int64_t timedBatch() const { return inputs.batchOf(0); }
 
   Notes &notes() const {
     return *reinterpret_cast<Notes *>(sharedNotes.data());
   }
 
 private:
-  std::vector<TensorType> types;
+  std::vector<VaryingType> types;
+  const Inputs &inputs;
   int calls, ranks;
   bool numberCalls;
-  Layout layout;
   std::vector<size_t> offsets;
   Mapping results;
   Mapping sharedNotes = Mapping::shareWithChildren(sizeof(Notes));

@@ -67,9 +67,12 @@ OwnedProgram compileUnfused(const char *text) {
   return compile(source, {"--device", "cpu", "--fuse", "never"}, directory);
 }
 
-std::vector<TensorType> typesOf(const CommfuseTensor *tensors, int count) {
-  std::vector<TensorType> types(count);
-  std::transform(tensors, tensors + count, types.begin(), TensorType::of);
+std::vector<VaryingType> typesOf(const CommfuseTensor *tensors,
+                                 const int32_t *batchDimensions, int count,
+                                 int64_t maxBatch) {
+  std::vector<VaryingType> types;
+  for (int i = 0; i < count; ++i)
+    types.push_back({TensorType::of(tensors[i]), batchDimensions[i], maxBatch});
   return types;
 }
 
@@ -80,9 +83,14 @@ Entry selectEntry(OwnedProgram program, const std::string &file,
   for (const CommfuseSignature *function :
        std::span(info.functions, info.functionCount)) {
     if (name.empty() ? info.functionCount == 1 : name == function->name)
-      return {std::move(program), function->name,
-              typesOf(function->arguments, function->argumentCount),
-              typesOf(function->results, function->resultCount)};
+      return {std::move(program),
+              function->name,
+              typesOf(function->arguments, function->argumentBatchDimensions,
+                      function->argumentCount, function->maxBatch),
+              typesOf(function->results, function->resultBatchDimensions,
+                      function->resultCount, function->maxBatch),
+              function->maxBatch,
+              info.rankCount};
     names += concat(names.empty() ? "" : ", ", function->name);
   }
   if (names.empty())
@@ -95,7 +103,10 @@ Entry selectEntry(OwnedProgram program, const std::string &file,
 } // namespace
 
 Entry loadEntry(const Options &options) {
-  return selectEntry(loadProgram(options), options.file, options.entry);
+  Entry entry = selectEntry(loadProgram(options), options.file, options.entry);
+  if (options.rank.emulatedLinkGbPerS != 0)
+    entry.ranks = 1;
+  return entry;
 }
 
 Entry loadReference(const Options &options, const Entry &entry) {
@@ -106,7 +117,7 @@ Entry loadReference(const Options &options, const Entry &entry) {
       selectEntry(std::move(program), "the reference", entry.name);
   if (reference.info().device != COMMFUSE_CPU)
     fail("the reference must be compiled for cpu");
-  if (reference.info().rankCount != entry.info().rankCount ||
+  if (reference.ranks != entry.ranks ||
       reference.arguments != entry.arguments ||
       reference.results != entry.results)
     fail("the reference's ", entry.name,

@@ -16,7 +16,10 @@ struct Entry {
 
   OwnedProgram program;
   std::string name;
-  std::vector<TensorType> arguments, results;
+  std::vector<VaryingType> arguments, results;
+  int64_t maxBatch;
+  /// Those that run: one if the others are emulated.
+  int ranks;
 };
 
 /// Compiles the file first if it is MLIR.

@@ -4,6 +4,8 @@
 
 #include "core/Backoff.h"
 
+#include <deque>
+
 namespace commfuse::run {
 namespace {
 
@@ -47,7 +49,9 @@ private:
 
   bool isSimulated() const { return options.rank.device == COMMFUSE_SIM; }
 
-  CommfuseTensor allocate(const TensorType &type) {
+  CommfuseTensor allocate(const VaryingType &varying, int call) {
+    const TensorType &type =
+        types.emplace_back(varying.at(job.inputs.batchOf(call)));
     void *data;
     check(commfuseAllocate(rank, type.bytes(), &data));
     return type.at(data);
@@ -56,13 +60,13 @@ private:
   void prepareCall(int number) {
     Call &call = calls.emplace_back();
     std::vector<std::byte> space;
-    for (const TensorType &type : job.entry.arguments) {
+    for (const VaryingType &type : job.entry.arguments) {
       auto bytes = job.inputs.get(number, index, call.arguments.size(), space);
-      void *data = call.arguments.emplace_back(allocate(type)).data;
+      void *data = call.arguments.emplace_back(allocate(type, number)).data;
       check(commfuseCopyToDevice(rank, data, bytes.data(), bytes.size()));
     }
-    for (const TensorType &type : job.entry.results)
-      call.results.push_back(allocate(type));
+    for (const VaryingType &type : job.entry.results)
+      call.results.push_back(allocate(type, number));
   }
 
   void enqueue(const Call &call) {
@@ -115,7 +119,7 @@ private:
   }
 
   /// Returns the microseconds per call.
-  double timeBatch(int batch) {
+  double timeBurst(int burst) {
     member.barrier();
     // The barrier wakes the ranks at different times. An untimed call lines
     // them up, except on the simulator, where they take turns.
@@ -124,33 +128,33 @@ private:
       check(commfuseWait(rank));
     }
     Clock::time_point start = Clock::now();
-    for (int call = 0; call < batch; ++call)
+    for (int call = 0; call < burst; ++call)
       enqueue(calls.front());
     if (isSimulated())
       member.barrier();
     check(commfuseWait(rank));
     return std::chrono::duration<double, std::micro>(Clock::now() - start)
                .count() /
-           batch;
+           burst;
   }
 
-  /// Times calls in batches, which hide the cost of waiting for a GPU.
+  /// Times calls in bursts, which hide the cost of waiting for a GPU.
   void bench() {
-    constexpr double kBatchMicroseconds = 10'000, kTotalMicroseconds = 500'000;
-    int batch = 1, samples = 1;
+    constexpr double kBurstMicroseconds = 10'000, kTotalMicroseconds = 500'000;
+    int burst = 1, samples = 1;
     if (!isSimulated()) {
-      double estimate = member.maximum(timeBatch(1));
-      batch = std::clamp(kBatchMicroseconds / estimate, 1.0, 1000.0);
-      samples = std::clamp(kTotalMicroseconds / (estimate * batch), 5.0, 31.0);
+      double estimate = member.maximum(timeBurst(1));
+      burst = std::clamp(kBurstMicroseconds / estimate, 1.0, 1000.0);
+      samples = std::clamp(kTotalMicroseconds / (estimate * burst), 5.0, 31.0);
     }
     std::vector<double> times(samples);
     for (double &time : times)
-      time = timeBatch(batch);
+      time = timeBurst(burst);
     std::ranges::sort(times);
     double slowest = member.maximum(times[samples / 2]);
     if (index == 0) {
       job.outcome.notes().medianMicroseconds = slowest;
-      job.outcome.notes().timedCalls = samples * batch;
+      job.outcome.notes().timedCalls = samples * burst;
     }
   }
 
@@ -161,6 +165,8 @@ private:
   /// Not destroyed after a failure, since that would wait for the other ranks.
   CommfuseRank *rank = nullptr;
   std::vector<Call> calls;
+  /// What the calls' tensors point into.
+  std::deque<TensorType> types;
 };
 
 } // namespace

@@ -40,11 +40,11 @@ void run(Options options) {
   std::unique_ptr<OutputFile> counters = planOutput(options.simCounters);
   int gpus = options.rank.device == COMMFUSE_CUDA ? countGpus() : 0;
   Entry entry = loadEntry(options);
-  int ranks = entry.info().rankCount;
+  int ranks = entry.ranks;
   bool lacksGpus = gpus != 0 && gpus < ranks;
   options.rank.shareGpu |= lacksGpus;
-  checkFeasible(options, entry);
   Inputs inputs(options, entry);
+  checkFeasible(options, entry, inputs);
   std::optional<Entry> reference;
   if (options.check)
     reference = loadReference(options, entry);

@@ -15,6 +15,8 @@ const char *describeBasis(const CommfuseRankOptions &options) {
     return "measured on cpu";
   if (options.device == COMMFUSE_SIM)
     return "simulated";
+  if (options.emulatedLinkGbPerS != 0)
+    return "measured on one GPU with an emulated link";
   return options.shareGpu ? "measured on virtual ranks" : "measured on GPUs";
 }
 
@@ -29,6 +31,8 @@ std::string toText(const Json &summary) {
       << " rank(s), device " << text("device");
   if (text("device") == "cuda")
     out << " (" << text("gpu") << ")";
+  if (summary.value("collectives", "") == "emulated")
+    out << "; only rank 0 ran, so the results mean nothing";
   out << "\n";
   if (summary.contains("check"))
     out << std::setprecision(2)
@@ -66,6 +70,8 @@ std::string summarize(const Options &options, const Entry &entry,
     summary.update({{"median_us", notes.medianMicroseconds},
                     {"timed_calls", notes.timedCalls},
                     {"basis", describeBasis(options.rank)}});
+  if (options.bench && entry.maxBatch > 1)
+    summary["timed_batch"] = outcome.timedBatch();
   return options.json ? summary.dump() + "\n" : toText(summary);
 }
 

@@ -4,7 +4,7 @@
 #define COMMFUSE_TOOLS_RUN_SUPPORT_H
 
 #include "core/Posix.h"
-#include "core/TensorType.h"
+#include "core/VaryingType.h"
 
 #include <memory>
 

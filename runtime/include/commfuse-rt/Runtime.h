@@ -68,6 +68,12 @@ typedef struct CommfuseSignature {
   int32_t resultCount;
   const CommfuseTensor *arguments;
   const CommfuseTensor *results;
+  /// A call's batch is from 1 to this, and its tensors' shapes say which. The
+  /// shapes above are those of the largest batch.
+  int64_t maxBatch;
+  /// For each tensor, the dimension that is in proportion to the batch, or -1.
+  const int32_t *argumentBatchDimensions;
+  const int32_t *resultBatchDimensions;
 } CommfuseSignature;
 
 typedef struct CommfuseProgramInfo {
@@ -139,6 +145,10 @@ typedef struct CommfuseRankOptions {
   uint64_t simSeed;
   /// Where the 32-bit counters that order ranks start, to test their wrapping.
   uint64_t firstEpoch;
+  /// Not 0 to time rank 0 alone on one GPU. The others' signals then arrive as
+  /// if over a link of this many GB/s, which may be infinite. Their data is not
+  /// theirs, so results mean nothing.
+  double emulatedLinkGbPerS;
 } CommfuseRankOptions;
 
 typedef struct CommfuseRank CommfuseRank;
@@ -156,8 +166,8 @@ CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
 CommfuseStatus commfuseDestroyRank(CommfuseRank *rank);
 
 /// Calls a function, or on a GPU enqueues the call on a stream of the rank's
-/// own. All ranks must make the same calls in the same order. Arguments are not
-/// written, and no result may overlap another tensor.
+/// own. All ranks must make the same calls, with the same batches, in the same
+/// order. Arguments are not written, and no result may overlap another tensor.
 ///
 /// Tensors that do not match the signature are refused and do no harm. After
 /// any other failure of a call or a wait, the rank has failed for good.

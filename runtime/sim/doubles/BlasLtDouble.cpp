@@ -180,7 +180,6 @@ void compute(sim::TaskMemory &memory, cpu::Gemms &gemms, const GemmShape &shape,
   auto read = [&](Address start, size_t bytes) {
     return bytes == 0 ? 0 : toAddress(memory.read(start, bytes).data());
   };
-  gemms.prepare(shape);
   gemms.run(
       shape,
       {read(device.lhs, shape.lhsBytes()),

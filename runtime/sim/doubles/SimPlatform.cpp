@@ -17,15 +17,20 @@ cuda::Platform createSimPlatform(const RankSetup &setup) {
   sim::Options machine{.gpus = ranks, .seed = options.simSeed};
   if (options.shareGpu) {
     machine.gpus = 1;
-    machine.multiprocessors = 2 * ranks + 2;
+    // Two blocks or a whole cluster for each rank, and some to spare.
+    unsigned blocks = 2;
+    for (const Op &op : setup.program.manifest.ops)
+      blocks = std::max(blocks, op.kernel ? op.kernel->cluster : 0);
+    machine.multiprocessors = (ranks + ranks / 8 + 1) * blocks;
   }
   cuda::Platform platform{.driver = sim::getDriver(),
                           .gpu = options.shareGpu ? 0 : options.rank,
                           .loadBlasLt = getBlasLt,
+                          .blasWorkspaceBytes = 4096,
                           .simulator = sim::acquire(machine),
                           .describeWaits = sim::describeWaits,
                           .countersAsJson = sim::countersAsJson};
-  if (options.simCollectives != COMMFUSE_SIM_COPIES) {
+  if (options.simCollectives != COMMFUSE_SIM_COPIES && !setup.emulatesPeers()) {
     NcclModel model = defaultNcclModel;
     model.symmetricMemory &= options.simCollectives == COMMFUSE_SIM_NCCL;
     platform.loadNccl = [&api = startNccl(model)]() -> auto & { return api; };

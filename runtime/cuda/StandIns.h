@@ -1,0 +1,53 @@
+//===- StandIns.h - Channels whose peers are not there ----------*- C++ -*-===//
+//
+// A fused kernel can run without peer memory, on a channel that lies wholly on
+// this GPU. Each use of it is epoch 1, and the peers' flags are already beyond
+// that, unless an emulated link holds them back.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_CUDA_STANDINS_H
+#define COMMFUSE_RUNTIME_CUDA_STANDINS_H
+
+#include "cuda/KernelOps.h"
+#include "cuda/LibraryOps.h"
+
+#include <list>
+
+namespace commfuse::runtime::cuda {
+
+class StandIns {
+public:
+  /// Has a channel for every op if the rank emulates its peers, and otherwise
+  /// for those with an epilogue.
+  StandIns(Gpu &gpu, const RankSetup &setup);
+
+  /// Collective. NCCL gathers the shards, and then the op's kernel runs.
+  PreparedOp prepareAfterNccl(const Op &op, KernelOps &kernels,
+                              LibraryOps &libraries);
+
+  /// Copies of this rank's first input stand for the peers' chunks, and the
+  /// host signals their arrival at the pace of the emulated link.
+  PreparedOp prepareEmulated(const Op &op, KernelOps &kernels);
+
+  void checkFailure() const { channels.checkFailure(); }
+
+private:
+  StandIns(Gpu &gpu, const RankSetup &setup, const WorkspaceLayout &layout);
+
+  const Channel &open(const Op &op) const;
+  void rewind(const Channel &channel) const;
+  void signalArrivals(const OpCall &call, const Channel &channel) const;
+
+  Gpu &gpu;
+  RankSetup setup;
+  Channels channels;
+  /// The collectives within the ops that NCCL serves.
+  std::list<Op> gathers;
+  Owned<cu::Stream> link;
+  Owned<cu::Event> started;
+};
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_CUDA_STANDINS_H
