@@ -1,4 +1,5 @@
 commfuse_library(CommFuseDialect
+  Dialect/Batch.cpp
   Dialect/CollectiveOps.cpp
   Dialect/CommFuseAttrs.cpp
   Dialect/CommFuseDialect.cpp
@@ -24,9 +25,11 @@ commfuse_library(CommFuseCostModel
   CostModel/CostModel.cpp
   CostModel/ProgramTime.cpp
   CostModel/TargetProfile.cpp
+  CostModel/Tiles.cpp
   LINK CommFuseDialect)
 
 commfuse_library(CommFuseTransforms
+  Transforms/BoundSizes.cpp
   Transforms/CheckProgram.cpp
   Transforms/ChooseCollectives.cpp
   Transforms/ChooseGemmKernels.cpp
@@ -45,15 +48,18 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToLLVM/CommFuseToLLVM.cpp
   Conversion/CommFuseToLLVM/ExpandMath.cpp
   Conversion/CommFuseToLLVM/Manifest.cpp
+  Conversion/CommFuseToNVVM/AsyncProxy.cpp
   Conversion/CommFuseToNVVM/Channel.cpp
   Conversion/CommFuseToNVVM/CollectiveKernels.cpp
   Conversion/CommFuseToNVVM/CommFuseToNVVM.cpp
   Conversion/CommFuseToNVVM/Epilogue.cpp
+  Conversion/CommFuseToNVVM/FuseEpilogues.cpp
   Conversion/CommFuseToNVVM/GemmTraffic.cpp
   Conversion/CommFuseToNVVM/KernelBuilder.cpp
   Conversion/CommFuseToNVVM/MmaSyncGemm.cpp
   Conversion/CommFuseToNVVM/OutlineKernels.cpp
   Conversion/CommFuseToNVVM/SwizzledTile.cpp
+  Conversion/CommFuseToNVVM/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp
   Conversion/Import/ShardToCommFuse.cpp
   LINK CommFuseDialect)

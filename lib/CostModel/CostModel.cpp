@@ -44,15 +44,6 @@ bool CostModel::spansNodes(GroupsAttr groups) const {
   });
 }
 
-SmallVector<TileAttr> CostModel::getTiles(MLIRContext *context) const {
-  SmallVector<TileAttr> tiles = {TileAttr::get(context, 128, 128, 32, 4, 2, 2),
-                                 TileAttr::get(context, 64, 64, 32, 4, 2, 2)};
-  llvm::erase_if(tiles, [&](TileAttr tile) {
-    return tile.getSharedBytes() > profile.sharedMemoryBytes;
-  });
-  return tiles;
-}
-
 double CostModel::streamingUs(double bytes) const {
   return profile.launchUs + transferUs(bytes, profile.memoryGbPerS);
 }
@@ -72,7 +63,9 @@ double CostModel::tileUs(ProductAttr product, TileAttr tile) const {
   // Below a 128x128 tile's reuse of each loaded value, loads set the pace.
   constexpr double kFullReuse = 64;
   double pace = std::min(1.0, std::sqrt(m * n / (m + n) / kFullReuse));
-  double tflops = profile.tensorTflops * profile.generatedGemmEfficiency;
+  // The goal of the wgmma kernel, which no GPU has confirmed.
+  constexpr double kShareOfLibrary = 0.95;
+  double tflops = profile.tensorTflops * (tile.getWgmma() ? profile.libraryGemmEfficiency * kShareOfLibrary : profile.generatedGemmEfficiency);
   return computeUs(m, n, k, pace * tflops / profile.multiprocessors);
 }
 

@@ -10,8 +10,7 @@ using namespace mlir;
 using namespace mlir::commfuse;
 
 static double bytesOf(Value value) {
-  auto type = dyn_cast<ShapedType>(value.getType());
-  return type && type.hasStaticShape() ? getSizeInBytes(type) : 0;
+  return isa<ShapedType>(value.getType()) ? getSizeInBytes(value) : 0;
 }
 
 /// The copy that brings the parts along `dim` together, if they are apart.

@@ -33,6 +33,8 @@ mlir::commfuse::verifyConcat(CollectiveOpInterface op, RankedTensorType type,
                              int64_t dim) {
   if (failed(verifyDim(op, type, dim)))
     return failure();
+  if (type.isDynamicDim(dim))
+    return type;
   int64_t size;
   if (llvm::MulOverflow(type.getDimSize(dim), op.getGroups().getSize(), size))
     return op.emitOpError() << "makes dimension " << dim << " of " << type
@@ -45,6 +47,8 @@ mlir::commfuse::verifySplit(CollectiveOpInterface op, RankedTensorType type,
                             int64_t dim) {
   if (failed(verifyDim(op, type, dim)))
     return failure();
+  if (type.isDynamicDim(dim))
+    return type;
   int64_t members = op.getGroups().getSize();
   if (type.getDimSize(dim) % members != 0)
     return op.emitOpError() << "cannot split dimension " << dim << " of "
@@ -115,7 +119,7 @@ static LogicalResult removeIfNothingMoves(OpTy op, PatternRewriter &rewriter) {
     rewriter.replaceOp(op, op.getInput());
     return success();
   }
-  if (!llvm::is_contained(type.getShape(), 0))
+  if (!type.hasStaticShape() || type.getNumElements() != 0)
     return failure();
   rewriter.replaceOpWithNewOp<tensor::EmptyOp>(op, type, ValueRange());
   return success();

@@ -64,7 +64,8 @@ LogicalResult GroupsAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 
 LogicalResult TileAttr::verify(function_ref<InFlightDiagnostic()> emitError,
                                int64_t m, int64_t n, int64_t k, int64_t stages,
-                               int64_t warpsM, int64_t warpsN) {
+                               int64_t warpsM, int64_t warpsN, bool wgmma,
+                               int64_t cluster) {
   // tile_c1
   auto isSide = [](int64_t side) {
     return side == 64 || side == 128 || side == 256;
@@ -76,12 +77,35 @@ LogicalResult TileAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   auto splits = [](int64_t side, int64_t warps) {
     return warps == side / 32 || warps == side / 64;
   };
-  if (!splits(m, warpsM) || !splits(n, warpsN) || warpsM * warpsN > 8)
+  bool isSplit = wgmma ? warpsM == m / 16 && warpsN == 1
+                       : splits(m, warpsM) && splits(n, warpsN);
+  if (!isSplit || warpsM * warpsN > 8)
     return emitError() << "at most 8 warps must split the tile into parts of "
-                       << "32 or 64 each way, but there are " << warpsM << "x"
-                       << warpsN;
+                       << (wgmma ? "16 whole rows" : "32 or 64 each way")
+                       << ", but there are " << warpsM << "x" << warpsN;
   // tile_c3
   if (stages < 3 || stages > 8)
     return emitError() << "a tile has 3 to 8 stages, not " << stages;
+  // tile_c4
+  if (wgmma && k != 64)
+    return emitError() << "a wgmma tile's k is 64, not " << k;
+  // tile_c5
+  if (cluster != 1 && !(cluster == 2 && wgmma && n >= 128))
+    return emitError() << "a cluster has 1 block, or 2 with wgmma and an n of "
+                       << "at least 128, not " << cluster;
   return success();
+}
+
+int64_t TileAttr::getSharedBytes() const {
+  constexpr int64_t kBarrierBytes = 256;
+  // The mma.sync kernel stages its results where the operands were.
+  return getStages() * getStageBytes() +
+         (getWgmma() ? getStagingBytes() + kBarrierBytes : 0);
+}
+
+int64_t TileAttr::countTileRows(LaunchKind kind, int64_t members,
+                                int64_t m) const {
+  int64_t parts = tilesEachMember(kind) ? members : 1;
+  return llvm::alignTo(parts * llvm::divideCeil(m / parts, getM()),
+                       getCluster());
 }

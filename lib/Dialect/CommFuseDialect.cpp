@@ -40,10 +40,29 @@ void CommFuseDialect::initialize() {
   addInterfaces<InlineEverywhere>();
 }
 
+static LogicalResult verifyIsSize(Operation *op, NamedAttribute attribute) {
+  auto number = dyn_cast<IntegerAttr>(attribute.getValue());
+  if (number && number.getType().isSignlessInteger(64) && number.getInt() > 0)
+    return success();
+  return emitError(op->getLoc())
+         << "'" << attribute.getName().getValue() << "' must be an i64 above 0";
+}
+
+LogicalResult
+CommFuseDialect::verifyRegionArgAttribute(Operation *op, unsigned, unsigned,
+                                          NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  if (name != kMaxSizeAttr)
+    return emitError(op->getLoc()) << "unknown attribute '" << name << "'";
+  return verifyIsSize(op, attribute);
+}
+
 LogicalResult
 CommFuseDialect::verifyOperationAttribute(Operation *op,
                                           NamedAttribute attribute) {
   StringRef name = attribute.getName();
+  if (name == kMaxBatchAttr)
+    return verifyIsSize(op, attribute);
   bool isVersion = name == VersionAttrHelper::getNameStr();
   if (!isVersion && name != RanksAttrHelper::getNameStr())
     return emitError(op->getLoc()) << "unknown attribute '" << name << "'";

@@ -47,3 +47,10 @@ static void printWeights(OpAsmPrinter &printer, AllGatherGemmOp op,
 
 #define GET_OP_CLASSES
 #include "commfuse/Dialect/CommFuseOps.cpp.inc"
+
+LogicalResult ExtentOp::verify() {
+  // extent_c1
+  if (int64_t batch = getMaxBatch(*this); getBound() % batch != 0)
+    return emitOpError() << "needs a multiple of the largest batch, " << batch;
+  return success();
+}

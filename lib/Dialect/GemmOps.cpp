@@ -10,16 +10,20 @@ using namespace mlir::commfuse;
 static ProductAttr describeProduct(RankedTensorType lhs, const Weight &weight,
                                    Type resultElementType) {
   auto matrix = cast<RankedTensorType>(weight.matrix.getType());
-  return ProductAttr::get(lhs.getContext(), lhs.getDimSize(0),
-                          matrix.getDimSize(weight.transposed ? 0 : 1),
-                          lhs.getDimSize(1), lhs.getElementType(),
-                          resultElementType, weight.transposed,
-                          static_cast<bool>(weight.bias));
+  return ProductAttr::get(
+      lhs.getContext(), lhs.getDimSize(0),
+      matrix.getDimSize(weight.transposed ? 0 : 1), lhs.getDimSize(1),
+      lhs.getElementType(), resultElementType, weight.transposed,
+      static_cast<bool>(weight.bias), /*epilogue=*/{}, /*storedType=*/{});
 }
 
 static RankedTensorType getResultType(ProductAttr product) {
   return RankedTensorType::get({product.getM(), product.getN()},
                                product.getResultType());
+}
+
+static bool isEmpty(Value tensor) {
+  return llvm::is_contained(cast<ShapedType>(tensor.getType()).getShape(), 0);
 }
 
 /// Returns the type of the product whose elements are those of `result`.
@@ -34,6 +38,9 @@ static FailureOr<RankedTensorType> verifyProduct(Operation *op,
     return op->emitOpError()
            << "cannot multiply " << lhs << " by "
            << (weight.transposed ? "the transpose of " : "") << matrix;
+  if (!matrix.hasStaticShape())
+    return op->emitOpError()
+           << "needs a weight with static sizes, not " << matrix;
   // gemm_c2
   Type input = lhs.getElementType();
   if (matrix.getElementType() != input)
@@ -70,7 +77,7 @@ void GemmOp::build(OpBuilder &builder, OperationState &state, Value lhs,
 }
 
 ProductAttr GemmOp::getProduct() {
-  return describeProduct(getLhs().getType(), getWeightInfo(),
+  return describeProduct(getLargestType(getLhs()), getWeightInfo(),
                          getType().getElementType());
 }
 
@@ -111,16 +118,20 @@ SmallVector<Weight> AllGatherGemmOp::getWeightInfos() {
 }
 
 SmallVector<ProductAttr> AllGatherGemmOp::getProducts() {
+  RankedTensorType shard = getLargestType(getInput());
+  auto gathered =
+      withDimSize(shard, 0, shard.getDimSize(0) * getGroups().getSize());
   SmallVector<ProductAttr> products;
   for (auto [weight, result] : llvm::zip(getWeightInfos(), getOutputs()))
-    products.push_back(describeProduct(getGatheredType(), weight,
-                                       getElementTypeOrSelf(result)));
+    products.push_back(
+        describeProduct(gathered, weight, getElementTypeOrSelf(result)));
   return products;
 }
 
 RankedTensorType AllGatherGemmOp::getGatheredType() {
   RankedTensorType shard = getInput().getType();
-  return withDimSize(shard, 0, shard.getDimSize(0) * getGroups().getSize());
+  return withDimSize(shard, 0,
+                     multiplySizes(shard.getDimSize(0), getGroups().getSize()));
 }
 
 Value AllGatherGemmOp::getGathered() {
@@ -171,7 +182,7 @@ void AllGatherGemmOp::unfuse(RewriterBase &rewriter) {
 LogicalResult AllGatherGemmOp::canonicalize(AllGatherGemmOp op,
                                             PatternRewriter &rewriter) {
   if (op.getGroups().getSize() == 1 ||
-      llvm::any_of(op.getProducts(), std::mem_fn(&ProductAttr::isEmpty))) {
+      llvm::any_of(op->getOperands(), isEmpty)) {
     op.unfuse(rewriter);
     return success();
   }
@@ -191,7 +202,7 @@ LogicalResult AllGatherGemmOp::canonicalize(AllGatherGemmOp op,
 //===----------------------------------------------------------------------===//
 
 ProductAttr GemmReduceScatterOp::getProduct() {
-  return describeProduct(getLhs().getType(), getWeightInfo(),
+  return describeProduct(getLargestType(getLhs()), getWeightInfo(),
                          getType().getElementType());
 }
 
@@ -217,7 +228,7 @@ void GemmReduceScatterOp::unfuse(RewriterBase &rewriter) {
 
 LogicalResult GemmReduceScatterOp::canonicalize(GemmReduceScatterOp op,
                                                 PatternRewriter &rewriter) {
-  if (op.getGroups().getSize() > 1 && !op.getProduct().isEmpty())
+  if (op.getGroups().getSize() > 1 && llvm::none_of(op->getOperands(), isEmpty))
     return failure();
   op.unfuse(rewriter);
   return success();

@@ -12,8 +12,8 @@ void LaunchOp::build(OpBuilder &builder, OperationState &state, LaunchKind kind,
   auto tensors =
       llvm::filter_to_vector(outputs.getTypes(), llvm::IsaPred<TensorType>);
   build(builder, state, tensors, kind, inputs, outputs, /*groups=*/{},
-        /*reduction=*/{}, /*products=*/{}, /*tile=*/{}, /*kernels=*/{},
-        /*acquire=*/{}, /*collect=*/{});
+        /*reduction=*/{}, /*products=*/{}, /*tile=*/{}, /*kernel=*/{},
+        /*acquire=*/{}, /*collect=*/{}, llvm::any_of(outputs, varies));
 }
 
 LogicalResult LaunchOp::verify() {
@@ -39,8 +39,8 @@ SmallVector<ProductAttr> LaunchOp::getProductList() {
 RankedTensorType LaunchOp::getChunkType() {
   bool sendsResult = getKind() == LaunchKind::ReduceScatter ||
                      getKind() == LaunchKind::GemmReduceScatter;
-  auto type =
-      cast<ShapedType>((sendsResult ? getOutputs() : getInputs())[0].getType());
+  RankedTensorType type =
+      getLargestType((sendsResult ? getOutputs() : getInputs())[0]);
   int64_t parts =
       getKind() == LaunchKind::AllToAll ? getGroupsAttr().getSize() : 1;
   return RankedTensorType::get({type.getNumElements() / parts},

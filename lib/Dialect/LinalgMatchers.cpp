@@ -4,6 +4,7 @@
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 
 using namespace mlir;
 
@@ -107,4 +108,36 @@ Value mlir::commfuse::matchRowAddition(Operation *op, Value matrix) {
     return other.ifRow();
   }
   return nullptr;
+}
+
+/// Short, and without a call, as it is repeated for every accumulator.
+static bool suitsEpilogue(Operation &op) {
+  if (llvm::any_of(op.getResultTypes(), llvm::IsaPred<Float64Type>))
+    return false;
+  return isa<linalg::YieldOp, math::AbsFOp, math::ErfOp, math::ExpOp,
+             math::FmaOp, math::LogOp, math::Log1pOp, math::TanhOp>(op) ||
+         (isa<arith::ArithDialect>(op.getDialect()) && !isa<arith::RemFOp>(op));
+}
+
+Operation *mlir::commfuse::matchEpilogue(Value product) {
+  constexpr size_t kMostOps = 32;
+  auto op = dyn_cast_if_present<linalg::LinalgOp>(getOnlyUser(product));
+  if (!op || op->getBlock() != product.getParentBlock() ||
+      op->getNumResults() != 1 || op.getNumReductionLoops() != 0 ||
+      !isa<Float32Type, BFloat16Type, Float16Type>(
+          getElementTypeOrSelf(op->getResult(0))) ||
+      op.getBlock()->getOperations().size() > kMostOps)
+    return nullptr;
+  for (OpOperand &operand : op->getOpOperands())
+    if (!op.getMatchingIndexingMap(&operand).isIdentity() ||
+        (operand.get() != product && op.payloadUsesValueFromOperand(&operand)))
+      return nullptr;
+  auto isAtHand = [&](Value scalar) {
+    return scalar.getParentBlock() == op.getBlock() ||
+           scalar.getDefiningOp<arith::ConstantOp>();
+  };
+  for (Operation &scalar : *op.getBlock())
+    if (!suitsEpilogue(scalar) || !llvm::all_of(scalar.getOperands(), isAtHand))
+      return nullptr;
+  return op;
 }

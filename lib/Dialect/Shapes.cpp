@@ -1,4 +1,4 @@
-//===- Shapes.cpp - Sizes and views of static shapes ----------------------===//
+//===- Shapes.cpp - Sizes and views ---------------------------------------===//
 
 #include "commfuse/Dialect/CommFuse.h"
 
@@ -24,8 +24,22 @@ RankedTensorType mlir::commfuse::withDimSize(RankedTensorType type, int64_t dim,
   return type.clone(shape);
 }
 
+int64_t mlir::commfuse::multiplySizes(int64_t a, int64_t b) {
+  return ShapedType::isDynamic(a) || ShapedType::isDynamic(b)
+             ? ShapedType::kDynamic
+             : a * b;
+}
+
+int64_t mlir::commfuse::countElements(ArrayRef<int64_t> shape) {
+  return llvm::accumulate(shape, int64_t{1}, multiplySizes);
+}
+
+int64_t mlir::commfuse::divideSize(int64_t size, int64_t parts) {
+  return ShapedType::isDynamic(size) ? size : size / parts;
+}
+
 bool mlir::commfuse::hasContiguousParts(ShapedType type, int64_t dim) {
-  return ShapedType::getNumElements(type.getShape().take_front(dim)) == 1;
+  return countElements(type.getShape().take_front(dim)) == 1;
 }
 
 Value mlir::commfuse::createReshape(OpBuilder &builder, Location loc,
@@ -39,6 +53,7 @@ Value mlir::commfuse::createReshape(OpBuilder &builder, Location loc,
       return tensor::CollapseShapeOp::create(builder, loc, to, tensor, *dims);
     return tensor::ExpandShapeOp::create(builder, loc, to, tensor, *dims);
   }
-  Value flat = createReshape(builder, loc, tensor, {from.getNumElements()});
+  Value flat =
+      createReshape(builder, loc, tensor, {countElements(from.getShape())});
   return createReshape(builder, loc, flat, shape);
 }

@@ -32,14 +32,17 @@ llvm::Expected<std::string> runTool(StringRef program, StringRef input,
                                     ArrayRef<StringRef> arguments);
 
 struct KernelCode {
-  std::string ptx;
+  std::string ptx, ptxArch;
   /// Both are empty without a CUDA toolkit.
   std::string cubin, cubinArch;
 };
 
+/// The oldest chip that has all instructions of the `gpu.module`.
+StringRef getPtxArch(Operation *kernels);
 /// `kernels` is a lowered `gpu.module`.
-FailureOr<std::string> emitPtx(Operation *kernels);
-KernelCode assemble(std::string ptx, StringRef arch, Location loc);
+FailureOr<std::string> emitPtx(Operation *kernels, StringRef arch);
+/// Adds the cubin for the chip `arch`, if there is a toolkit.
+void assemble(KernelCode &code, StringRef arch, Location loc);
 
 /// The best level of the manifest's `host_cpu` that this machine runs.
 StringRef detectHostCpu();

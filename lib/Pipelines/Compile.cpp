@@ -4,7 +4,7 @@
 #include "CodeGen.h"
 
 #include "commfuse/Conversion/Passes.h"
-#include "commfuse/CostModel/TargetProfile.h"
+#include "commfuse/CostModel/Tiles.h"
 #include "commfuse/Dialect/CommFuse.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Pass/PassManager.h"
@@ -35,22 +35,38 @@ static FailureOr<TargetProfile> loadProfile(StringRef target, Device device,
 }
 
 /// Takes the kernels out of `module`. The PTX is empty if there are none.
-static FailureOr<std::string> extractPtx(ModuleOp module) {
+static FailureOr<KernelCode> extractKernels(ModuleOp module) {
   auto found = module.getOps<gpu::GPUModuleOp>();
   if (found.empty())
-    return std::string();
+    return KernelCode();
   gpu::GPUModuleOp kernels = *found.begin();
+  StringRef arch = getPtxArch(kernels);
   if (failed(run(kernels, buildKernelPipeline)))
     return failure();
-  FailureOr<std::string> ptx = emitPtx(kernels);
+  FailureOr<std::string> ptx = emitPtx(kernels, arch);
   kernels.erase();
-  return ptx;
+  if (failed(ptx))
+    return failure();
+  return KernelCode{std::move(*ptx), arch.str()};
 }
 
 static std::string hashPlan(ModuleOp module) {
   return llvm::toHex(
       llvm::SHA256::hash(llvm::arrayRefFromStringRef(llvm::to_string(module))),
       /*LowerCase=*/true);
+}
+
+static std::string listTiles(ModuleOp module, const TargetProfile &profile) {
+  SmallVector<ProductAttr> products;
+  module.walk(
+      [&](LaunchOp launch) { products.append(launch.getProductList()); });
+  std::string lines;
+  for (TileAttr tile : getTiles(module.getContext(), profile, products)) {
+    llvm::raw_string_ostream out(lines);
+    tile.printStripped(out);
+    out << "\n";
+  }
+  return lines;
 }
 
 FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
@@ -70,12 +86,15 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
   if (failed(run(module, [&](auto &pm) { buildLowerPipeline(pm, forGpu); })))
     return failure();
 
-  FailureOr<std::string> ptx = extractPtx(module);
-  if (failed(ptx) || artifact == Artifact::Ptx)
-    return ptx;
-  KernelCode kernels;
-  if (!ptx->empty())
-    kernels = assemble(std::move(*ptx), profile->arch, nowhere);
+  if (artifact == Artifact::Tiles)
+    return listTiles(module, *profile);
+  FailureOr<KernelCode> kernels = extractKernels(module);
+  if (failed(kernels))
+    return failure();
+  if (artifact == Artifact::Ptx)
+    return kernels->ptx;
+  if (!kernels->ptx.empty())
+    assemble(*kernels, profile->arch, nowhere);
 
   if (failed(run(module, buildHostLoopsPipeline)))
     return failure();
@@ -88,8 +107,10 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
   fields["target"] = profile->name;
   fields["plan_hash"] = planHash;
   fields["host_cpu"] = hostCpu;
-  if (!kernels.cubin.empty())
-    fields["cubin_arch"] = kernels.cubinArch;
+  if (!kernels->ptx.empty())
+    fields["ptx_arch"] = kernels->ptxArch;
+  if (!kernels->cubin.empty())
+    fields["cubin_arch"] = kernels->cubinArch;
   std::string manifest =
       llvm::formatv("{0:2}\n", llvm::json::Value(std::move(fields)));
   if (artifact == Artifact::Manifest)
@@ -100,6 +121,6 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
   return linkProgram(module, hostCpu,
                      {{abi::kManifestSymbol, manifest},
                       {abi::kSourceSymbol, source},
-                      {abi::kPtxSymbol, kernels.ptx},
-                      {abi::kCubinSymbol, kernels.cubin}});
+                      {abi::kPtxSymbol, kernels->ptx},
+                      {abi::kCubinSymbol, kernels->cubin}});
 }

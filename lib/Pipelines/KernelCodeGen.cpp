@@ -7,7 +7,7 @@
 
 #include "CodeGen.h"
 
-#include "mlir/Dialect/LLVMIR/LLVMDialect.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "llvm/IRReader/IRReader.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/Support/FileSystem.h"
@@ -26,10 +26,14 @@ static std::string getToolkitFile(StringRef relativePath) {
          "/" + relativePath.str();
 }
 
-/// Any call in a kernel is one to CUDA's math library.
+/// Any function that the kernels lack is one of CUDA's math library.
 static LogicalResult linkMathLibrary(Operation *kernels, llvm::Module &module) {
   LLVM::CallOp call;
-  kernels->walk([&](LLVM::CallOp op) { call = call ? call : op; });
+  kernels->walk([&](LLVM::CallOp op) {
+    llvm::Function *callee = module.getFunction(*op.getCallee());
+    if (!call && callee->isDeclaration())
+      call = op;
+  });
   if (!call)
     return success();
 
@@ -52,29 +56,34 @@ static LogicalResult linkMathLibrary(Operation *kernels, llvm::Module &module) {
   return success();
 }
 
-FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels) {
+StringRef mlir::commfuse::getPtxArch(Operation *kernels) {
+  auto found = [](NVVM::WgmmaMmaAsyncOp) { return WalkResult::interrupt(); };
+  return kernels->walk(found).wasInterrupted() ? "sm_90a" : "sm_80";
+}
+
+FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels,
+                                               StringRef arch) {
   llvm::LLVMContext context;
   std::unique_ptr<llvm::Module> module = translate(kernels, context);
   if (!module || failed(linkMathLibrary(kernels, *module)))
     return failure();
-  return emitCode(*module, {"nvptx64-nvidia-cuda", "sm_80", "+ptx80"},
+  return emitCode(*module, {"nvptx64-nvidia-cuda", arch.str(), "+ptx80"},
                   llvm::CodeGenFileType::AssemblyFile, kernels->getLoc());
 }
 
-KernelCode mlir::commfuse::assemble(std::string ptx, StringRef arch,
-                                    Location loc) {
-  KernelCode code{std::move(ptx)};
+void mlir::commfuse::assemble(KernelCode &code, StringRef arch, Location loc) {
   std::string assembler = getToolkitFile("bin/ptxas");
   if (!llvm::sys::fs::can_execute(assembler))
-    return code;
+    return;
+  if (StringRef(code.ptxArch).ends_with("a"))
+    arch = code.ptxArch;
   llvm::Expected<std::string> cubin =
       runTool(assembler, code.ptx, "ptx", {"-O3", "--gpu-name", arch});
   if (!cubin) {
     emitWarning(loc) << "the driver will compile the PTX at load time, as "
                      << toString(cubin.takeError());
-    return code;
+    return;
   }
   code.cubin = std::move(*cubin);
   code.cubinArch = arch;
-  return code;
 }

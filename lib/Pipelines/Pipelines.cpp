@@ -35,6 +35,7 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createCheckProgram());
+  pm.addNestedPass<func::FuncOp>(createBoundSizes());
   pm.addPass(createConvertLinalgToCommFuse());
 
   // Normalize.
@@ -43,21 +44,22 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   addCleanup(pm);
   pm.addPass(createSeeThroughViews());
   addCleanup(pm);
+  // A GEMM that took in a narrow bias has left an arith op to widen it.
+  pm.addPass(createConvertElementwiseToLinalgPass());
+  pm.addPass(createLinalgElementwiseOpFusionPass());
+  addCleanup(pm);
 
   // Decide.
   pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse}));
   pm.addPass(createFuseGemmReduceScatter({choices.target, choices.fuse}));
   pm.addPass(createChooseCollectives({choices.target, choices.allReduce}));
   pm.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
-
-  // A GEMM that took in a narrow bias has left an arith op to widen it.
-  pm.addPass(createConvertElementwiseToLinalgPass());
-  pm.addPass(createLinalgElementwiseOpFusionPass());
-  addCleanup(pm);
 }
 
 void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
   pm.addPass(createConvertCommFuseToLaunches());
+  if (forGpu)
+    pm.addPass(createFuseEpilogues());
   pm.addNestedPass<func::FuncOp>(createPrepareBufferization());
   pm.addPass(bufferization::createEmptyTensorEliminationPass());
   bufferization::OneShotBufferizePassOptions bufferize;

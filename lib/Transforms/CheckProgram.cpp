@@ -27,7 +27,8 @@ static bool isStorable(Type type) {
          });
 }
 
-static LogicalResult checkType(Type type, Location loc) {
+static LogicalResult checkType(Value value, Location loc) {
+  Type type = value.getType();
   auto tensor = dyn_cast<RankedTensorType>(type);
   Type element = tensor ? tensor.getElementType() : type;
   if (!isStorable(element) && !element.isIndex() &&
@@ -35,12 +36,14 @@ static LogicalResult checkType(Type type, Location loc) {
     return emitError(loc) << "unsupported type " << type;
   if (!tensor)
     return success();
-  if (!tensor.hasStaticShape() || tensor.getEncoding())
-    return emitError(loc) << "unsupported type " << type
-                          << ": tensors must be dense, with static shapes";
+  if (tensor.getNumDynamicDims() > 1 || tensor.getEncoding())
+    return emitError(loc)
+           << "unsupported type " << type
+           << ": tensors must be dense, with at most one dynamic size";
   double bytes = getElementBytes(element);
   for (int64_t size : tensor.getShape())
-    bytes *= std::max<int64_t>(size, 1);
+    bytes *= ShapedType::isDynamic(size) ? findBound(value).value_or(1)
+                                         : std::max<int64_t>(size, 1);
   if (bytes > std::ldexp(1, kMaxTensorBytesLog2))
     return emitError(loc) << type << " is larger than the limit of 2^"
                           << kMaxTensorBytesLog2 << " bytes";
@@ -51,10 +54,16 @@ static LogicalResult checkSignature(func::FuncOp function) {
   if (function.isExternal())
     return emitError(function.getLoc())
            << "function '" << function.getName() << "' has no body";
+  for (BlockArgument argument : function.getArguments()) {
+    if (failed(checkType(argument, function.getLoc())))
+      return failure();
+    if (!varies(argument) &&
+        function.getArgAttr(argument.getArgNumber(), kMaxSizeAttr))
+      return emitError(argument.getLoc())
+             << "'" << kMaxSizeAttr << "' needs a tensor with a dynamic size";
+  }
   for (Type type : llvm::concat<const Type>(function.getArgumentTypes(),
                                             function.getResultTypes())) {
-    if (failed(checkType(type, function.getLoc())))
-      return failure();
     auto tensor = dyn_cast<RankedTensorType>(type);
     if (function.isPublic() && !(tensor && isStorable(tensor.getElementType())))
       return emitError(function.getLoc())
@@ -129,8 +138,8 @@ static LogicalResult checkOp(Operation *op, int64_t ranks) {
   if (!op->getParentOfType<func::FuncOp>())
     return emitError(op->getLoc())
            << "'" << op->getName() << "' must be inside a function";
-  for (Type type : op->getResultTypes())
-    if (failed(checkType(type, op->getLoc())))
+  for (Value result : op->getResults())
+    if (failed(checkType(result, op->getLoc())))
       return failure();
 
   auto collective = dyn_cast<CollectiveOpInterface>(op);

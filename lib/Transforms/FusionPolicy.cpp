@@ -2,6 +2,7 @@
 
 #include "FusionPolicy.h"
 
+#include "commfuse/CostModel/Tiles.h"
 #include "commfuse/Transforms/Decision.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -14,6 +15,8 @@ FailureOr<CostModel> mlir::commfuse::loadCostModel(Operation *op,
   llvm::Expected<TargetProfile> profile = TargetProfile::load(target);
   if (!profile)
     return emitError(op->getLoc()) << toString(profile.takeError());
+  if (failed(verifyBounds(op)))
+    return failure();
   return CostModel(std::move(*profile));
 }
 
@@ -32,20 +35,21 @@ std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
   if (std::max({product.getM(), product.getN(), product.getK()}) > kMaxSide ||
       product.getM() * product.getN() > kMaxResults)
     return "the generated kernels take sides of up to 2^30 and 2^36 results";
-  if (written ? written.getSharedBytes() > profile.sharedMemoryBytes
-              : model.getTiles(product.getContext()).empty())
-    return formatv("the tile needs more than the {0} bytes of shared memory "
-                   "on {1}",
-                   profile.sharedMemoryBytes, profile.name);
+  if (written)
+    return explainUnusableTile(profile, product, written);
+  if (getTiles(product.getContext(), profile, product).empty())
+    return formatv("no tile fits the shared memory of {0}", profile.name);
   return "";
 }
 
 TileAttr mlir::commfuse::chooseTile(const CostModel &model,
-                                    MLIRContext *context, TileAttr written,
+                                    ArrayRef<ProductAttr> products,
+                                    TileAttr written,
                                     function_ref<double(TileAttr)> timeOf) {
   if (written)
     return written;
-  SmallVector<TileAttr> tiles = model.getTiles(context);
+  SmallVector<TileAttr> tiles =
+      getTiles(products.front().getContext(), model.getProfile(), products);
   return *llvm::min_element(
       tiles, [&](TileAttr a, TileAttr b) { return timeOf(a) < timeOf(b); });
 }
@@ -105,7 +109,7 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
   auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
   TileAttr tile;
   if (model.getProfile().isGpu())
-    tile = chooseTile(model, op->getContext(), written, timeOf);
+    tile = chooseTile(model, fusion.products, written, timeOf);
   double fused = timeOf(tile);
   decision.alternatives.push_back({"fused", fused});
 

@@ -8,7 +8,7 @@
 
 namespace mlir::commfuse {
 
-/// Reports a bad target as an error at `op`.
+/// Reports a bad target, or a size under `op` that has no bound, as an error.
 FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
 
 /// Why the target has no generated kernel for `product` with the tile `written`
@@ -17,7 +17,7 @@ std::string explainMissingKernel(const CostModel &model, ProductAttr product,
                                  TileAttr written);
 
 /// `written` if it is not null, or else the target's tile with the least time.
-TileAttr chooseTile(const CostModel &model, MLIRContext *context,
+TileAttr chooseTile(const CostModel &model, ArrayRef<ProductAttr> products,
                     TileAttr written, function_ref<double(TileAttr)> timeOf);
 
 /// Such as "linalg.add at mlp.mlir:12:9".

@@ -24,15 +24,18 @@ static Value skipReshapes(Value value) {
 }
 
 /// Whether the parts of `whole` along `dim` are equal runs of `matrix`'s rows.
-static bool partsAreRows(RankedTensorType whole, int64_t dim,
-                         RankedTensorType matrix, GroupsAttr groups) {
-  return hasContiguousParts(whole, dim) &&
-         matrix.getDimSize(0) % groups.getSize() == 0;
+static bool partsAreRows(Value whole, int64_t dim, Value matrix,
+                         CollectiveOpInterface op) {
+  int64_t rows = getLargestType(matrix).getDimSize(0);
+  int64_t fewestRows = varies(matrix) ? rows / getMaxBatch(op) : rows;
+  return hasContiguousParts(cast<ShapedType>(whole.getType()), dim) &&
+         fewestRows % op.getGroups().getSize() == 0;
 }
 
 static RankedTensorType getRowsOfOneMember(RankedTensorType matrix,
                                            GroupsAttr groups) {
-  return withDimSize(matrix, 0, matrix.getDimSize(0) / groups.getSize());
+  return withDimSize(matrix, 0,
+                     divideSize(matrix.getDimSize(0), groups.getSize()));
 }
 
 /// gemm(reshape(all_gather(x))) becomes gemm(all_gather(reshape(x))).
@@ -41,8 +44,7 @@ static LogicalResult gatherTheMatrix(GemmOp gemm, PatternRewriter &rewriter) {
   auto gather = skipReshapes(gemm.getLhs()).getDefiningOp<AllGatherOp>();
   // A gathered matrix stays: two GEMMs could pull it back and forth for ever.
   if (!gather || gather.getType().getRank() == 2 ||
-      !partsAreRows(gather.getType(), gather.getDim(), matrix,
-                    gather.getGroups()))
+      !partsAreRows(gather, gather.getDim(), gemm.getLhs(), gather))
     return failure();
 
   Location loc = gather.getLoc();
@@ -64,8 +66,7 @@ static LogicalResult scatterTheMatrix(ReduceScatterOp scatter,
   auto gemm = skipReshapes(scatter.getInput()).getDefiningOp<GemmOp>();
   GroupsAttr groups = scatter.getGroups();
   if (!gemm || gemm.getResult() == scatter.getInput() ||
-      !partsAreRows(scatter.getInput().getType(), scatter.getDim(),
-                    gemm.getType(), groups))
+      !partsAreRows(scatter.getInput(), scatter.getDim(), gemm, scatter))
     return failure();
 
   Location loc = scatter.getLoc();
@@ -88,6 +89,8 @@ namespace {
 struct SeeThroughViewsPass
     : mlir::commfuse::impl::SeeThroughViewsBase<SeeThroughViewsPass> {
   void runOnOperation() override {
+    if (failed(verifyBounds(getOperation())))
+      return signalPassFailure();
     MLIRContext *context = &getContext();
     RewritePatternSet patterns(context);
     patterns.add(gatherTheMatrix);

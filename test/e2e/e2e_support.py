@@ -7,7 +7,7 @@ from runtime_support import BUILD, DTYPES, ROOT, evaluate
 
 EXAMPLES = ROOT / "examples"
 # A target for each family of generated kernels.
-GPU_TARGETS = ["a100-sxm"]
+GPU_TARGETS = ["a100-sxm", "h100-sxm"]
 # How each device is asked for, by a name for test ids.
 DEVICES = {"cpu": ["--device", "cpu"]} | {
     target: ["--device", "sim", "--target", target] for target in GPU_TARGETS

@@ -22,7 +22,9 @@ static cl::opt<Artifact> artifact(
     "emit", cl::desc("What to write"),
     cl::values(clEnumValN(Artifact::SharedObject, "program", "the default"),
                clEnumValN(Artifact::Ptx, "ptx", "its kernels"),
-               clEnumValN(Artifact::Manifest, "manifest", "its manifest")),
+               clEnumValN(Artifact::Manifest, "manifest", "its manifest"),
+               clEnumValN(Artifact::Tiles, "tiles",
+                          "the tiles that suit all of its GEMMs, for tuning")),
     cl::cat(getToolCategory()));
 
 static std::string getDefaultTarget() {

@@ -20,7 +20,8 @@ def ConvertLinalgToCommFuse : Pass<"convert-linalg-to-commfuse"> {
   let description = [{
     Takes any f32, bf16 or f16 contraction, named or generic, of a matrix with a
     tensor over one dimension. The sum is then kept in f32, whatever the type of
-    the result. Batched and integer contractions stay in linalg.
+    the result. Batched and integer contractions stay in linalg, as do those
+    with a dynamic size other than the rows.
   }];
   let dependentDialects = ["CommFuseDialect"];
 }
@@ -32,6 +33,17 @@ def ConvertCommFuseToLaunches : Pass<"convert-commfuse-to-launches"> {
     gets a transpose before or after it.
   }];
   let dependentDialects = ["CommFuseDialect", "linalg::LinalgDialect"];
+}
+
+def FuseEpilogues : Pass<"commfuse-fuse-epilogues", "ModuleOp"> {
+  let summary = "Move elementwise ops into the generated GEMMs before them";
+  let description = [{
+    Takes a linalg op that alone reads a product, and reads nothing else. Where
+    it ends in bf16 or f16, its f32 exponentials and quotients use the GPU's
+    approximations, whose errors are far below that last rounding.
+  }];
+  let dependentDialects = ["arith::ArithDialect", "gpu::GPUDialect",
+                           "LLVM::LLVMDialect", "tensor::TensorDialect"];
 }
 
 def PrepareBufferization : Pass<"commfuse-prepare-bufferization", "func::FuncOp"> {

@@ -45,8 +45,6 @@ public:
   /// `tile` is null on CPUs.
   double fusedUs(const Fusion &fusion, TileAttr tile) const;
 
-  /// The tiles worth trying on this target.
-  SmallVector<TileAttr> getTiles(MLIRContext *context) const;
   bool spansNodes(GroupsAttr groups) const;
 
 private:

@@ -4,6 +4,7 @@
 #define COMMFUSE_DIALECT_COMMFUSE_H
 
 #include "commfuse-rt/ProgramAbi.h"
+#include "commfuse/Dialect/Batch.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/Dialect.h"
@@ -40,14 +41,25 @@ std::string describeLocation(Location loc);
 /// In memory, where an i1 takes a byte.
 int64_t getElementBytes(Type elementType);
 int64_t getSizeInBytes(ShapedType type);
+/// Of a tensor or buffer, at the largest batch.
+inline int64_t getSizeInBytes(Value value) {
+  return getSizeInBytes(getLargestType(value));
+}
 
 /// `type` with dimension `dim` set to `size`.
 RankedTensorType withDimSize(RankedTensorType type, int64_t dim, int64_t size);
 
+/// Of two sizes; dynamic if either is.
+int64_t multiplySizes(int64_t a, int64_t b);
+int64_t countElements(ArrayRef<int64_t> shape);
+/// Dynamic if `size` is.
+int64_t divideSize(int64_t size, int64_t parts);
+
 /// Whether equal parts of `type` along `dim` lie one after another in memory.
 bool hasContiguousParts(ShapedType type, int64_t dim);
 
-/// A view of the statically shaped `tensor` with as many elements.
+/// A view of `tensor` with as many elements. `shape` has a dynamic size if
+/// `tensor` has.
 Value createReshape(OpBuilder &builder, Location loc, Value tensor,
                     ArrayRef<int64_t> shape);
 

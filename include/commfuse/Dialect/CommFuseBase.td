@@ -13,8 +13,11 @@ def CommFuse_Dialect : Dialect {
   let summary = "Collectives and GEMMs of a per-rank program";
   let description = [{
     Every rank runs the same program on its own tensors. Ops take and give
-    statically shaped tensors by value. All other computation stays in upstream
-    dialects.
+    tensors by value. All other computation stays in upstream dialects.
+
+    One dimension of a tensor may be dynamic. A function's argument declares its
+    bound, as in `%x: tensor<?x128xbf16> {commfuse.max_size = 4096}`. All
+    dynamic sizes of a function vary in proportion, and alike on every rank.
 
     Two attributes may stand on the module. `commfuse.ranks` is the number of
     ranks, and defaults to the number in the ops' groups, or else to 1.
@@ -26,6 +29,7 @@ def CommFuse_Dialect : Dialect {
                            "::mlir::tensor::TensorDialect"];
   let useDefaultAttributePrinterParser = 1;
   let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
   let discardableAttrs = (ins
     "::mlir::IntegerAttr":$ranks,
     "::mlir::IntegerAttr":$version
@@ -92,44 +96,95 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
     columns at a step, through `stages` shared-memory buffers. The cost model
     and the kernel generator both read it.
 
+    Without `wgmma` it is the `mma.sync` kernel, for sm_80 and later. With it,
+    it is the sm_90a kernel, which has four more warps to move data, and in
+    which `cluster` blocks share each load of the weight.
+
     ```mlir
     <m = 128, n = 128, k = 32, stages = 4, warpsM = 2, warpsN = 2>
+    <m = 128, n = 256, k = 64, stages = 3, warpsM = 8, warpsN = 1, wgmma = true, cluster = 2>
     ```
 
     - tile_c1: `m` and `n` are 64, 128 or 256, and `k` is 32 or 64.
-    - tile_c2: A warp's part is 32 or 64 each way, and there are at most 8 warps.
+    - tile_c2: There are at most 8 warps. A warp's part is 32 or 64 each way, or
+      with `wgmma` 16 whole rows.
     - tile_c3: There are 3 to 8 stages.
+    - tile_c4: With `wgmma`, `k` is 64.
+    - tile_c5: `cluster` is 1, or 2 with `wgmma` and an `n` of at least 128.
   }];
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
                         "int64_t":$stages, "int64_t":$warpsM,
-                        "int64_t":$warpsN);
+                        "int64_t":$warpsN,
+                        DefaultValuedParameter<"bool", "false">:$wgmma,
+                        DefaultValuedParameter<"int64_t", "1">:$cluster);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kElementBytes = 2;
-    int64_t getThreads() const { return 32 * getWarpsM() * getWarpsN(); }
+
+    int64_t getMathThreads() const { return 32 * getWarpsM() * getWarpsN(); }
+    int64_t getThreads() const { return getMathThreads() + (getWgmma() ? 128 : 0); }
     int64_t getStageBytes() const {
       return (getM() + getN()) * getK() * kElementBytes;
     }
-    int64_t getSharedBytes() const { return getStages() * getStageBytes(); }
+    /// Where a wgmma kernel's results wait to be stored. Rows are padded.
+    int64_t getStagingBytes() const { return getM() * (getN() * kElementBytes + 32); }
+    int64_t getSharedBytes() const;
+    /// Whether each member's rows start a tile of their own, as one TMA load
+    /// cannot read both this rank's shard and a peer's.
+    bool tilesEachMember(LaunchKind kind) const {
+      return getWgmma() && kind == LaunchKind::AllGatherGemm;
+    }
+    /// The rows of tiles that cover `m` rows, in whole clusters.
+    int64_t countTileRows(LaunchKind kind, int64_t members, int64_t m) const;
   }];
 }
 
 def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
   let summary = "The sizes and types of one matrix product";
+  let description = [{
+    If `m` varies with the batch, it is the largest. An `epilogue` names a
+    function of the kernel module that takes each result to the `storedType`.
+  }];
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
                         "Type":$inputType, "Type":$resultType,
-                        "bool":$transposed, "bool":$bias);
+                        "bool":$transposed, "bool":$bias,
+                        OptionalParameter<"StringAttr">:$epilogue,
+                        OptionalParameter<"Type">:$storedType);
   let assemblyFormat = "`<` struct(params) `>`";
   let extraClassDeclaration = [{
     bool isEmpty() const { return !getM() || !getN() || !getK(); }
+    Type getOutputType() const {
+      return getEpilogue() ? getStoredType() : getResultType();
+    }
+    /// Whether the operands' rows are aligned as tensor maps need them.
+    bool suitsTma() const {
+      return getK() % 8 == 0 && (getTransposed() || getN() % 8 == 0);
+    }
   }];
 }
 
 def CommFuse_KernelAttr : CommFuse_Attr<"Kernel", "kernel"> {
   let summary = "A GPU kernel and how to launch it";
   let parameters = (ins "StringAttr":$symbol, "int64_t":$blocks,
-                        "int64_t":$threads, "int64_t":$sharedBytes);
+                        "int64_t":$threads, "int64_t":$sharedBytes,
+                        DefaultValuedParameter<"int64_t", "1">:$cluster,
+                        OptionalParameter<"ArrayAttr">:$tensorMaps);
+  let builders = [AttrBuilderWithInferredContext<
+      (ins "StringAttr":$symbol, "int64_t":$blocks, "int64_t":$threads), [{
+    return $_get(symbol.getContext(), symbol, blocks, threads, 0, 1, ArrayAttr());
+  }]>];
+  let assemblyFormat = "`<` struct(params) `>`";
+}
+
+def CommFuse_TensorMapAttr : CommFuse_Attr<"TensorMap", "tensor_map"> {
+  let summary = "How a kernel's TMA loads see one of its operands";
+  let description = [{
+    docs/program-format.md describes the fields.
+  }];
+  let parameters = (ins "StringAttr":$source, "int64_t":$gemm,
+                        "int64_t":$matrices, "int64_t":$rows, "int64_t":$columns,
+                        "int64_t":$boxRows, "int64_t":$boxColumns, "bool":$varies);
   let assemblyFormat = "`<` struct(params) `>`";
 }
 

@@ -8,9 +8,11 @@ include "mlir/Interfaces/DestinationStyleOpInterface.td"
 include "mlir/Interfaces/InferTypeOpInterface.td"
 include "mlir/Interfaces/SideEffectInterfaces.td"
 
-def CommFuse_Tensor
-    : StaticShapeTensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
-def CommFuse_GemmTensor : StaticShapeTensorOf<[F32, BF16, F16]>;
+class CommFuse_TensorOf<list<Type> types> : RankedTensorOf<types,
+    [CPred<"::llvm::cast<::mlir::ShapedType>($_self).getNumDynamicDims() <= 1">],
+    "tensor, with at most one dynamic size,">;
+def CommFuse_Tensor : CommFuse_TensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
+def CommFuse_GemmTensor : CommFuse_TensorOf<[F32, BF16, F16]>;
 
 def CommFuse_CollectiveOrder : Resource<"::mlir::commfuse::CollectiveOrder">;
 
@@ -31,6 +33,21 @@ def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
   }];
   let results = (outs Index:$result);
   let assemblyFormat = "attr-dict";
+}
+
+def CommFuse_ExtentOp : CommFuse_Op<"extent", [Pure]> {
+  let summary = "The size, in this call, that is `bound` at the largest batch";
+  let description = [{
+    ```mlir
+    %rows = commfuse.extent 4096
+    ```
+
+    - extent_c1: `bound` is a multiple of the function's `commfuse.max_batch`.
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$bound);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$bound attr-dict";
+  let hasVerifier = 1;
 }
 
 //===----------------------------------------------------------------------===//
@@ -135,6 +152,7 @@ def CommFuse_GemmOp : CommFuse_Op<"gemm", [Pure]> {
     ```
 
     - gemm_c1: `lhs` is M x K. `weight` is K x N, or N x K if `transposed`.
+      Only M may be dynamic.
     - gemm_c2: They have one element type.
     - gemm_c3: The result is M x N, of that type or f32.
     - gemm_c4: `bias` has N elements of the result's type.
@@ -249,7 +267,8 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
   let description = [{
     What the other ops become on the way to `program.so`: an entry of the
     manifest's table with its operands, as tensors or buffers. It is not meant
-    as input. A collective's chunks lie one after another.
+    as input. A collective's chunks lie one after another. With `varies`, the
+    work shrinks with the batch.
 
     ```mlir
     commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
@@ -264,9 +283,10 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
       OptionalAttr<CommFuse_Reduction>:$reduction,
       OptionalAttr<TypedArrayAttrBase<CommFuse_ProductAttr, "products">>:$products,
       OptionalAttr<CommFuse_TileAttr>:$tile,
-      OptionalAttr<TypedArrayAttrBase<CommFuse_KernelAttr, "kernels">>:$kernels,
+      OptionalAttr<CommFuse_KernelAttr>:$kernel,
       OptionalAttr<CommFuse_KernelAttr>:$acquire,
-      OptionalAttr<CommFuse_KernelAttr>:$collect);
+      OptionalAttr<CommFuse_KernelAttr>:$collect,
+      UnitAttr:$varies);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = [{
     $kind (`ins` `(` $inputs^ `:` type($inputs) `)`)?
@@ -278,7 +298,7 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
   let extraClassDeclaration = [{
     MutableOperandRange getDpsInitsMutable() { return getOutputsMutable(); }
     SmallVector<ProductAttr> getProductList();
-    /// What one member passes to one other.
+    /// What one member passes to one other, at the largest batch.
     RankedTensorType getChunkType();
     bool returnsGathered();
   }];

@@ -31,6 +31,10 @@ Value matchRepeatedRow(Value value);
 /// `matrix`.
 Value matchRowAddition(Operation *op, Value matrix);
 
+/// The only user of `product`, if that is a linalg op that a kernel can apply
+/// to each element before it stores it. Its result is f32, bf16 or f16.
+Operation *matchEpilogue(Value product);
+
 } // namespace mlir::commfuse
 
 #endif // COMMFUSE_DIALECT_LINALGMATCHERS_H

@@ -10,7 +10,7 @@
 namespace mlir::commfuse {
 
 enum class Device { Cpu, Cuda };
-enum class Artifact { SharedObject, Ptx, Manifest };
+enum class Artifact { SharedObject, Ptx, Manifest, Tiles };
 
 /// Returns the bytes of `artifact`, and leaves `module` lowered.
 FailureOr<std::string> compile(ModuleOp module, Device device,

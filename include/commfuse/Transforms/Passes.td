@@ -8,11 +8,21 @@ include "mlir/Pass/PassBase.td"
 def CheckProgram : Pass<"commfuse-check-program", "ModuleOp"> {
   let summary = "Refuse programs that cannot be compiled, or that could hang";
   let description = [{
-    Accepts public functions from tensors to tensors, with static shapes, made
+    Accepts public functions from tensors to tensors, made
     of `commfuse`, `linalg`, `tensor`, `arith`, `math` and `affine` index ops,
     `scf.for` and `scf.if`. The conditions and loop bounds around a collective
     must be the same on every rank, so they may depend on neither the rank nor
     the data. Records the number of ranks and the IR version on the module.
+  }];
+  let dependentDialects = ["CommFuseDialect"];
+}
+
+def BoundSizes : Pass<"commfuse-bound-sizes", "func::FuncOp"> {
+  let summary = "Work out how each dynamic size follows the batch";
+  let description = [{
+    Refuses a dynamic size that is not proportional to the arguments', and sizes
+    that an op needs equal but that are not so at every batch. Records
+    `commfuse.max_batch`, the greatest common divisor of all bounds.
   }];
   let dependentDialects = ["CommFuseDialect"];
 }

@@ -16,40 +16,44 @@ namespace mlir::commfuse {
 using namespace mlir;
 using namespace mlir::commfuse;
 
-static Value createEmpty(OpBuilder &builder, Location loc, Type type) {
-  return tensor::EmptyOp::create(builder, loc, type, ValueRange());
-}
-
-/// Views `tensor` as `first` x `second` x the rest, and swaps the first two.
+/// Views `tensor` as `first` x `second` x `rest`, and swaps the first two.
 static Value swapLeadingDims(OpBuilder &builder, Location loc, Value tensor,
-                             int64_t first, int64_t second) {
-  auto type = cast<RankedTensorType>(tensor.getType());
-  int64_t rest = type.getNumElements() / (first * second);
+                             int64_t first, int64_t second, int64_t rest) {
+  RankedTensorType largest = getLargestType(tensor);
   Value view = createReshape(builder, loc, tensor, {first, second, rest});
-  Value init = createEmpty(builder, loc, type.clone({second, first, rest}));
+  Value init = createEmpty(builder, loc, largest.clone({second, first, rest}),
+                           largest.getNumElements());
   return linalg::TransposeOp::create(builder, loc, view, init, {1, 0, 2})
       ->getResult(0);
 }
 
-static int64_t countOuterElements(RankedTensorType type, int64_t dim) {
-  return ShapedType::getNumElements(type.getShape().take_front(dim));
-}
+namespace {
+/// A tensor as `outer` runs, each of `members` parts of `inner` elements.
+struct Parts {
+  Parts(RankedTensorType type, int64_t dim, CollectiveOpInterface op)
+      : outer(countElements(type.getShape().take_front(dim))),
+        members(op.getGroups().getSize()),
+        inner(divideSize(countElements(type.getShape().drop_front(dim)),
+                         members)) {}
+
+  int64_t outer, members, inner;
+};
+} // namespace
 
 /// Puts the members' parts along `dim` one after another.
 static Value separateParts(OpBuilder &builder, CollectiveOpInterface op,
                            TypedValue<RankedTensorType> tensor, int64_t dim) {
   if (hasContiguousParts(tensor.getType(), dim))
     return tensor;
-  return swapLeadingDims(builder, op.getLoc(), tensor,
-                         countOuterElements(tensor.getType(), dim),
-                         op.getGroups().getSize());
+  auto [outer, members, inner] = Parts(tensor.getType(), dim, op);
+  return swapLeadingDims(builder, op.getLoc(), tensor, outer, members, inner);
 }
 
 static LaunchOp createLaunch(OpBuilder &builder, Operation *op, LaunchKind kind,
                              ValueRange inputs) {
   SmallVector<Value> inits;
-  for (Type type : op->getResultTypes())
-    inits.push_back(createEmpty(builder, op->getLoc(), type));
+  for (Value result : op->getResults())
+    inits.push_back(createEmptyLike(builder, op->getLoc(), result));
   auto launch = LaunchOp::create(builder, op->getLoc(), kind, inputs, inits);
   if (auto collective = dyn_cast<CollectiveOpInterface>(op))
     launch.setGroupsAttr(collective.getGroups());
@@ -62,10 +66,9 @@ static LogicalResult replaceByJoinedParts(PatternRewriter &rewriter,
                                           LaunchOp launch, int64_t dim) {
   Value joined = launch.getResult(0);
   auto type = cast<RankedTensorType>(joined.getType());
-  if (!hasContiguousParts(type, dim))
+  if (auto [outer, members, inner] = Parts(type, dim, op); outer != 1)
     joined =
-        swapLeadingDims(rewriter, op.getLoc(), joined, op.getGroups().getSize(),
-                        countOuterElements(type, dim));
+        swapLeadingDims(rewriter, op.getLoc(), joined, members, outer, inner);
   rewriter.replaceOp(
       op, createReshape(rewriter, op.getLoc(), joined, type.getShape()));
   return success();
@@ -121,10 +124,14 @@ replaceProducts(PatternRewriter &rewriter, OpTy op, LaunchKind kind, Value lhs,
 
 /// The runtime takes no empty operands, and a sum of no terms is the bias.
 static Value createEmptyProduct(OpBuilder &builder, GemmOp op) {
-  if (!op.getBias())
-    return arith::ConstantOp::create(builder, op.getLoc(),
-                                     builder.getZeroAttr(op.getType()));
-  Value init = createEmpty(builder, op.getLoc(), op.getType());
+  Value init = createEmptyLike(builder, op.getLoc(), op);
+  if (!op.getBias()) {
+    Value zero = arith::ConstantOp::create(
+        builder, op.getLoc(),
+        builder.getZeroAttr(op.getType().getElementType()));
+    return linalg::FillOp::create(builder, op.getLoc(), zero, init)
+        .getResult(0);
+  }
   return linalg::BroadcastOp::create(builder, op.getLoc(), op.getBias(), init,
                                      ArrayRef<int64_t>{0})
       ->getResult(0);
@@ -177,7 +184,8 @@ struct ConvertCommFuseToLaunchesPass
     addLowering(patterns, lowerAllReduce);
     addLowering(patterns, lowerAllGatherGemm);
     addLowering(patterns, lowerGemmReduceScatter);
-    if (failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
+    if (failed(verifyBounds(getOperation())) ||
+        failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
       signalPassFailure();
   }
 };

@@ -20,7 +20,8 @@ using namespace mlir::commfuse;
 static Value allocateLike(OpBuilder &builder, Location loc, Value buffer) {
   auto type = cast<MemRefType>(buffer.getType());
   return memref::AllocOp::create(
-      builder, loc, MemRefType::get(type.getShape(), type.getElementType()));
+      builder, loc, MemRefType::get(type.getShape(), type.getElementType()),
+      createDynamicSizes(builder, loc, buffer));
 }
 
 /// A buffer made in one trip has the same address in the next, so it cannot be
@@ -88,6 +89,8 @@ namespace {
 struct LegalizeBuffersPass
     : mlir::commfuse::impl::LegalizeBuffersBase<LegalizeBuffersPass> {
   void runOnOperation() override {
+    if (failed(verifyBounds(getOperation())))
+      return signalPassFailure();
     getOperation().walk(pinCarriedBuffers);
     getOperation().walk(stageOperands);
     getOperation().walk([](memref::CopyOp copy) {

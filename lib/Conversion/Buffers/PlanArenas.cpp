@@ -34,7 +34,8 @@ struct Temporary {
   int64_t offset = 0;
 
   int64_t getBytes() {
-    return llvm::alignTo(getSizeInBytes(alloc.getType()), abi::kArenaAlignment);
+    return llvm::alignTo(getSizeInBytes(alloc.getResult()),
+                         abi::kArenaAlignment);
   }
 };
 } // namespace
@@ -130,7 +131,7 @@ static void replaceByView(Operation *op, Value arena, int64_t offset) {
   IRRewriter rewriter(op);
   Value shift = arith::ConstantIndexOp::create(rewriter, op->getLoc(), offset);
   rewriter.replaceOpWithNewOp<memref::ViewOp>(op, op->getResult(0).getType(),
-                                              arena, shift, ValueRange());
+                                              arena, shift, op->getOperands());
 }
 
 static void createConstantsGlobal(ModuleOp module, ArrayRef<char> bytes) {
@@ -148,6 +149,8 @@ namespace {
 struct PlanArenasPass : mlir::commfuse::impl::PlanArenasBase<PlanArenasPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
+    if (failed(verifyBounds(module)))
+      return signalPassFailure();
     SmallVector<char, 0> constants;
     llvm::StringMap<int64_t> constantOffsets;
     for (auto global :

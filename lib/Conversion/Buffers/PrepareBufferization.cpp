@@ -1,6 +1,7 @@
 //===- PrepareBufferization.cpp -------------------------------------------===//
 
 #include "commfuse/Conversion/Passes.h"
+#include "commfuse/Dialect/CommFuse.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -25,6 +26,21 @@ static MemRefType getBufferType(Value tensor) {
 
 static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
   Block &body = function.front();
+  Operation *exit = body.getTerminator();
+  SmallVector<DictionaryAttr> attributes;
+  auto describe = [&](Value tensor, bool isResult) {
+    NamedAttrList list;
+    if (varies(tensor))
+      list.set(kMaxSizeAttr, rewriter.getI64IntegerAttr(*findBound(tensor)));
+    if (isResult)
+      list.set(kResultArgumentAttr, rewriter.getUnitAttr());
+    attributes.push_back(list.getDictionary(function.getContext()));
+  };
+  for (Value argument : body.getArguments())
+    describe(argument, /*isResult=*/false);
+  for (Value result : exit->getOperands())
+    describe(result, /*isResult=*/true);
+
   rewriter.setInsertionPointToStart(&body);
   for (BlockArgument argument : body.getArguments()) {
     Type tensorType = argument.getType();
@@ -35,8 +51,6 @@ static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
     rewriter.replaceAllUsesExcept(argument, tensor, tensor);
   }
 
-  unsigned arguments = body.getNumArguments();
-  Operation *exit = body.getTerminator();
   rewriter.setInsertionPoint(exit);
   for (Value result : exit->getOperands()) {
     Value buffer = body.addArgument(getBufferType(result), exit->getLoc());
@@ -45,12 +59,10 @@ static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
         /*writable=*/true);
   }
   exit->setOperands({});
-  function.removeArgAttrsAttr();
   function.removeResAttrsAttr();
   function.setFunctionType(
       rewriter.getFunctionType(body.getArgumentTypes(), {}));
-  for (unsigned index : llvm::seq(arguments, body.getNumArguments()))
-    function.setArgAttr(index, kResultArgumentAttr, rewriter.getUnitAttr());
+  function.setAllArgAttrs(attributes);
 }
 
 static void replaceSplatByFill(arith::ConstantOp op, IRRewriter &rewriter) {
@@ -78,6 +90,8 @@ struct PrepareBufferizationPass
           << "must have one block, and take and give tensors";
       return signalPassFailure();
     }
+    if (failed(verifyBounds(function)))
+      return signalPassFailure();
     IRRewriter rewriter(&getContext());
     function.walk([&](linalg::SoftmaxOp op) {
       rewriter.setInsertionPoint(op);

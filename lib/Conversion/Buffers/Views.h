@@ -3,8 +3,9 @@
 #ifndef COMMFUSE_LIB_CONVERSION_BUFFERS_VIEWS_H
 #define COMMFUSE_LIB_CONVERSION_BUFFERS_VIEWS_H
 
+#include "commfuse/Dialect/CommFuse.h"
+
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "mlir/Dialect/MemRef/Utils/MemRefUtils.h"
 
 namespace mlir::commfuse {
 
@@ -19,8 +20,18 @@ inline Value getViewedBuffer(Value view) {
 }
 
 inline bool isDense(Value buffer) {
-  return memref::isStaticShapeAndContiguousRowMajor(
-      cast<MemRefType>(buffer.getType()));
+  auto type = cast<MemRefType>(buffer.getType());
+  if (type.getLayout().isIdentity())
+    return true;
+  SmallVector<int64_t> strides = type.getStridesAndOffset().first;
+  int64_t dense = 1;
+  for (auto [size, stride] :
+       llvm::reverse(llvm::zip(type.getShape(), strides))) {
+    if (size != 1 && (stride != dense || ShapedType::isDynamic(stride)))
+      return false;
+    dense = multiplySizes(dense, size);
+  }
+  return true;
 }
 
 } // namespace mlir::commfuse

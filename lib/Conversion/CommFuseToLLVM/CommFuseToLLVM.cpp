@@ -78,15 +78,14 @@ private:
     context = entry.addArgument(pointer, loc);
     Value table = entry.addArgument(pointer, loc);
     Value rank = entry.addArgument(word, loc);
+    batch = entry.addArgument(word, loc);
 
     builder.setInsertionPointToStart(&entry);
     for (BlockArgument buffer : buffers) {
-      auto type = cast<MemRefType>(buffer.getType());
       Value address = LLVM::LoadOp::create(
           builder, pointer, createSlot(table, buffer.getArgNumber()));
-      Value descriptor =
-          MemRefDescriptor::fromStaticShape(builder, loc, types, type, address);
-      buffer.replaceAllUsesWith(createCast(type, descriptor));
+      buffer.replaceAllUsesWith(
+          createCast(buffer.getType(), createDescriptor(buffer, address)));
     }
     entry.eraseArguments(0, buffers.size());
     function.removeArgAttrsAttr();
@@ -97,6 +96,36 @@ private:
       IRRewriter(op).replaceOpWithNewOp<arith::IndexCastOp>(op, op.getType(),
                                                             rank);
     });
+    function.walk([&](ExtentOp op) {
+      OpBuilder::InsertionGuard guard(builder);
+      builder.setInsertionPoint(op);
+      IRRewriter(op).replaceOpWithNewOp<arith::IndexCastOp>(
+          op, op.getType(), createExtent(op.getBound()));
+    });
+    function->removeAttr(kMaxBatchAttr);
+  }
+
+  Value createExtent(int64_t bound) {
+    return LLVM::MulOp::create(
+        builder, batch, createInteger(word, bound / getMaxBatch(function)));
+  }
+
+  Value createDescriptor(Value buffer, Value address) {
+    RankedTensorType largest = getLargestType(buffer);
+    Location loc = buffer.getLoc();
+    MemRefDescriptor descriptor = MemRefDescriptor::fromStaticShape(
+        builder, loc, types,
+        MemRefType::get(largest.getShape(), largest.getElementType()), address);
+    if (!varies(buffer))
+      return descriptor;
+    int64_t dim = getDynamicDim(cast<ShapedType>(buffer.getType()));
+    descriptor.setSize(builder, loc, dim,
+                       createExtent(largest.getDimSize(dim)));
+    for (int64_t outer : llvm::seq(dim))
+      descriptor.setStride(builder, loc, outer,
+                           createExtent(countElements(
+                               largest.getShape().drop_front(outer + 1))));
+    return descriptor;
   }
 
   void convertLaunch(LaunchOp launch, int32_t index) {
@@ -151,7 +180,7 @@ private:
   const LLVMTypeConverter &types;
   ImplicitLocOpBuilder builder;
   Type pointer, word, status;
-  Value run, context, operandArray;
+  Value run, context, batch, operandArray;
   Block *failureExit = nullptr;
 };
 

@@ -12,33 +12,38 @@ using namespace mlir;
 using namespace mlir::commfuse;
 namespace json = llvm::json;
 
-static int64_t getBytes(Value buffer) {
-  return getSizeInBytes(cast<ShapedType>(buffer.getType()));
+static json::Value describeTensorMap(TensorMapAttr map) {
+  return json::Object{
+      {"source", map.getSource().str()},    {"gemm", map.getGemm()},
+      {"matrices", map.getMatrices()},      {"rows", map.getRows()},
+      {"columns", map.getColumns()},        {"box_rows", map.getBoxRows()},
+      {"box_columns", map.getBoxColumns()}, {"varies", map.getVaries()}};
 }
 
-static json::Object describeKernel(Attribute attribute) {
-  auto kernel = cast<KernelAttr>(attribute);
-  return json::Object{{"name", kernel.getSymbol().str()},
+static json::Object describeKernel(KernelAttr kernel) {
+  json::Object fields{{"name", kernel.getSymbol().str()},
                       {"grid", {kernel.getBlocks(), 1, 1}},
                       {"block", {kernel.getThreads(), 1, 1}},
                       {"shared_bytes", kernel.getSharedBytes()}};
+  if (kernel.getCluster() > 1)
+    fields["cluster"] = kernel.getCluster();
+  if (ArrayAttr maps = kernel.getTensorMaps())
+    fields["tensor_maps"] = json::Array(
+        llvm::map_range(maps.getAsRange<TensorMapAttr>(), describeTensorMap));
+  return fields;
 }
 
-static json::Array describeGemms(LaunchOp launch) {
-  json::Array gemms;
-  for (auto [index, product] : llvm::enumerate(launch.getProductList())) {
-    json::Object gemm{{"m", product.getM()},
-                      {"n", product.getN()},
-                      {"k", product.getK()},
-                      {"input_type", llvm::to_string(product.getInputType())},
-                      {"result_type", llvm::to_string(product.getResultType())},
-                      {"transposed", product.getTransposed()},
-                      {"bias", product.getBias()}};
-    if (ArrayAttr kernels = launch.getKernelsAttr())
-      gemm["kernel"] = describeKernel(kernels[index]);
-    gemms.push_back(std::move(gemm));
-  }
-  return gemms;
+static json::Value describeGemm(ProductAttr product) {
+  json::Object gemm{{"m", product.getM()},
+                    {"n", product.getN()},
+                    {"k", product.getK()},
+                    {"input_type", llvm::to_string(product.getInputType())},
+                    {"result_type", llvm::to_string(product.getOutputType())},
+                    {"transposed", product.getTransposed()},
+                    {"bias", product.getBias()}};
+  if (product.getEpilogue())
+    gemm["epilogue"] = true;
+  return gemm;
 }
 
 static json::Object describeLaunch(LaunchOp launch) {
@@ -53,6 +58,10 @@ static json::Object describeLaunch(LaunchOp launch) {
   }
   if (launch.getReduction())
     op["reduction"] = stringifyReduction(*launch.getReduction());
+  if (launch.getVaries())
+    op["max_batch"] = getMaxBatch(launch);
+  if (launch.getKernel())
+    op["kernel"] = describeKernel(launch.getKernelAttr());
   if (launch.getAcquire())
     op["acquire"] = describeKernel(launch.getAcquireAttr());
   if (launch.getCollect())
@@ -64,7 +73,8 @@ static json::Object describeLaunch(LaunchOp launch) {
     [[fallthrough]];
   case LaunchKind::Gemm:
   case LaunchKind::GemmReduceScatter:
-    op["gemms"] = describeGemms(launch);
+    op["gemms"] =
+        json::Array(llvm::map_to_vector(launch.getProductList(), describeGemm));
     break;
   case LaunchKind::AllGather:
   case LaunchKind::ReduceScatter:
@@ -74,14 +84,22 @@ static json::Object describeLaunch(LaunchOp launch) {
     op["chunk_elements"] = launch.getChunkType().getNumElements();
     break;
   case LaunchKind::Copy:
-    op["bytes"] = getBytes(launch.getInputs()[0]);
+    op["bytes"] = getSizeInBytes(launch.getInputs()[0]);
     break;
   case LaunchKind::Kernel:
-    op["kernel"] = describeKernel(launch.getKernelsAttr()[0]);
     op["operands"] = launch.getNumOperands();
     break;
   }
   return op;
+}
+
+static json::Object describeTensor(Value buffer) {
+  RankedTensorType largest = getLargestType(buffer);
+  json::Object tensor{{"type", llvm::to_string(largest.getElementType())},
+                      {"shape", json::Array(largest.getShape())}};
+  if (varies(buffer))
+    tensor["batch_dim"] = getDynamicDim(cast<ShapedType>(buffer.getType()));
+  return tensor;
 }
 
 static json::Object describeFunction(func::FuncOp function, size_t index) {
@@ -89,19 +107,18 @@ static json::Object describeFunction(func::FuncOp function, size_t index) {
   auto arenas = function.getArguments().take_back(2);
   json::Array arguments, results;
   for (BlockArgument buffer : function.getArguments().drop_back(2)) {
-    auto type = cast<MemRefType>(buffer.getType());
     bool isResult = static_cast<bool>(
         function.getArgAttr(buffer.getArgNumber(), kResultArgumentAttr));
-    (isResult ? results : arguments)
-        .push_back(
-            json::Object{{"type", llvm::to_string(type.getElementType())},
-                         {"shape", json::Array(type.getShape())}});
+    (isResult ? results : arguments).push_back(describeTensor(buffer));
   }
-  return json::Object{{"name", json::fixUTF8(function.getName())},
+  json::Object fields{{"name", json::fixUTF8(function.getName())},
                       {"symbol", getEntrySymbol(index)},
                       {"arguments", std::move(arguments)},
                       {"results", std::move(results)},
-                      {"scratch_bytes", getBytes(arenas.front())}};
+                      {"scratch_bytes", getSizeInBytes(arenas.front())}};
+  if (function->hasAttr(kMaxBatchAttr))
+    fields["max_batch"] = getMaxBatch(function);
+  return fields;
 }
 
 json::Object mlir::commfuse::describeHostCode(ModuleOp module) {

@@ -124,12 +124,10 @@ void Channel::forEachPeer(Int first, Int last, function_ref<void(Int)> body) {
 Int Channel::countDown(Ptr counter, Int total) {
   Int limit = total - 1;
   // llvm.atomicrmw would lose its ordering and scope on the way to PTX.
-  auto increment = LLVM::InlineAsmOp::create(
-      b, b.getI32Type(), ValueRange{Value(counter), Value(limit)},
-      "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", "=r,l,r,~{memory}",
-      /*has_side_effects=*/true, /*is_align_stack=*/false,
-      LLVM::TailCallKind::None, /*asm_dialect=*/{}, /*operand_attrs=*/{});
-  return b.wrap(increment.getRes()).equals(limit);
+  Value before = b.emitAssembly(b.getI32Type(), {Value(counter), Value(limit)},
+                                "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;",
+                                "=r,l,r,~{memory}");
+  return b.wrap(before).equals(limit);
 }
 
 void Channel::noteTileSent(Int member, Int tiles) {
@@ -148,11 +146,12 @@ void Channel::writeStamp() {
 }
 
 void Channel::finishEpoch() {
+  b.syncTeam();
   Int isLast = b.wrap(b.emitIfOrZero(b.thread().equals(0), b.getI1Type(), [&] {
     return countDown(control + offsetof(ChannelControl, finishedBlocks),
                      b.numBlocks());
   }));
-  b.emitIf(b.syncBlockAny(isLast), [&] {
+  b.emitIf(b.syncTeamAny(isLast), [&] {
     forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
       Ptr flag = getControl(member) + offsetof(ChannelControl, released) +
                  index * kFlagBytes;

@@ -1,7 +1,7 @@
 //===- Channel.h - Signals between the GPUs of a group ----------*- C++ -*-===//
 //
 // Emits the steps of the protocol in ProgramAbi.h. A wait or signal is made by
-// one thread; a block barrier extends it to the block's other accesses.
+// one thread; a barrier extends it to the team's other accesses.
 //
 //===----------------------------------------------------------------------===//
 
@@ -22,7 +22,7 @@ public:
   Int getIndex() const { return index; }
   Ptr getData(Int member);
 
-  /// Waits for the chunks of the members `first` to `last`, which the block's
+  /// Waits for the chunks of the members `first` to `last`, which the team's
   /// threads share out. True in a thread that gave up.
   Int awaitArrivals(Int first, Int last);
   /// Likewise, until those members' data areas may be overwritten.
@@ -38,7 +38,7 @@ public:
   /// Prepares the signal that copy engines will send.
   void writeStamp();
 
-  /// For all threads of every block, after a barrier that follows their reads.
+  /// For a team of every block, after the block's reads.
   /// The last block to get here releases the data area and ends the epoch.
   void finishEpoch();
 

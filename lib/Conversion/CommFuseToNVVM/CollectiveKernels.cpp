@@ -17,7 +17,7 @@ KernelAttr kernel::generateAcquire(const Destination &to, int64_t members) {
                   b.parameter(offsetof(AcquireParameters, op)), members);
   channel.awaitReleases(b.i32(0), b.i32(members - 1));
   channel.writeStamp();
-  return KernelAttr::get(b.getContext(), to.name, 1, threads, 0);
+  return KernelAttr::get(to.name, 1, threads);
 }
 
 static Value combine(KernelBuilder &b, Reduction reduction, Value x, Value y) {
@@ -62,8 +62,8 @@ static Value reduce(KernelBuilder &b, Reduction reduction, VectorType stored,
 KernelAttr kernel::generateCollect(const Destination &to,
                                    const CollectSpec &spec) {
   constexpr int64_t kThreads = 256, kMostBlocks = 1024;
-  int64_t chunkBytes = getSizeInBytes(spec.chunk);
-  int64_t width = getWidestAccess(chunkBytes);
+  int64_t fewestBytes = getSizeInBytes(spec.chunk) / spec.maxBatch;
+  int64_t width = getWidestAccess(fewestBytes);
   Type element = spec.chunk.getElementType();
   auto vector = VectorType::get({width / getElementBytes(element)}, element);
 
@@ -71,6 +71,10 @@ KernelAttr kernel::generateCollect(const Destination &to,
                   kThreads);
   Channel channel(b, b.pointerParameter(offsetof(CollectParameters, view)),
                   b.parameter(offsetof(CollectParameters, op)), spec.members);
+  Int chunkBytes =
+      spec.maxBatch == 1
+          ? b.i64(fewestBytes)
+          : b.parameter(offsetof(CollectParameters, batch)) * fewestBytes;
   Ptr own = b.pointerParameter(offsetof(CollectParameters, own));
   Ptr result = b.pointerParameter(offsetof(CollectParameters, result));
   Ptr data = channel.getData(channel.getIndex());
@@ -79,7 +83,7 @@ KernelAttr kernel::generateCollect(const Destination &to,
     SmallVector<Ptr> sources;
     for (int64_t member : llvm::seq(spec.members)) {
       Int isOwn = channel.getIndex().equals(member);
-      sources.push_back(b.select(isOwn, own, data + member * chunkBytes) +
+      sources.push_back(b.select(isOwn, own, data + chunkBytes * member) +
                         offset);
     }
     if (spec.reduction)
@@ -87,19 +91,18 @@ KernelAttr kernel::generateCollect(const Destination &to,
                      result + offset);
     for (auto [member, source] : llvm::enumerate(sources)) {
       Value piece = b.load(b.getTransferType(width), source);
-      b.store(piece, result + offset + member * chunkBytes);
+      b.store(piece, result + offset + chunkBytes * member);
     }
   };
   Int gaveUp = channel.awaitArrivals(b.i32(0), b.i32(spec.members - 1));
-  b.emitIf(!b.syncBlockAny(gaveUp), [&] {
+  b.emitIf(!b.syncTeamAny(gaveUp), [&] {
     Int first = (b.block() * kThreads + b.thread()).wide() * width;
     Int step = b.numBlocks().wide() * (kThreads * width);
-    b.emitFor(first, b.i64(chunkBytes), step, collectAt);
+    b.emitFor(first, chunkBytes, step, collectAt);
   });
-  b.syncBlock();
   channel.finishEpoch();
 
-  int64_t blocks = llvm::divideCeil(chunkBytes, kThreads * width);
-  return KernelAttr::get(b.getContext(), to.name, std::min(blocks, kMostBlocks),
-                         kThreads, 0);
+  int64_t blocks =
+      llvm::divideCeil(getSizeInBytes(spec.chunk), kThreads * width);
+  return KernelAttr::get(to.name, std::min(blocks, kMostBlocks), kThreads);
 }

@@ -17,22 +17,36 @@ using namespace mlir;
 using namespace mlir::commfuse;
 using llvm::formatv;
 
+static std::string describeBatch(int64_t maxBatch) {
+  return maxBatch == 1 ? "" : formatv("_batch{0}", maxBatch).str();
+}
+
 static std::string getKernelName(const kernel::GemmSpec &spec) {
-  ProductAttr product = spec.product;
   TileAttr tile = spec.tile;
-  return formatv(
-      "{0}_w{1}_{2}x{3}x{4}_{5}_{6}{7}{8}_tile{9}x{10}x{11}_s{12}_{13}x{14}",
-      stringifyLaunchKind(spec.kind), spec.members, product.getM(),
-      product.getN(), product.getK(), product.getInputType(),
-      product.getResultType(), product.getTransposed() ? "_t" : "",
-      product.getBias() ? "_bias" : "", tile.getM(), tile.getN(), tile.getK(),
-      tile.getStages(), tile.getWarpsM(), tile.getWarpsN());
+  std::string name =
+      formatv("{0}_w{1}_m{2}{3}_k{4}_{5}", stringifyLaunchKind(spec.kind),
+              spec.members, spec.getM(), describeBatch(spec.maxBatch),
+              spec.getK(), spec.products.front().getInputType());
+  for (ProductAttr product : spec.products) {
+    name += formatv("_n{0}{1}{2}_{3}", product.getN(),
+                    product.getTransposed() ? "_t" : "",
+                    product.getBias() ? "_bias" : "", product.getResultType());
+    if (StringAttr epilogue = product.getEpilogue())
+      name += "_" + epilogue.str();
+  }
+  name += formatv("{0}_{1}{2}x{3}x{4}_s{5}_{6}x{7}_c{8}",
+                  spec.returnsGathered ? "_kept" : "",
+                  tile.getWgmma() ? "wgmma" : "mma", tile.getM(), tile.getN(),
+                  tile.getK(), tile.getStages(), tile.getWarpsM(),
+                  tile.getWarpsN(), tile.getCluster());
+  return name;
 }
 
 static std::string getKernelName(const kernel::CollectSpec &spec) {
-  return formatv("collect_w{0}_{1}_{2}x{3}", spec.members,
+  return formatv("collect_w{0}_{1}_{2}x{3}{4}", spec.members,
                  spec.reduction ? stringifyReduction(*spec.reduction) : "join",
-                 spec.chunk.getNumElements(), spec.chunk.getElementType());
+                 spec.chunk.getNumElements(), spec.chunk.getElementType(),
+                 describeBatch(spec.maxBatch));
 }
 
 static std::string getKernelName(int64_t members) {
@@ -45,6 +59,8 @@ struct ConvertCommFuseToNVVMPass
           ConvertCommFuseToNVVMPass> {
   void runOnOperation() override {
     generated.clear();
+    if (failed(verifyBounds(getOperation())))
+      return signalPassFailure();
     SmallVector<LaunchOp> launches;
     getOperation().walk([&](LaunchOp launch) { launches.push_back(launch); });
     for (LaunchOp launch : launches)
@@ -62,13 +78,20 @@ struct ConvertCommFuseToNVVMPass
              << "needs a tile, and groups of at most "
              << abi::kMaxChannelMembers << ", to run on a GPU";
 
+    int64_t maxBatch = launch.getVaries() ? getMaxBatch(launch) : 1;
     if (TileAttr tile = launch.getTileAttr()) {
-      SmallVector<Attribute> kernels;
-      for (ProductAttr product : launch.getProductList())
-        kernels.push_back(generateOnce(
-            launch, kernel::generateGemm,
-            kernel::GemmSpec{launch.getKind(), product, tile, members}));
-      launch.setKernelsAttr(ArrayAttr::get(&getContext(), kernels));
+      kernel::GemmSpec spec{
+          launch.getKind(), launch.getProductList(), tile, members,
+          maxBatch,         launch.returnsGathered()};
+      if (tile.getWgmma() &&
+          !llvm::all_of(spec.products, std::mem_fn(&ProductAttr::suitsTma)))
+        return launch.emitOpError()
+               << "has a wgmma tile, but rows that TMA cannot address";
+      launch.setKernelAttr(generateOnce(launch,
+                                        tile.getWgmma()
+                                            ? kernel::generateWgmmaGemm
+                                            : kernel::generateMmaSyncGemm,
+                                        spec));
     }
     if (!fitsChannel)
       return success();
@@ -77,10 +100,10 @@ struct ConvertCommFuseToNVVMPass
           generateOnce(launch, kernel::generateAcquire, members));
     if (launch.getKind() != LaunchKind::AllGatherGemm ||
         launch.returnsGathered())
-      launch.setCollectAttr(
-          generateOnce(launch, kernel::generateCollect,
-                       kernel::CollectSpec{launch.getChunkType(),
-                                           launch.getReduction(), members}));
+      launch.setCollectAttr(generateOnce(
+          launch, kernel::generateCollect,
+          kernel::CollectSpec{launch.getChunkType(), launch.getReduction(),
+                              members, maxBatch}));
     return success();
   }
 

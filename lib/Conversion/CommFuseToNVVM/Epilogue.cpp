@@ -5,71 +5,83 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
-using ::commfuse::abi::GemmParameters;
+using ::commfuse::abi::GemmOperands;
+
+Staging::Staging(KernelBuilder &b, const Tile &tile, int64_t columns)
+    : b(b), tile(tile), columns(columns),
+      bytes(getElementBytes(tile.product.getOutputType())) {}
 
 /// Two neighbours of one row, as the result holds them.
-static Value finishPair(KernelBuilder &b, ProductAttr product, ValueRange sums,
-                        Int column) {
+Value Staging::finishPair(ValueRange sums, Int column) {
+  ProductAttr product = tile.product;
   Type result = product.getResultType();
   SmallVector<Value, 2> pair(sums);
-  for (auto [offset, sum] : llvm::enumerate(pair)) {
-    if (!product.getBias())
-      break;
-    Int inside = (column + offset).min(product.getN() - 1);
-    Ptr address = b.pointerParameter(offsetof(GemmParameters, bias)) +
-                  inside.wide() * getElementBytes(result);
-    Value bias = b.loadInvariant(result, address);
-    if (!result.isF32())
-      bias = LLVM::FPExtOp::create(b, b.getF32Type(), bias);
-    sum = LLVM::FAddOp::create(b, sum, bias);
+  for (auto [offset, value] : llvm::enumerate(pair)) {
+    if (product.getBias()) {
+      Int inside = (column + offset).min(product.getN() - 1);
+      Ptr address = tile.getOperand(b, offsetof(GemmOperands, bias)) +
+                    inside.wide() * getElementBytes(result);
+      Value bias = b.loadInvariant(result, address);
+      if (!result.isF32())
+        bias = LLVM::FPExtOp::create(b, b.getF32Type(), bias);
+      value = LLVM::FAddOp::create(b, value, bias);
+    }
+    if (StringAttr epilogue = product.getEpilogue()) {
+      if (!result.isF32())
+        value = LLVM::FPTruncOp::create(b, result, value);
+      value = LLVM::CallOp::create(b, product.getStoredType(), epilogue, value)
+                  .getResult();
+    }
   }
+  // One instruction rounds both.
   Value vector = b.createVector(pair);
-  if (result.isF32())
-    return vector;
-  return LLVM::FPTruncOp::create(b, VectorType::get({2}, result), vector);
+  auto stored = VectorType::get({2}, product.getOutputType());
+  return vector.getType() == stored
+             ? vector
+             : LLVM::FPTruncOp::create(b, stored, vector);
 }
 
-void kernel::storeFragments(KernelBuilder &b, const GemmSpec &spec,
-                            GemmTraffic &traffic, TileOrigin tile, Int row,
-                            Int column, ValueRange values, Ptr staging) {
-  ProductAttr product = spec.product;
-  int64_t bytes = getElementBytes(product.getResultType());
-  int64_t fragments = values.size() / kFragmentValues;
-  int64_t columns = fragments * kFragmentColumns;
-  // The padding moves each row of a fragment to other banks.
-  int64_t pitch = (columns + kFragmentColumns) * bytes;
-  Ptr slab = staging + b.warp() * (kFragmentRows * pitch);
-
+void Staging::put(Ptr area, Int row, Int column, ValueRange values) {
   Int laneColumn = b.lane() % 4 * 2;
-  Ptr laneCorner = slab + (b.lane() / 4 * pitch + laneColumn * bytes);
-  for (int64_t fragment : llvm::seq(fragments)) {
+  Ptr laneCorner =
+      area + ((row + b.lane() / 4) * getPitch() + laneColumn * bytes);
+  for (int64_t fragment : llvm::seq(columns / kFragmentColumns)) {
     int64_t left = fragment * kFragmentColumns;
     for (int64_t half : {0, 1}) {
       ValueRange sums = values.slice(fragment * kFragmentValues + 2 * half, 2);
-      Value pair = finishPair(b, product, sums, column + laneColumn + left);
-      b.store(pair, laneCorner + (half * 8 * pitch + left * bytes));
+      Value pair = finishPair(sums, column + laneColumn + left);
+      b.store(pair, laneCorner + (half * 8 * getPitch() + left * bytes));
     }
   }
-  b.syncWarp();
+}
 
-  int64_t width = getWidestAccess(product.getN() * bytes);
+void Staging::store(GemmTraffic &traffic, Ptr area, int64_t rows, Int row,
+                    Int column, Int worker, int64_t workers) {
+  // Loads that are in flight together hide each other's latency.
+  constexpr int64_t kPiecesAtOnce = 4;
+  int64_t n = tile.product.getN();
+  int64_t width = getWidestAccess(n * bytes);
   int64_t piecesPerRow = columns * bytes / width;
-  Int pieces = b.i32(kFragmentRows * piecesPerRow);
-  b.emitFor(b.i32(0), pieces, b.i32(kWarpSize), [&](Int firstPiece) {
-    Int piece = firstPiece + b.lane();
-    Int down = piece / piecesPerRow,
-        across = piece % piecesPerRow * (width / bytes);
-    Int isInside = b.i1(true);
-    if (product.getM() % spec.tile.getM())
-      isInside = row + down < product.getM();
-    if (product.getN() % spec.tile.getN())
-      isInside = isInside & (column + across < product.getN());
-    b.emitIf(isInside, [&] {
+  Int inside = b.i32(rows);
+  if (!traffic.hasWholeRows())
+    inside = (tile.rowLimit - row.min(tile.rowLimit)).min(rows);
+  Int pieces = inside * piecesPerRow;
+
+  b.emitFor(worker, pieces, b.i32(workers * kPiecesAtOnce), [&](Int first) {
+    SmallVector<std::tuple<Value, Ptr, Int>> stores;
+    for (int64_t turn : llvm::seq(kPiecesAtOnce)) {
+      Int wanted = first + turn * workers;
+      Int piece = wanted.min(pieces - 1);
+      Int down = piece / piecesPerRow;
+      Int across = piece % piecesPerRow * (width / bytes);
       Value staged = b.load(b.getTransferType(width),
-                            slab + (down * pitch + across * bytes));
-      Ptr resultRow = traffic.getResultRow(tile, row + down);
-      b.store(staged, resultRow + (column + across).wide() * bytes);
-    });
+                            area + (down * getPitch() + across * bytes));
+      Ptr to = traffic.getResultRow(tile, row + down) +
+               (column + across).wide() * bytes;
+      stores.emplace_back(staged, to,
+                          (wanted < pieces) & (column + across < n));
+    }
+    for (auto [staged, to, isInside] : stores)
+      b.emitIf(isInside, [&] { b.store(staged, to); });
   });
-  b.syncWarp();
 }

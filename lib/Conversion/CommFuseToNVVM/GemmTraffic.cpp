@@ -6,14 +6,37 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
+using ::commfuse::abi::GemmOperands;
 using ::commfuse::abi::GemmParameters;
 
-int64_t GemmTraffic::getLhsRowBytes() const {
-  return spec.product.getK() * getElementBytes(spec.product.getInputType());
+Ptr Tile::getOperand(KernelBuilder &b, size_t offset) const {
+  return b.pointerParameter(sizeof(GemmParameters) +
+                            gemm * sizeof(GemmOperands) + offset);
 }
 
-int64_t GemmTraffic::getResultRowBytes() const {
-  return spec.product.getN() * getElementBytes(spec.product.getResultType());
+GemmTraffic::GemmTraffic(KernelBuilder &b, const GemmSpec &spec)
+    : b(b), spec(spec),
+      parts(spec.tile.tilesEachMember(spec.kind) ? spec.members : 1) {
+  Int batch = spec.maxBatch == 1
+                  ? b.i32(1)
+                  : b.parameter(offsetof(GemmParameters, batch)).narrow();
+  rows = batch * spec.getFewestRowsPerMember();
+  m = rows * spec.members;
+  tileRowsPerPart = (m / parts).divideCeil(spec.tile.getM());
+}
+
+int64_t GemmTraffic::getLhsRowBytes() const {
+  return spec.getK() * TileAttr::kElementBytes;
+}
+
+int64_t GemmTraffic::getResultRowBytes(const Tile &tile) {
+  return tile.product.getN() * getElementBytes(tile.product.getOutputType());
+}
+
+bool GemmTraffic::hasWholeRows() const {
+  return spec.getFewestRowsPerMember() * spec.members / parts %
+             spec.tile.getM() ==
+         0;
 }
 
 Ptr GemmTraffic::getLhsRow(Int row) {
@@ -21,35 +44,54 @@ Ptr GemmTraffic::getLhsRow(Int row) {
          row.wide() * getLhsRowBytes();
 }
 
-Ptr GemmTraffic::getResultRow(TileOrigin, Int row) {
-  return b.pointerParameter(offsetof(GemmParameters, result)) +
-         row.wide() * getResultRowBytes();
+LhsPlace GemmTraffic::getLhsPlace(const Tile &tile) {
+  return {b.i1(false), b.i32(0), tile.row};
 }
 
-void GemmTraffic::whenWritable(TileOrigin, function_ref<void()> body) {
-  b.syncBlock();
-  body();
-  b.syncBlock();
+Ptr GemmTraffic::getResultRow(const Tile &tile, Int row) {
+  return tile.getOperand(b, offsetof(GemmOperands, result)) +
+         row.wide() * getResultRowBytes(tile);
 }
 
-void GemmTraffic::forEachTile(function_ref<void(TileOrigin)> body) {
-  // Tiles run down a band of rows before they move right, so that the blocks
-  // of one wave share their loads in L2. A band stays within a member's rows.
+void GemmTraffic::visitTile(Int tileRow, Int tileColumn,
+                            function_ref<void(const Tile &)> body) {
+  Int part = tileRow / tileRowsPerPart;
+  Int partTop = part * (m / parts);
+  Int row = partTop + tileRow % tileRowsPerPart * spec.tile.getM();
+  Int rowLimit = (partTop + m / parts).min(m);
+
+  // The GEMMs' columns stand side by side.
+  int64_t first = 0;
+  for (auto [gemm, product] : llvm::enumerate(spec.products)) {
+    int64_t count = llvm::divideCeil(product.getN(), spec.tile.getN());
+    Int within = tileColumn - first;
+    Tile tile{gemm, product, row, within * spec.tile.getN(), rowLimit};
+    b.emitIf(spec.products.size() == 1 ? b.i1(true) : within < count,
+             [&] { body(tile); });
+    first += count;
+  }
+}
+
+void GemmTraffic::forEachTile(function_ref<void(const Tile &)> body) {
+  // Clusters run down a band of rows before they move right, so that those of
+  // one wave share their loads in L2. A band stays within a member's rows.
   constexpr int64_t kTallestBand = 8;
-  int64_t tilesM = spec.getTilesM(), tilesN = spec.getTilesN();
-  int64_t band = std::clamp<int64_t>(spec.getRowsPerMember() / spec.tile.getM(),
+  int64_t cluster = spec.tile.getCluster(), across = spec.countTileColumns();
+  int64_t band = std::clamp<int64_t>(spec.getM() / spec.members /
+                                         (spec.tile.getM() * cluster),
                                      1, kTallestBand);
-  Int firstTileRow = getFirstTileRow();
+  Int down = (tileRowsPerPart * parts).divideCeil(cluster);
+  Int first = getFirstClusterRow();
 
-  b.emitFor(b.block(), b.i32(tilesM * tilesN), b.numBlocks(), [&](Int tile) {
-    Int bandTop = tile / (band * tilesN) * band;
-    Int height =
-        tilesM % band ? (b.i32(tilesM) - bandTop).min(band) : b.i32(band);
-    Int inBand = tile % (band * tilesN);
-    Int tileRow = (firstTileRow + bandTop + inBand % height) % tilesM;
-    body({tileRow * spec.tile.getM(), inBand / height * spec.tile.getN()});
-  });
-  finish();
+  b.emitFor(b.block() / cluster, down * across, b.numBlocks() / cluster,
+            [&](Int turn) {
+              Int bandTop = turn / (band * across) * band;
+              Int height = (down - bandTop).min(band);
+              Int inBand = turn % (band * across);
+              Int clusterRow = (first + bandTop + inBand % height) % down;
+              visitTile(clusterRow * cluster + b.block() % cluster,
+                        inBand / height, body);
+            });
 }
 
 namespace {
@@ -60,17 +102,29 @@ public:
       : GemmTraffic(b, spec),
         channel(b, b.pointerParameter(offsetof(GemmParameters, view)),
                 b.parameter(offsetof(GemmParameters, op)), spec.members),
-        rows(spec.getRowsPerMember()) {}
+        awaited(b, b.i32(-1)) {}
 
 protected:
-  Int getFirstMember(TileOrigin tile) { return tile.row / rows; }
-  Int getLastMember(TileOrigin tile) {
-    return (tile.row + (spec.tile.getM() - 1)).min(spec.product.getM() - 1) /
-           rows;
+  Int getFirstMember(const Tile &tile) { return tile.row / rows; }
+  Int getLastMember(const Tile &tile) {
+    return ((tile.row + spec.tile.getM()).min(tile.rowLimit) - 1) / rows;
+  }
+
+  /// Skips the wait if the previous tile had the same members.
+  Int await(const Tile &tile, Int (Channel::*wait)(Int, Int)) {
+    Int first = getFirstMember(tile), last = getLastMember(tile);
+    Int members = first * abi::kMaxChannelMembers + last;
+    b.emitIf(members.differs(awaited.get()), [&] {
+      Int gaveUp = b.syncTeamAny((channel.*wait)(first, last));
+      awaited.set(gaveUp.select(b.i32(-1), members));
+    });
+    return members.equals(awaited.get());
   }
 
   Channel channel;
-  int64_t rows;
+
+private:
+  Variable awaited;
 };
 
 class GatherTraffic : public ChannelTraffic {
@@ -85,21 +139,28 @@ public:
     return b.select(rowInShard < rows, own, gathered);
   }
 
-  void whenReadable(TileOrigin tile, function_ref<void()> body) override {
-    Int first = getFirstMember(tile), last = getLastMember(tile);
-    b.emitIf(!b.syncBlockAny(channel.awaitArrivals(first, last)), body);
+  LhsPlace getLhsPlace(const Tile &tile) override {
+    Int member = getFirstMember(tile);
+    Int isGathered = member.differs(channel.getIndex());
+    return {isGathered, isGathered.select(member, 0), tile.row - member * rows};
+  }
+
+  Int awaitReadable(const Tile &tile) override {
+    return await(tile, &Channel::awaitArrivals);
+  }
+
+  void finish() override {
+    if (!spec.returnsGathered)
+      channel.finishEpoch();
   }
 
 private:
   /// The first that needs nothing of the previous member, who sends last.
-  Int getFirstTileRow() override {
-    return (channel.getIndex() * rows + (spec.tile.getM() - 1)) /
-           spec.tile.getM();
-  }
-
-  void finish() override {
-    b.emitIf(b.parameter(offsetof(GemmParameters, release)).differs(0),
-             [&] { channel.finishEpoch(); });
+  Int getFirstClusterRow() override {
+    Int tileRow =
+        parts > 1 ? channel.getIndex() * tileRowsPerPart
+                  : (channel.getIndex() * rows).divideCeil(spec.tile.getM());
+    return tileRow.divideCeil(spec.tile.getCluster());
   }
 };
 
@@ -107,34 +168,35 @@ class ScatterTraffic : public ChannelTraffic {
 public:
   using ChannelTraffic::ChannelTraffic;
 
-  Ptr getResultRow(TileOrigin tile, Int row) override {
-    Int owner = rows % spec.tile.getM() ? row / rows : getFirstMember(tile);
+  Ptr getResultRow(const Tile &tile, Int row) override {
+    bool spansMembers = spec.getFewestRowsPerMember() % spec.tile.getM();
+    Int owner = spansMembers ? row / rows : getFirstMember(tile);
     Int rowInArea = channel.getIndex() * rows + (row - owner * rows);
-    return channel.getData(owner) + rowInArea.wide() * getResultRowBytes();
+    return channel.getData(owner) + rowInArea.wide() * getResultRowBytes(tile);
   }
 
-  void whenWritable(TileOrigin tile, function_ref<void()> body) override {
-    Int first = getFirstMember(tile), last = getLastMember(tile);
-    b.emitIf(!b.syncBlockAny(channel.awaitReleases(first, last)), [&] {
-      body();
-      b.syncBlock();
-      channel.forEachPeer(first, last, [&](Int owner) {
-        channel.noteTileSent(owner, countTiles(owner));
-      });
-    });
+  Int awaitWritable(const Tile &tile) override {
+    return await(tile, &Channel::awaitReleases);
+  }
+
+  void noteWritten(const Tile &tile) override {
+    channel.forEachPeer(
+        getFirstMember(tile), getLastMember(tile),
+        [&](Int owner) { channel.noteTileSent(owner, countTiles(owner)); });
   }
 
 private:
   Int countTiles(Int owner) {
     Int top = owner * rows / spec.tile.getM();
     Int bottom = (owner * rows + (rows - 1)) / spec.tile.getM();
-    return (bottom - top + 1) * spec.getTilesN();
+    return (bottom - top + 1) * spec.countTileColumns();
   }
 
   /// The next member's, so that each link has one sender at a time and the
   /// rows that need no link come last.
-  Int getFirstTileRow() override {
-    return (channel.getIndex() + 1) * rows / spec.tile.getM();
+  Int getFirstClusterRow() override {
+    return (channel.getIndex() + 1) * rows /
+           (spec.tile.getM() * spec.tile.getCluster());
   }
 };
 } // namespace

@@ -12,46 +12,73 @@
 
 namespace mlir::commfuse::kernel {
 
-/// The first row and column of a tile of the result.
-struct TileOrigin {
+/// A part of one of the kernel's results.
+struct Tile {
+  /// `offset` is that of a field of abi::GemmOperands.
+  Ptr getOperand(KernelBuilder &b, size_t offset) const;
+
+  size_t gemm;
+  ProductAttr product;
   Int row, column;
+  /// It has no rows from here on. One that only fills up a cluster has none.
+  Int rowLimit;
 };
 
-/// The base class is the plain GEMM.
+/// Where TMA finds a tile's rows of the lhs.
+struct LhsPlace {
+  /// Whether in the data area, rather than in the operand.
+  Int isGathered;
+  Int matrix, row;
+};
+
+/// The base class is the plain GEMM. The builder's current team makes each
+/// wait and signal together.
 class GemmTraffic {
 public:
+  /// For all threads, before any barrier.
   static std::unique_ptr<GemmTraffic> create(KernelBuilder &b,
                                              const GemmSpec &spec);
-  GemmTraffic(KernelBuilder &b, const GemmSpec &spec) : b(b), spec(spec) {}
+  GemmTraffic(KernelBuilder &b, const GemmSpec &spec);
   virtual ~GemmTraffic() = default;
 
   /// Calls `body` for each of this block's tiles, in the order that hides the
-  /// most communication.
-  void forEachTile(function_ref<void(TileOrigin)> body);
+  /// most communication. The blocks of a cluster have the same columns.
+  void forEachTile(function_ref<void(const Tile &)> body);
 
   virtual Ptr getLhsRow(Int row);
-  virtual Ptr getResultRow(TileOrigin tile, Int row);
+  virtual LhsPlace getLhsPlace(const Tile &tile);
+  virtual Ptr getResultRow(const Tile &tile, Int row);
 
-  /// Runs `body` once the tile's rows of the lhs can be read, or not at all if
-  /// a wait gives up.
-  virtual void whenReadable(TileOrigin tile, function_ref<void()> body) {
-    body();
-  }
-  /// Likewise for writing the tile's results. Always starts with a block
-  /// barrier, and ends `body` with another.
-  virtual void whenWritable(TileOrigin tile, function_ref<void()> body);
-
-protected:
-  /// The row of tiles to start at.
-  virtual Int getFirstTileRow() { return b.i32(0); }
-  /// After the block's last tile.
+  /// Whether the tile's rows of the lhs may be read, once a wait has ended.
+  virtual Int awaitReadable(const Tile &) { return b.i1(true); }
+  /// Likewise for writing its results.
+  virtual Int awaitWritable(const Tile &) { return b.i1(true); }
+  /// After a barrier that follows those writes.
+  virtual void noteWritten(const Tile &) {}
+  /// After the block's last read of the lhs.
   virtual void finish() {}
 
+  /// Whether no tile is cut short, at any batch.
+  bool hasWholeRows() const;
+
+protected:
+  /// The row of clusters to start at.
+  virtual Int getFirstClusterRow() { return b.i32(0); }
+
   int64_t getLhsRowBytes() const;
-  int64_t getResultRowBytes() const;
+  static int64_t getResultRowBytes(const Tile &tile);
 
   KernelBuilder &b;
   const GemmSpec &spec;
+  /// In this call: all rows, and those of one member.
+  Int m, rows;
+  /// Each part of the rows starts a new tile.
+  int64_t parts;
+  Int tileRowsPerPart;
+
+private:
+  void visitTile(Int tileRow, Int tileColumn,
+                 function_ref<void(const Tile &)> body);
 };
 
 } // namespace mlir::commfuse::kernel

@@ -3,6 +3,7 @@
 #include "KernelBuilder.h"
 
 #include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/Support/SaveAndRestore.h"
 
 using namespace mlir;
 using namespace mlir::commfuse::kernel;
@@ -30,6 +31,11 @@ Int Int::wide() const {
           LLVM::ZExtOp::create(*builder, builder->getI64Type(), value)};
 }
 
+Int Int::narrow() const {
+  return {*builder,
+          LLVM::TruncOp::create(*builder, builder->getI32Type(), value)};
+}
+
 Int Int::select(Int ifTrue, Operand ifFalse) const {
   return {*builder, LLVM::SelectOp::create(*builder, value, ifTrue.value,
                                            ifTrue.materialize(ifFalse))};
@@ -48,11 +54,13 @@ Ptr Ptr::operator+(int64_t bytes) const {
 
 KernelBuilder::KernelBuilder(gpu::GPUModuleOp module, Location loc,
                              StringAttr name, size_t parameterBytes,
-                             int64_t threads)
+                             int64_t threads, size_t tensorMaps,
+                             int64_t cluster)
     : ImplicitLocOpBuilder(loc, module.getContext()), module(module),
-      threads(threads) {
+      firstTensorMap(parameterBytes / sizeof(uint64_t)), team{0, threads, 0} {
   setInsertionPointToEnd(module.getBody());
-  SmallVector<Type> parameters(parameterBytes / sizeof(uint64_t), getI64Type());
+  SmallVector<Type> parameters(firstTensorMap, getI64Type());
+  parameters.append(tensorMaps, getType<LLVM::LLVMPointerType>());
   function = LLVM::LLVMFuncOp::create(
       *this, name,
       LLVM::LLVMFunctionType::get(getType<LLVM::LLVMVoidType>(), parameters));
@@ -63,12 +71,29 @@ KernelBuilder::KernelBuilder(gpu::GPUModuleOp module, Location loc,
   // Lets ptxas spend registers rather than spill for the sake of occupancy.
   function->setAttr(NVVM::NVVMDialect::getMinctasmAttrName(),
                     getI32IntegerAttr(1));
+  if (cluster > 1)
+    function->setAttr(
+        NVVM::NVVMDialect::getClusterDimAttrName(),
+        getDenseI32ArrayAttr({static_cast<int32_t>(cluster), 1, 1}));
+  constexpr int64_t kTensorMapBytes = 128, kTensorMapAlignment = 64;
+  for (size_t index : llvm::seq(firstTensorMap, parameters.size()))
+    function.setArgAttrs(
+        index, {{LLVM::LLVMDialect::getByValAttrName(),
+                 TypeAttr::get(
+                     LLVM::LLVMArrayType::get(getI8Type(), kTensorMapBytes))},
+                {LLVM::LLVMDialect::getAlignAttrName(),
+                 getI64IntegerAttr(kTensorMapAlignment)},
+                {NVVM::NVVMDialect::getGridConstantAttrName(), getUnitAttr()}});
   setInsertionPointToStart(function.addEntryBlock(*this));
   setInsertionPoint(LLVM::ReturnOp::create(*this, ValueRange()));
 }
 
 Int KernelBuilder::parameter(size_t offset) {
   return wrap(function.getArgument(offset / sizeof(uint64_t)));
+}
+
+Value KernelBuilder::tensorMap(size_t index) {
+  return function.getArgument(firstTensorMap + index);
 }
 
 Ptr KernelBuilder::toGlobal(Int address) {
@@ -94,8 +119,22 @@ Int KernelBuilder::constant(Type type, int64_t value) {
   return wrap(LLVM::ConstantOp::create(*this, type, value));
 }
 
+void KernelBuilder::asTeam(Team inner, function_ref<void()> body) {
+  llvm::SaveAndRestore outer(team, inner);
+  body();
+}
+
 Int KernelBuilder::thread() {
-  return wrap(NVVM::ThreadIdXOp::create(*this, getI32Type()));
+  return wrap(NVVM::ThreadIdXOp::create(*this, getI32Type())) -
+         team.firstThread;
+}
+
+Int KernelBuilder::uniformWarp() {
+  Int own = warp(), allLanes = i32(-1), firstLane = i32(0),
+      lastLane = i32(kWarpSize - 1);
+  return wrap(NVVM::ShflOp::create(*this, getI32Type(), allLanes, own,
+                                   firstLane, lastLane, NVVM::ShflKind::idx,
+                                   UnitAttr()));
 }
 
 Int KernelBuilder::block() {
@@ -160,22 +199,41 @@ SmallVector<Value> KernelBuilder::unpackStruct(Value aggregate) {
 
 void KernelBuilder::syncWarp() { NVVM::SyncWarpOp::create(*this, i32(-1)); }
 
-void KernelBuilder::syncBlock() { NVVM::Barrier0Op::create(*this); }
-
-Int KernelBuilder::syncBlockAny(Int condition) {
-  auto any =
-      NVVM::BarrierReductionAttr::get(context, NVVM::BarrierReduction::OR);
-  Value vote = LLVM::ZExtOp::create(*this, getI32Type(), Value(condition));
-  auto barrier =
-      NVVM::BarrierOp::create(*this, getI32Type(), Value(), Value(), any, vote);
-  return wrap(barrier->getResult(0)).differs(0);
+void KernelBuilder::syncTeam() {
+  Int barrier = i32(team.barrier), threads = i32(team.threads);
+  NVVM::BarrierOp::create(*this, Type(), barrier, threads,
+                          /*reductionOp=*/nullptr, Value());
 }
 
-void KernelBuilder::emitIf(Int condition, function_ref<void()> body) {
-  auto branch = scf::IfOp::create(*this, Value(condition));
+Int KernelBuilder::syncTeamAny(Int condition) {
+  // NVVM's reducing barrier is always the whole block's.
+  Int barrier = i32(team.barrier), threads = i32(team.threads);
+  return wrap(emitAssembly(
+      getI1Type(), {Value(barrier), Value(threads), Value(condition)},
+      "bar.red.or.pred $0, $1, $2, $3;", "=b,n,n,b,~{memory}"));
+}
+
+Value KernelBuilder::emitAssembly(Type result, ValueRange operands,
+                                  StringRef text, StringRef constraints) {
+  return LLVM::InlineAsmOp::create(*this, result, operands, text, constraints,
+                                   /*has_side_effects=*/true,
+                                   /*is_align_stack=*/false,
+                                   LLVM::TailCallKind::None, /*asm_dialect=*/{},
+                                   /*operand_attrs=*/{})
+      .getRes();
+}
+
+void KernelBuilder::emitIf(Int condition, function_ref<void()> body,
+                           function_ref<void()> otherwise) {
+  auto branch =
+      scf::IfOp::create(*this, Value(condition), static_cast<bool>(otherwise));
   InsertionGuard guard(*this);
   setInsertionPoint(branch.thenYield());
   body();
+  if (!otherwise)
+    return;
+  setInsertionPoint(branch.elseYield());
+  otherwise();
 }
 
 Value KernelBuilder::emitIfOrZero(Int condition, Type type,
@@ -229,3 +287,14 @@ KernelBuilder::Carried KernelBuilder::emitUntil(TypeRange types,
   return scf::WhileOp::create(*this, types, ValueRange(), before, after)
       .getResults();
 }
+
+Variable::Variable(KernelBuilder &b, Int initial)
+    : b(b), type(Value(initial).getType()),
+      slot(LLVM::AllocaOp::create(b, b.getType<LLVM::LLVMPointerType>(), type,
+                                  Value(b.i32(1)))) {
+  set(initial);
+}
+
+Int Variable::get() { return b.wrap(LLVM::LoadOp::create(b, type, slot)); }
+
+void Variable::set(Int value) { LLVM::StoreOp::create(b, Value(value), slot); }

@@ -38,6 +38,7 @@ public:
   Int operator|(Operand other) const { return apply<LLVM::OrOp>(other); }
   Int operator^(Operand other) const { return apply<LLVM::XOrOp>(other); }
   Int min(Operand other) const { return apply<LLVM::UMinOp>(other); }
+  Int divideCeil(int64_t other) const { return (*this + (other - 1)) / other; }
   Int operator!() const { return *this ^ -1; }
 
   Int operator<(Operand other) const { return compare(Predicate::ult, other); }
@@ -50,6 +51,8 @@ public:
 
   /// As 64 bits.
   Int wide() const;
+  /// As 32 bits.
+  Int narrow() const;
   /// `ifTrue` where this i1 is set, or else `ifFalse`.
   Int select(Int ifTrue, Operand ifFalse) const;
 
@@ -83,15 +86,25 @@ private:
   Value value;
 };
 
-/// Builds one kernel, whose parameters are the 64-bit fields of a struct.
+/// Whole warps of a block that work together.
+struct Team {
+  int64_t firstThread, threads;
+  /// Barrier 0 is the whole block's.
+  int64_t barrier;
+};
+
+/// Builds one kernel, whose parameters are the 64-bit fields of a struct, and
+/// then tensor maps.
 class KernelBuilder : public ImplicitLocOpBuilder {
 public:
   KernelBuilder(gpu::GPUModuleOp module, Location loc, StringAttr name,
-                size_t parameterBytes, int64_t threads);
+                size_t parameterBytes, int64_t threads, size_t tensorMaps = 0,
+                int64_t cluster = 1);
 
   /// `offset` is that of the field.
   Int parameter(size_t offset);
   Ptr pointerParameter(size_t offset) { return toGlobal(parameter(offset)); }
+  Value tensorMap(size_t index);
   Ptr toGlobal(Int address);
   /// The start of dynamic shared memory.
   Ptr sharedMemory();
@@ -102,10 +115,14 @@ public:
   Int i32(int64_t value) { return constant(getI32Type(), value); }
   Int i64(int64_t value) { return constant(getI64Type(), value); }
 
-  int64_t numThreads() const { return threads; }
+  /// Within `body`, thread numbers and barriers are those of `inner`.
+  void asTeam(Team inner, function_ref<void()> body);
+  int64_t numThreads() const { return team.threads; }
   Int thread();
   Int lane() { return thread() % kWarpSize; }
   Int warp() { return thread() / kWarpSize; }
+  /// The same, in a form that ptxas knows to be equal in all lanes.
+  Int uniformWarp();
   Int block();
   Int numBlocks();
 
@@ -124,11 +141,16 @@ public:
   SmallVector<Value> unpackStruct(Value aggregate);
 
   void syncWarp();
-  void syncBlock();
-  /// A block barrier that also tells whether `condition` held in any thread.
-  Int syncBlockAny(Int condition);
+  void syncTeam();
+  /// A barrier that also tells whether `condition` held in any thread.
+  Int syncTeamAny(Int condition);
 
-  void emitIf(Int condition, function_ref<void()> body);
+  /// For what NVVM has no op. It keeps its place among the kernel's effects.
+  Value emitAssembly(Type result, ValueRange operands, StringRef text,
+                     StringRef constraints);
+
+  void emitIf(Int condition, function_ref<void()> body,
+              function_ref<void()> otherwise = {});
   /// The value of `body`, or zero where it does not run.
   Value emitIfOrZero(Int condition, Type type, function_ref<Value()> body);
   void emitFor(Int from, Int to, Int step, function_ref<void(Int)> body);
@@ -141,7 +163,22 @@ public:
 private:
   gpu::GPUModuleOp module;
   LLVM::LLVMFuncOp function;
-  int64_t threads;
+  size_t firstTensorMap;
+  Team team;
+};
+
+/// A thread's integer that changes, which LLVM keeps in a register. Make it at
+/// the kernel's top level.
+class Variable {
+public:
+  Variable(KernelBuilder &b, Int initial);
+  Int get();
+  void set(Int value);
+
+private:
+  KernelBuilder &b;
+  Type type;
+  Value slot;
 };
 
 /// The largest access, up to 16 bytes, that suits every multiple of `bytes`.

@@ -23,20 +23,35 @@ struct Destination {
 struct GemmSpec {
   /// Gemm, AllGatherGemm or GemmReduceScatter.
   LaunchKind kind;
-  ProductAttr product;
+  /// They share the lhs.
+  SmallVector<ProductAttr> products;
   TileAttr tile;
   int64_t members;
+  /// 1 unless M varies.
+  int64_t maxBatch;
+  bool returnsGathered;
 
-  int64_t getTilesM() const {
-    return llvm::divideCeil(product.getM(), tile.getM());
+  int64_t getM() const { return products.front().getM(); }
+  int64_t getK() const { return products.front().getK(); }
+  int64_t getFewestRowsPerMember() const { return getM() / members / maxBatch; }
+  /// The steps of a tile along K.
+  int64_t countSlices() const { return llvm::divideCeil(getK(), tile.getK()); }
+  int64_t countTileColumns() const {
+    return llvm::sum_of(llvm::map_range(products, [&](ProductAttr product) {
+      return llvm::divideCeil(product.getN(), tile.getN());
+    }));
   }
-  int64_t getTilesN() const {
-    return llvm::divideCeil(product.getN(), tile.getN());
+  size_t getParameterBytes() const {
+    return sizeof(abi::GemmParameters) +
+           products.size() * sizeof(abi::GemmOperands);
   }
-  int64_t getTilesK() const {
-    return llvm::divideCeil(product.getK(), tile.getK());
+  KernelAttr describeLaunch(StringAttr name, ArrayAttr tensorMaps = {}) const {
+    return KernelAttr::get(name.getContext(), name,
+                           tile.countTileRows(kind, members, getM()) *
+                               countTileColumns(),
+                           tile.getThreads(), tile.getSharedBytes(),
+                           tile.getCluster(), tensorMaps);
   }
-  int64_t getRowsPerMember() const { return product.getM() / members; }
 };
 
 struct CollectSpec {
@@ -44,9 +59,12 @@ struct CollectSpec {
   /// None to join the chunks.
   std::optional<Reduction> reduction;
   int64_t members;
+  /// 1 unless the chunk varies.
+  int64_t maxBatch;
 };
 
-KernelAttr generateGemm(const Destination &to, const GemmSpec &spec);
+KernelAttr generateMmaSyncGemm(const Destination &to, const GemmSpec &spec);
+KernelAttr generateWgmmaGemm(const Destination &to, const GemmSpec &spec);
 KernelAttr generateAcquire(const Destination &to, int64_t members);
 KernelAttr generateCollect(const Destination &to, const CollectSpec &spec);
 

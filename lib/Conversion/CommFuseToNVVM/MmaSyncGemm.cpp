@@ -11,7 +11,7 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
-using ::commfuse::abi::GemmParameters;
+using ::commfuse::abi::GemmOperands;
 
 /// mma.sync multiplies 16 x 16 by 16 x 8, and one ldmatrix loads 16 x 16.
 static constexpr int64_t kStep = 16;
@@ -22,8 +22,8 @@ namespace {
 class MmaSyncTile {
 public:
   MmaSyncTile(KernelBuilder &b, const GemmSpec &spec, GemmTraffic &traffic,
-              TileOrigin origin)
-      : b(b), spec(spec), product(spec.product), tile(spec.tile),
+              const Tile &origin)
+      : b(b), spec(spec), product(origin.product), tile(spec.tile),
         traffic(traffic), origin(origin), lhs(b, tile.getM(), tile.getK()),
         weight(b, product.getTransposed() ? tile.getN() : tile.getK(),
                product.getTransposed() ? tile.getK() : tile.getN()),
@@ -37,18 +37,32 @@ public:
     // The stages past the end are still being zeroed, and the epilogue is about
     // to reuse them.
     NVVM::CpAsyncWaitGroupOp::create(b, 0);
-    traffic.whenWritable(origin, [&] {
-      int64_t perRow = warpColumns / kFragmentColumns * kFragmentValues;
-      for (int64_t index : llvm::seq(warpRows / kFragmentRows))
-        storeFragments(b, spec, traffic, origin,
-                       origin.row + warpRow + index * kFragmentRows,
-                       origin.column + warpColumn,
-                       ValueRange(sums).slice(index * perRow, perRow),
-                       b.sharedMemory());
+    b.syncTeam();
+    b.emitIf(traffic.awaitWritable(origin), [&] {
+      store(sums);
+      b.syncTeam();
+      traffic.noteWritten(origin);
     });
   }
 
 private:
+  /// Each warp passes one row of fragments at a time through a slab of its own.
+  void store(ValueRange sums) {
+    Staging staging(b, origin, warpColumns);
+    Ptr slab =
+        b.sharedMemory() + b.warp() * (kFragmentRows * staging.getPitch());
+    Int column = origin.column + warpColumn;
+    int64_t perRow = warpColumns / kFragmentColumns * kFragmentValues;
+    for (int64_t index : llvm::seq(warpRows / kFragmentRows)) {
+      staging.put(slab, b.i32(0), column, sums.slice(index * perRow, perRow));
+      b.syncWarp();
+      staging.store(traffic, slab, kFragmentRows,
+                    origin.row + warpRow + index * kFragmentRows, column,
+                    b.lane(), kWarpSize);
+      b.syncWarp();
+    }
+  }
+
   SmallVector<Value> multiply() {
     int64_t ahead = tile.getStages() - 1;
     for (int64_t slice : llvm::seq(ahead))
@@ -78,7 +92,7 @@ private:
       llvm::append_range(sums, fragments);
       return sums;
     };
-    state = b.emitFor(b.i32(0), b.i32(spec.getTilesK()), b.i32(1), state,
+    state = b.emitFor(b.i32(0), b.i32(spec.countSlices()), b.i32(1), state,
                       multiplySlice);
     state.truncate(numSums);
     return state;
@@ -90,21 +104,22 @@ private:
 
   void awaitNextSlice() {
     NVVM::CpAsyncWaitGroupOp::create(b, tile.getStages() - 2);
-    b.syncBlock();
+    b.syncTeam();
   }
 
   /// Starts to load `tile.k` columns of the lhs, and the weight to match.
   void copySlice(Int slice) {
     Ptr stage = getStage(slice);
-    Ptr weights = b.pointerParameter(offsetof(GemmParameters, weight));
-    copyRowsAlongK(lhs, stage, slice, origin.row, product.getM(),
+    Ptr weights = origin.getOperand(b, offsetof(GemmOperands, weight));
+    copyRowsAlongK(lhs, stage, slice, origin.row, origin.rowLimit,
                    [&](Int row) { return traffic.getLhsRow(row); });
     stage = stage + lhs.getBytes();
     if (product.getTransposed())
-      copyRowsAlongK(
-          weight, stage, slice, origin.column, product.getN(), [&](Int row) {
-            return weights + row.wide() * (product.getK() * kElementBytes);
-          });
+      copyRowsAlongK(weight, stage, slice, origin.column, b.i32(product.getN()),
+                     [&](Int row) {
+                       return weights +
+                              row.wide() * (product.getK() * kElementBytes);
+                     });
     else
       copyRowsAlongN(stage, slice, weights);
     NVVM::CpAsyncCommitGroupOp::create(b);
@@ -112,14 +127,14 @@ private:
 
   /// Rows past the end repeat the last: their results are never stored.
   void copyRowsAlongK(SwizzledTile &operand, Ptr to, Int slice, Int top,
-                      int64_t rows, function_ref<Ptr(Int)> getRow) {
+                      Int rows, function_ref<Ptr(Int)> getRow) {
     Int first = operand.getCopiedColumn();
     Int passed = slice * tile.getK();
     for (Int row : operand.getCopiedRows()) {
       Ptr start = getRow((top + row).min(rows - 1)) + first * kElementBytes;
       operand.copyChunk(to, row, start + passed.wide() * kElementBytes,
                         first + passed, product.getK(),
-                        slice < spec.getTilesK());
+                        slice < spec.countSlices());
     }
   }
 
@@ -131,7 +146,7 @@ private:
       Ptr start =
           weights + row.wide() * rowBytes + column.wide() * kElementBytes;
       Int isValid = product.getK() % tile.getK() ? passed + row < product.getK()
-                                                 : slice < spec.getTilesK();
+                                                 : slice < spec.countSlices();
       weight.copyChunk(to, row, start + passed.wide() * rowBytes, column,
                        product.getN(), isValid);
     }
@@ -200,7 +215,7 @@ private:
   ProductAttr product;
   TileAttr tile;
   GemmTraffic &traffic;
-  TileOrigin origin;
+  const Tile &origin;
   SwizzledTile lhs, weight;
   int64_t warpRows, warpColumns;
   /// Within the tile.
@@ -208,15 +223,15 @@ private:
 };
 } // namespace
 
-KernelAttr kernel::generateGemm(const Destination &to, const GemmSpec &spec) {
-  KernelBuilder b(to.module, to.loc, to.name, sizeof(GemmParameters),
+KernelAttr kernel::generateMmaSyncGemm(const Destination &to,
+                                       const GemmSpec &spec) {
+  KernelBuilder b(to.module, to.loc, to.name, spec.getParameterBytes(),
                   spec.tile.getThreads());
   std::unique_ptr<GemmTraffic> traffic = GemmTraffic::create(b, spec);
-  traffic->forEachTile([&](TileOrigin origin) {
-    traffic->whenReadable(
-        origin, [&] { MmaSyncTile(b, spec, *traffic, origin).emit(); });
+  traffic->forEachTile([&](const Tile &tile) {
+    b.emitIf(traffic->awaitReadable(tile),
+             [&] { MmaSyncTile(b, spec, *traffic, tile).emit(); });
   });
-  return KernelAttr::get(b.getContext(), to.name,
-                         spec.getTilesM() * spec.getTilesN(),
-                         spec.tile.getThreads(), spec.tile.getSharedBytes());
+  traffic->finish();
+  return spec.describeLaunch(to.name);
 }

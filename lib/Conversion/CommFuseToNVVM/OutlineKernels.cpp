@@ -62,7 +62,7 @@ static void rebuildViewsInside(gpu::LaunchOp launch) {
   getUsedValuesDefinedAbove(launch.getBody(), captured);
   for (Value view : captured) {
     auto type = dyn_cast<MemRefType>(view.getType());
-    if (!type || type.getLayout().isIdentity())
+    if (!type || (type.getLayout().isIdentity() && type.hasStaticShape()))
       continue;
     ImplicitLocOpBuilder builder(launch.getLoc(), launch);
     auto parts = memref::ExtractStridedMetadataOp::create(builder, view);
@@ -77,7 +77,7 @@ static void rebuildViewsInside(gpu::LaunchOp launch) {
 /// Replaces `op`, whose first loops have the given `sizes`, by the point
 /// `thread` of those loops.
 static void lowerOnePoint(RewriterBase &rewriter, linalg::LinalgOp op,
-                          ArrayRef<int64_t> sizes, Value thread) {
+                          ArrayRef<OpFoldResult> sizes, Value thread) {
   rewriter.setInsertionPoint(op);
   Location loc = op.getLoc();
   ValueRange point = sizes.empty() ? ValueRange()
@@ -114,22 +114,32 @@ public:
     }
 
     op = putParallelLoopsFirst(op);
-    SmallVector<int64_t> sizes = op.getStaticLoopRanges();
-    sizes.truncate(op.getNumParallelLoops());
+    rewriter.setInsertionPoint(op);
+    SmallVector<OpFoldResult> sizes;
     int64_t threads = 1;
-    for (int64_t size : sizes)
+    for (unsigned loop : llvm::seq(op.getNumParallelLoops())) {
+      Value operand;
+      unsigned dim;
+      (void)op.mapIterationSpaceDimToOperandDim(loop, operand, dim);
+      int64_t size = getLargestType(operand).getDimSize(dim);
+      if (cast<ShapedType>(operand.getType()).isDynamicDim(dim))
+        sizes.push_back(
+            ExtentOp::create(rewriter, op.getLoc(), size).getResult());
+      else
+        sizes.push_back(rewriter.getIndexAttr(size));
       if (llvm::MulOverflow(threads, size, threads) ||
           threads / kThreads >= INT32_MAX)
         return emitError(op.getLoc())
                << "this op needs more threads than a GPU grid has";
-    moveIntoKernel(op, threads, [&](Value thread) {
-      lowerOnePoint(rewriter, op, sizes, thread);
-    });
+    }
+    moveIntoKernel(
+        op, threads, llvm::any_of(sizes, llvm::IsaPred<Value>),
+        [&](Value thread) { lowerOnePoint(rewriter, op, sizes, thread); });
     return success();
   }
 
   void outline(memref::StoreOp op) {
-    moveIntoKernel(op, 1, [](Value) {});
+    moveIntoKernel(op, 1, /*threadsVary=*/false, [](Value) {});
   }
 
 private:
@@ -151,7 +161,7 @@ private:
   }
 
   /// `distribute` rewrites `op`, once it is in the kernel, for one thread.
-  void moveIntoKernel(Operation *op, int64_t threads,
+  void moveIntoKernel(Operation *op, int64_t threads, bool threadsVary,
                       function_ref<void(Value)> distribute) {
     ImplicitLocOpBuilder builder(op->getLoc(), op);
     auto index = [&](int64_t value) -> Value {
@@ -160,6 +170,8 @@ private:
     int64_t blockSize = std::min(threads, kThreads);
     int64_t blocks = llvm::divideCeil(threads, blockSize);
     Value one = index(1), gridX = index(blocks), blockX = index(blockSize);
+    Value busy =
+        threadsVary ? ExtentOp::create(builder, threads) : index(threads);
     auto launch =
         gpu::LaunchOp::create(builder, gridX, one, one, blockX, one, one);
 
@@ -168,8 +180,8 @@ private:
         arith::MulIOp::create(builder, launch.getBlockIds().x, blockX);
     Value thread =
         arith::AddIOp::create(builder, first, launch.getThreadIds().x);
-    Value hasWork = arith::CmpIOp::create(builder, arith::CmpIPredicate::ult,
-                                          thread, index(threads));
+    Value hasWork =
+        arith::CmpIOp::create(builder, arith::CmpIPredicate::ult, thread, busy);
     auto guard = scf::IfOp::create(builder, hasWork);
     gpu::TerminatorOp::create(builder);
     op->moveBefore(guard.thenYield());
@@ -182,8 +194,8 @@ private:
     rewriter.setInsertionPoint(launch);
     auto call = rewriter.replaceOpWithNewOp<LaunchOp>(
         launch, LaunchKind::Kernel, parameters, ValueRange());
-    call.setKernelsAttr(builder.getArrayAttr(
-        KernelAttr::get(builder.getContext(), name, blocks, blockSize, 0)));
+    call.setKernelAttr(KernelAttr::get(name, blocks, blockSize));
+    call.setVaries(threadsVary);
   }
 
   StringAttr keepOnce(gpu::GPUFuncOp kernel) {
@@ -210,6 +222,8 @@ private:
 struct OutlineKernelsPass
     : mlir::commfuse::impl::OutlineKernelsBase<OutlineKernelsPass> {
   void runOnOperation() override {
+    if (failed(verifyBounds(getOperation())))
+      return signalPassFailure();
     SmallVector<Operation *> accesses;
     for (auto function : getOperation().getOps<func::FuncOp>())
       function.walk<WalkOrder::PreOrder>([&](Operation *op) {

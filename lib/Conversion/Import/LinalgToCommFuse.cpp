@@ -50,7 +50,8 @@ static bool multipliesAndAdds(Block &body) {
 
 static bool isGemmOperand(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
-  return tensor && tensor.hasStaticShape() && tensor.getNumElements() > 0 &&
+  return tensor && tensor.getNumDynamicDims() <= 1 &&
+         !llvm::is_contained(tensor.getShape(), 0) &&
          isa<Float32Type, BFloat16Type, Float16Type>(tensor.getElementType());
 }
 
@@ -78,9 +79,11 @@ static Indexed arrange(ImplicitLocOpBuilder &builder, const Indexed &source,
   auto permutation = llvm::map_to_vector(loops, [&](int64_t loop) -> int64_t {
     return llvm::find(source.loops, loop) - source.loops.begin();
   });
-  Value init = tensor::EmptyOp::create(
-      builder, applyPermutation(source.getShape(), permutation),
-      getElementTypeOrSelf(source.tensor));
+  auto type =
+      RankedTensorType::get(applyPermutation(source.getShape(), permutation),
+                            getElementTypeOrSelf(source.tensor));
+  Value init = createEmpty(builder, builder.getLoc(), type,
+                           getLargestType(source.tensor).getNumElements());
   auto transpose =
       linalg::TransposeOp::create(builder, source.tensor, init, permutation);
   return {transpose->getResult(0), llvm::to_vector(loops)};
@@ -121,7 +124,10 @@ static void convertContraction(linalg::LinalgOp op) {
        llvm::is_contained(lhs.loops, init.loops.back())))
     std::swap(lhs, weight);
   int64_t k = dims->k.front();
-  if (weight.loops.size() != 2 || llvm::is_contained(init.loops, k))
+  if (weight.loops.size() != 2 || llvm::is_contained(init.loops, k) ||
+      varies(weight.tensor) || varies(lhs.tensor) != varies(init.tensor) ||
+      ShapedType::isDynamic(
+          lhs.getShape()[llvm::find(lhs.loops, k) - lhs.loops.begin()]))
     return;
   bool transposed = weight.loops.back() == k;
   int64_t n = weight.loops[transposed ? 0 : 1];
@@ -132,7 +138,7 @@ static void convertContraction(linalg::LinalgOp op) {
   loops.push_back(k);
   lhs = arrange(builder, lhs, loops);
   SmallVector<int64_t> shape(lhs.getShape());
-  int64_t rows = computeProduct(ArrayRef(shape).drop_back());
+  int64_t rows = countElements(ArrayRef(shape).drop_back());
   Value matrix =
       createReshape(builder, op.getLoc(), lhs.tensor, {rows, shape.back()});
 
@@ -158,6 +164,10 @@ namespace {
 struct ConvertLinalgToCommFusePass
     : mlir::commfuse::impl::ConvertLinalgToCommFuseBase<
           ConvertLinalgToCommFusePass> {
-  void runOnOperation() override { getOperation()->walk(convertContraction); }
+  void runOnOperation() override {
+    if (failed(verifyBounds(getOperation())))
+      return signalPassFailure();
+    getOperation()->walk(convertContraction);
+  }
 };
 } // namespace

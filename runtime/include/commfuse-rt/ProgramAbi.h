@@ -33,9 +33,10 @@ using RunOp = int32_t (*)(void *context, int32_t op, const uint64_t *operands);
 
 /// A function of the program. `buffers` holds the arguments, the results, the
 /// scratch arena and the constant arena, all in the device's memory. Returns 0,
-/// or at once the first other value that `run` returns.
+/// or at once the first other value that `run` returns. `batch` is from 1 to
+/// the function's `max_batch`, and is 1 if it has none.
 using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
-                          int64_t rank);
+                          int64_t rank, int64_t batch);
 
 //===----------------------------------------------------------------------===//
 // Channels: how the GPUs of a group pass data through each other's memory
@@ -52,7 +53,8 @@ using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
 //   4. When it has read all chunks, it sets released[receiver] = e on every
 //      peer, and its own completed = e.
 //
-// A member never signals or waits for itself.
+// A member never signals or waits for itself. chunkBytes is that of the call's
+// batch, so the chunks always lie one after another.
 
 constexpr int kMaxChannelMembers = 64;
 
@@ -96,14 +98,21 @@ constexpr int kFailedOpShift = 32;
 // Kernel parameters, in order. Each is one 64-bit kernel parameter.
 //===----------------------------------------------------------------------===//
 
-/// Any number of blocks up to the manifest's will do; on a channel they spin.
-///  - Plain: the last three are ignored.
+/// One launch computes all GEMMs of an op. After these parameters come the
+/// GemmOperands of each, and then the kernel's tensor maps, by value.
+/// Any number of whole clusters up to the manifest's will do; on a channel they
+/// spin.
+///  - Plain: `view` and `op` are ignored.
 ///  - All-gather: `lhs` is this member's shard, and the other shards are read
-///    from the data area (step 3). Does step 4 if `release` is not 0.
+///    from the data area (step 3). Does step 4 unless the op has `collect`.
 ///  - Reduce-scatter: does steps 1 and 2, and writes its own chunk into its own
-///    data area. `result` and `release` are ignored.
+///    data area. `result` is ignored.
 struct GemmParameters {
-  uint64_t lhs, weight, bias, result, view, op, release;
+  uint64_t view, op, batch, lhs;
+};
+
+struct GemmOperands {
+  uint64_t weight, bias, result;
 };
 
 /// One block. Does step 1 for all receivers and sets `stamp`, so that copies
@@ -116,7 +125,7 @@ struct AcquireParameters {
 /// `result`. This member's chunk is read from `own`. Any number of blocks up to
 /// the manifest's will do, and they spin.
 struct CollectParameters {
-  uint64_t view, op, own, result;
+  uint64_t view, op, batch, own, result;
 };
 
 } // namespace commfuse::abi

@@ -74,9 +74,9 @@ func.func @all_gather_c2_overflow(%x: tensor<4611686018427387904xi8>) {
 
 // -----
 
-func.func @dynamic_shape(%x: tensor<?xf32>) {
-  // expected-error @+1 {{must be statically shaped tensor}}
-  %0 = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<?xf32> -> tensor<?xf32>
+func.func @two_dynamic_sizes(%x: tensor<?x?xf32>) {
+  // expected-error @+1 {{with at most one dynamic size}}
+  %0 = commfuse.all_reduce sum %x over [[0, 1]] : tensor<?x?xf32>
   return
 }
 
@@ -283,3 +283,48 @@ module attributes {commfuse.ranks = "4"} {}
 
 // expected-error @+1 {{unknown attribute 'commfuse.rank'}}
 module attributes {commfuse.rank = 4} {}
+
+// -----
+
+func.func @gemm_c1_dynamic(%x: tensor<8x8xf16>, %w: tensor<8x?xf16>) {
+  // expected-error @+1 {{needs a weight with static sizes}}
+  %0 = commfuse.gemm %x, %w : (tensor<8x8xf16>, tensor<8x?xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c2_wgmma(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{parts of 16 whole rows, but there are 2x2}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 64, stages = 3, warpsM = 2, warpsN = 2, wgmma = true> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c4(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{a wgmma tile's k is 64, not 32}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 32, stages = 3, warpsM = 4, warpsN = 1, wgmma = true> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c5(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{a cluster has 1 block, or 2 with wgmma}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 32, stages = 3, warpsM = 2, warpsN = 2, cluster = 2> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @extent_c1() attributes {commfuse.max_batch = 4} {
+  // expected-error @+1 {{needs a multiple of the largest batch, 4}}
+  %0 = commfuse.extent 6
+  return
+}
+
+// -----
+
+// expected-error @+1 {{'commfuse.max_size' must be an i64 above 0}}
+func.func private @max_size(tensor<?xf32> {commfuse.max_size = 0})

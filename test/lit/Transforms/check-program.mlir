@@ -49,8 +49,18 @@ func.func @groups_c3(%x: tensor<f32>) {
 
 // -----
 
-// expected-error @+1 {{tensors must be dense, with static shapes}}
-func.func @dynamic(%x: tensor<?xf32>) { return }
+// expected-error @+1 {{tensors must be dense, with at most one dynamic size}}
+func.func @dynamic(%x: tensor<?x?xf32>) { return }
+
+// -----
+
+// expected-error @+1 {{'commfuse.max_size' needs a tensor with a dynamic size}}
+func.func @needless_bound(%x: tensor<4xf32> {commfuse.max_size = 4}) { return }
+
+// -----
+
+// expected-error @+1 {{is larger than the limit of 2^44 bytes}}
+func.func @huge_bound(%x: tensor<?x4xf32> {commfuse.max_size = 4611686018427387904}) { return }
 
 // -----
 
