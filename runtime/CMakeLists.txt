@@ -49,6 +49,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/Progress.cpp
   cuda/SharedLibrary.cpp
   cuda/StandIns.cpp
+  cuda/Tracing.cpp
   cuda/Window.cpp
 )
 add_subdirectory(sim/doubles)
@@ -56,6 +57,14 @@ target_include_directories(commfuse_runtime_objects
   SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(commfuse_runtime_objects
   PUBLIC commfuse_runtime_options commfuse_sim ${DNNL_LIBRARY})
+
+# NVTX is headers alone, and does nothing until a profiler attaches.
+find_path(NVTX_INCLUDE_DIR nvtx3/nvtx3.hpp
+  HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
+if(NVTX_INCLUDE_DIR)
+  set_source_files_properties(cuda/Tracing.cpp
+    PROPERTIES COMPILE_OPTIONS -isystem${NVTX_INCLUDE_DIR})
+endif()
 
 add_library(commfuse_runtime SHARED)
 target_link_libraries(commfuse_runtime PRIVATE commfuse_runtime_objects)

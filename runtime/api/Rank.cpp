@@ -72,7 +72,7 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
     const std::vector<Op> &ops = self.program->manifest.ops;
     if (static_cast<size_t>(op) >= ops.size())
       fail("the program asks for op ", op, ", which its manifest lacks");
-    OpCall call(ops[op], self.batch, operands);
+    OpCall call(ops[op], self.current.batch, operands);
     if (call.batch > call.op.maxBatch)
       fail(call.op.describe(), " has a smaller max_batch than its function");
     self.device->runOp(call);
@@ -83,31 +83,59 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
   }
 }
 
-void Rank::call(std::string_view name,
+void Rank::bind(std::string_view name,
                 std::span<const CommfuseTensor> arguments,
                 std::span<const CommfuseTensor> results) {
   const std::vector<FunctionSpec> &functions = program->manifest.functions;
   auto function = std::ranges::find(functions, name, &FunctionSpec::name);
   if (function == functions.end())
     fail("the program has no function '", name, "'");
-  batch = checkCall(*function, arguments, results);
+  current.batch = checkCall(*function, arguments, results);
+  current.function = function - functions.begin();
 
-  buffers.clear();
+  current.buffers.clear();
   for (std::span<const CommfuseTensor> tensors : {arguments, results})
     for (const CommfuseTensor &tensor : tensors)
-      buffers.push_back(tensor.data);
-  buffers.push_back(toPointer(scratch));
-  buffers.push_back(toPointer(constants));
+      current.buffers.push_back(tensor.data);
+  current.buffers.push_back(toPointer(scratch));
+  current.buffers.push_back(toPointer(constants));
+}
 
+void Rank::runCurrent() {
+  int32_t status = program->entries[current.function](
+      runOp, this, current.buffers.data(), options.rank, current.batch);
+  if (opError)
+    std::rethrow_exception(opError);
+  if (status != 0)
+    fail(program->manifest.functions[current.function].name,
+         " failed with status ", status);
+  device->endCall();
+}
+
+void Rank::call(std::string_view function,
+                std::span<const CommfuseTensor> arguments,
+                std::span<const CommfuseTensor> results) {
+  bind(function, arguments, results);
+  runOrFail([&] { runCurrent(); });
+}
+
+int Rank::capture(std::string_view function,
+                  std::span<const CommfuseTensor> arguments,
+                  std::span<const CommfuseTensor> results) {
+  bind(function, arguments, results);
   runOrFail([&] {
-    abi::Entry entry = program->entries[function - functions.begin()];
-    int32_t status = entry(runOp, this, buffers.data(), options.rank, batch);
-    if (opError)
-      std::rethrow_exception(opError);
-    if (status != 0)
-      fail(name, " failed with status ", status);
-    device->endCall();
+    captured.push_back(device->capture([this, call = current] {
+      current = call;
+      runCurrent();
+    }));
   });
+  return captured.size() - 1;
+}
+
+void Rank::replay(int number) {
+  if (static_cast<size_t>(number) >= captured.size())
+    fail("this rank has no captured call ", number);
+  runOrFail([&] { captured[number](); });
 }
 
 void Rank::wait() {

@@ -17,7 +17,13 @@ public:
   void call(std::string_view function,
             std::span<const CommfuseTensor> arguments,
             std::span<const CommfuseTensor> results);
+  /// Returns the number to replay it by.
+  int capture(std::string_view function,
+              std::span<const CommfuseTensor> arguments,
+              std::span<const CommfuseTensor> results);
+  void replay(int number);
   void wait();
+  void *stream() const { return device->stream(); }
   /// Collective, unless the rank has failed.
   void disconnect();
 
@@ -29,7 +35,18 @@ public:
   const std::string &report();
 
 private:
+  struct Call {
+    size_t function;
+    int64_t batch;
+    std::vector<void *> buffers;
+  };
+
   void allocateArenas();
+  /// Checks a call and makes it `current`.
+  void bind(std::string_view function,
+            std::span<const CommfuseTensor> arguments,
+            std::span<const CommfuseTensor> results);
+  void runCurrent();
   static int32_t runOp(void *rank, int32_t op, const uint64_t *operands);
 
   /// Runs `work` on the device. If it throws, the rank has failed for good.
@@ -42,9 +59,8 @@ private:
   std::unique_ptr<Device> device;
 
   Address scratch = 0, constants = 0;
-  /// Of the call in progress.
-  std::vector<void *> buffers;
-  int64_t batch = 1;
+  Call current{};
+  std::vector<std::function<void()>> captured;
   /// Exceptions cannot pass through generated code, so they wait here.
   std::exception_ptr opError;
   std::optional<std::string> failure;

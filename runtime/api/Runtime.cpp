@@ -162,6 +162,28 @@ CommfuseStatus commfuseCall(CommfuseRank *rank, const char *function,
   });
 }
 
+CommfuseStatus commfuseCapture(CommfuseRank *rank, const char *function,
+                               const CommfuseTensor *arguments,
+                               int32_t argumentCount,
+                               const CommfuseTensor *results,
+                               int32_t resultCount, int32_t *capture) {
+  return guard([&] {
+    *notNull(capture, "capture") = -1;
+    *capture = notNull(rank, "rank")
+                   ->capture(notNull(function, "function"),
+                             asSpan(arguments, argumentCount, "arguments"),
+                             asSpan(results, resultCount, "results"));
+  });
+}
+
+CommfuseStatus commfuseReplay(CommfuseRank *rank, int32_t capture) {
+  return guard([&] { notNull(rank, "rank")->replay(capture); });
+}
+
+void *commfuseGetStream(const CommfuseRank *rank) {
+  return rank ? rank->stream() : nullptr;
+}
+
 CommfuseStatus commfuseWait(CommfuseRank *rank) {
   return guard([&] { notNull(rank, "rank")->wait(); });
 }

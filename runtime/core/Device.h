@@ -47,6 +47,13 @@ public:
   virtual void endCall() {}
   virtual void wait() {}
 
+  /// Null if work is done at once.
+  virtual void *stream() const { return nullptr; }
+  /// Returns a function that does the work of `call`, faster if it can.
+  virtual std::function<void()> capture(const std::function<void()> &call) {
+    return call;
+  }
+
   /// Collective. After it, no peer touches this rank's memory.
   virtual void disconnect() {}
   /// Called once, in place of `disconnect`, when the rank has failed.

@@ -20,6 +20,8 @@ using Module = struct OpaqueModule *;
 using Function = struct OpaqueFunction *;
 using Stream = struct OpaqueStream *;
 using Event = struct OpaqueEvent *;
+using Graph = struct OpaqueGraph *;
+using GraphExec = struct OpaqueGraphExec *;
 
 enum class Result : int {
   Success = 0,
@@ -46,6 +48,9 @@ enum class DeviceAttribute : int {
 };
 
 enum class FunctionAttribute : int { MaxDynamicSharedSizeBytes = 8 };
+
+enum class CaptureMode : int { ThreadLocal = 1 };
+enum class CaptureStatus : int { None = 0, Active = 1 };
 
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr unsigned kEventDisableTiming = 2;
@@ -127,6 +132,15 @@ struct Driver {
                                  const uint32_t *elementStrides,
                                  TensorMapInterleave, TensorMapSwizzle,
                                  TensorMapPromotion, TensorMapFill);
+
+  /// The simulator lacks these, and a double adds them.
+  Result (*streamBeginCapture)(Stream, CaptureMode);
+  Result (*streamEndCapture)(Stream, Graph *);
+  Result (*streamIsCapturing)(Stream, CaptureStatus *);
+  Result (*graphInstantiate)(GraphExec *, Graph, unsigned long long flags);
+  Result (*graphLaunch)(GraphExec, Stream);
+  Result (*graphDestroy)(Graph);
+  Result (*graphExecDestroy)(GraphExec);
 };
 
 /// Loads libcuda.so.1 on first use. Throws if it is missing.

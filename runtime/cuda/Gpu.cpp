@@ -57,6 +57,33 @@ void Gpu::order(cu::Stream first, cu::Stream waiter, cu::Event event) const {
   check(driver.streamWaitEvent(waiter, event, 0), "wait for an event");
 }
 
+bool Gpu::isCapturing() const {
+  cu::CaptureStatus status;
+  check(driver.streamIsCapturing(stream(), &status), "query a stream");
+  return status != cu::CaptureStatus::None;
+}
+
+Owned<cu::GraphExec> Gpu::capture(const std::function<void()> &enqueue) const {
+  // Virtual ranks on other threads go on with what a capture forbids.
+  check(driver.streamBeginCapture(stream(), cu::CaptureMode::ThreadLocal),
+        "capture a call");
+  std::exception_ptr error;
+  try {
+    enqueue();
+  } catch (...) {
+    error = std::current_exception();
+  }
+  cu::Graph captured = nullptr;
+  cu::Result ended = driver.streamEndCapture(stream(), &captured);
+  Owned<cu::Graph> graph(captured, driver.graphDestroy);
+  if (error)
+    std::rethrow_exception(error);
+  check(ended, "capture a call");
+  cu::GraphExec executable;
+  check(driver.graphInstantiate(&executable, graph.get(), 0), "build a graph");
+  return {executable, driver.graphExecDestroy};
+}
+
 Address Gpu::allocate(size_t bytes) {
   cu::DevicePtr address;
   check(driver.memAlloc(&address, bytes),

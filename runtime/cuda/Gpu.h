@@ -6,6 +6,7 @@
 #include "core/Operands.h"
 #include "cuda/Discovery.h"
 
+#include <functional>
 #include <memory>
 #include <set>
 
@@ -37,6 +38,11 @@ public:
   Owned<cu::Event> createEvent() const;
   /// Makes later work on `waiter` follow what is now on `first`.
   void order(cu::Stream first, cu::Stream waiter, cu::Event event) const;
+
+  /// Whether work on the rank's stream goes into a graph, ours or the caller's.
+  bool isCapturing() const;
+  /// Returns what `enqueue` adds to the rank's stream, without running it.
+  Owned<cu::GraphExec> capture(const std::function<void()> &enqueue) const;
 
   /// The memory is freed with this object at the latest.
   Address allocate(size_t bytes);

@@ -4,6 +4,7 @@
 
 #include "cuda/Progress.h"
 #include "cuda/StandIns.h"
+#include "cuda/Tracing.h"
 #include "cuda/Window.h"
 
 #include <cstdio>
@@ -16,9 +17,6 @@ namespace {
 constexpr Milliseconds kGrace(1000);
 /// A first launch can include compiling PTX.
 constexpr Milliseconds kSetUpPatience = std::chrono::minutes(2);
-/// The driver's queue is finite, and a launch into a full one blocks without a
-/// deadline.
-constexpr size_t kMaxPendingMarks = 32;
 
 class GpuDevice final : public Device {
 public:
@@ -32,7 +30,7 @@ public:
     };
     connect(waitInSetUp);
     for (const Op &op : setup.program.manifest.ops)
-      ops.push_back(prepare(op));
+      ops.push_back(addTraceRange(op, prepare(op)));
     libraryOps.finishPreparing(waitInSetUp);
     waitInSetUp();
     gpu.leave();
@@ -61,6 +59,15 @@ public:
 
   void endCall() override { mark(nullptr); }
 
+  void *stream() const override { return gpu.stream(); }
+
+  std::function<void()> capture(const std::function<void()> &call) override {
+    return [this, graph = graphs.emplace_back(gpu.capture(call)).get()] {
+      gpu.check(gpu.driver.graphLaunch(graph, gpu.stream()), "replay a call");
+      endCall();
+    };
+  }
+
   void wait() override {
     await(setup.timeout() + kGrace);
     if (channels)
@@ -72,13 +79,14 @@ public:
   void disconnect() override {
     // A peer's last signal to this rank can come after this rank has finished.
     setup.bootstrap.barrier();
+    graphs.clear();
     if (window)
       window->close();
     libraryOps.close();
   }
 
   void abandon() noexcept override {
-    libraryOps.abort();
+    abortLibraries();
     // Peers may still write it.
     gpu.disown(ownWorkspace);
   }
@@ -98,6 +106,11 @@ public:
 
 private:
   bool isSimulated() const { return platform.simulator != nullptr; }
+
+  void abortLibraries() {
+    graphs.clear();
+    libraryOps.abort();
+  }
 
   void connect(const std::function<void()> &wait) {
     if (setup.emulatesPeers())
@@ -163,10 +176,12 @@ private:
   }
 
   void mark(const Op *op) {
+    // An event in a graph cannot be queried.
+    if (gpu.isCapturing())
+      return;
     progress.mark(op);
-    // The simulator's queues are unbounded, and work only when waited for.
-    if (!isSimulated() && progress.pendingMarks() > kMaxPendingMarks)
-      await(setup.timeout() + kGrace, kMaxPendingMarks / 2);
+    if (progress.isFull())
+      await(setup.timeout() + kGrace, Progress::kMarks / 2);
   }
 
   void await(Milliseconds patience, size_t marksLeft = 0) {
@@ -174,7 +189,7 @@ private:
       return;
     std::string stall = describeStall(patience);
     // A kernel may have given up first, and left the stream to a collective.
-    libraryOps.abort();
+    abortLibraries();
     if (channels && progress.wait(kGrace))
       channels->checkFailure();
     fail(stall);
@@ -206,6 +221,8 @@ private:
   std::optional<Channels> channels;
   std::optional<StandIns> standIns;
   std::vector<PreparedOp> ops;
+  /// These go before NCCL does, which waits for the graphs that hold its work.
+  std::vector<Owned<cu::GraphExec>> graphs;
 };
 
 } // namespace

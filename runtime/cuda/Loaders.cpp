@@ -43,6 +43,13 @@ cu::Driver bindDriver() {
   library.bind(table.eventRecord, "cuEventRecord");
   library.bind(table.eventQuery, "cuEventQuery");
   library.bind(table.tensorMapEncodeTiled, "cuTensorMapEncodeTiled");
+  library.bind(table.streamBeginCapture, "cuStreamBeginCapture_v2");
+  library.bind(table.streamEndCapture, "cuStreamEndCapture");
+  library.bind(table.streamIsCapturing, "cuStreamIsCapturing");
+  library.bind(table.graphInstantiate, "cuGraphInstantiateWithFlags");
+  library.bind(table.graphLaunch, "cuGraphLaunch");
+  library.bind(table.graphDestroy, "cuGraphDestroy");
+  library.bind(table.graphExecDestroy, "cuGraphExecDestroy");
   return table;
 }
 

@@ -4,13 +4,20 @@
 
 namespace commfuse::runtime::cuda {
 
+Progress::Progress(const Gpu &gpu, bool simulated,
+                   std::function<void()> checkHealth)
+    : gpu(gpu), simulated(simulated), checkHealth(std::move(checkHealth)) {
+  while (spare.size() < kMarks)
+    spare.push_back({gpu.createEvent()});
+}
+
 void Progress::mark(const Op *op) {
-  if (spareEvents.empty())
-    spareEvents.push_back(gpu.createEvent());
-  gpu.check(gpu.driver.eventRecord(spareEvents.back().get(), gpu.stream()),
+  if (spare.empty())
+    spare.push_back({gpu.createEvent()});
+  gpu.check(gpu.driver.eventRecord(spare.front().event.get(), gpu.stream()),
             "record an event");
-  pending.push_back({std::move(spareEvents.back()), op});
-  spareEvents.pop_back();
+  spare.front().op = op;
+  pending.splice(pending.end(), spare, spare.begin());
 }
 
 bool Progress::isDone(cu::Result result) const {
@@ -18,11 +25,6 @@ bool Progress::isDone(cu::Result result) const {
     return false;
   gpu.check(result, "wait for the GPU");
   return true;
-}
-
-void Progress::retireMark() {
-  spareEvents.push_back(std::move(pending.front().event));
-  pending.pop_front();
 }
 
 bool Progress::wait(Milliseconds patience, size_t marksLeft) {
@@ -35,7 +37,7 @@ bool Progress::wait(Milliseconds patience, size_t marksLeft) {
     checkHealth();
     while (!pending.empty() && (idle || isDone(gpu.driver.eventQuery(
                                             pending.front().event.get())))) {
-      retireMark();
+      spare.splice(spare.end(), pending, pending.begin());
       backoff = {};
     }
     if (idle || (marksLeft != 0 && pending.size() <= marksLeft))

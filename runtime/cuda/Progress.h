@@ -6,16 +6,17 @@
 #include "core/Device.h"
 #include "cuda/Gpu.h"
 
-#include <deque>
+#include <list>
 
 namespace commfuse::runtime::cuda {
 
 /// Tells a long queue from a stuck one by the marks that the stream passes.
 class Progress {
 public:
+  static constexpr size_t kMarks = 64;
+
   /// `checkHealth` is called between polls, and may throw.
-  Progress(const Gpu &gpu, bool simulated, std::function<void()> checkHealth)
-      : gpu(gpu), simulated(simulated), checkHealth(std::move(checkHealth)) {}
+  Progress(const Gpu &gpu, bool simulated, std::function<void()> checkHealth);
 
   /// Marks the end of `op`, or of a call if it is null.
   void mark(const Op *op);
@@ -24,7 +25,10 @@ public:
   /// if that is not 0. Returns false once none was passed for `patience`.
   [[nodiscard]] bool wait(Milliseconds patience, size_t marksLeft = 0);
 
-  size_t pendingMarks() const { return pending.size(); }
+  /// Whether the caller should wait before it adds more work. The driver's
+  /// queue is finite, and a launch into a full one blocks without a deadline.
+  /// The simulator's has no bound, and moves only when it is waited for.
+  bool isFull() const { return spare.empty() && !simulated; }
   /// Of the first mark that has not been passed. May be null.
   const Op *pendingOp() const {
     return pending.empty() ? nullptr : pending.front().op;
@@ -37,13 +41,12 @@ private:
   };
 
   bool isDone(cu::Result result) const;
-  void retireMark();
 
   const Gpu &gpu;
   bool simulated;
   std::function<void()> checkHealth;
-  std::deque<Mark> pending;
-  std::vector<Owned<cu::Event>> spareEvents;
+  /// Marks move between these, which allocates nothing.
+  std::list<Mark> pending, spare;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -33,7 +33,11 @@ TEST(Api, DescribesAProgram) {
   EXPECT_STREQ(function.name, "project");
   EXPECT_EQ(function.argumentCount, 2);
   ASSERT_EQ(function.resultCount, 1);
-  EXPECT_EQ(function.results[0].shape[0], 4);
+  EXPECT_EQ(function.results[0].shape[0], 12);
+  EXPECT_EQ(function.maxBatch, 3);
+  EXPECT_THAT(std::vector(function.argumentBatchDimensions,
+                          function.argumentBatchDimensions + 2),
+              testing::ElementsAre(0, -1));
   commfuseCloseProgram(program);
 }
 
@@ -119,6 +123,38 @@ TEST(Api, ARefusedCallDoesNoHarm) {
     EXPECT_THAT(errorOf(commfuseFree(rank.handle, &rank)),
                 HasSubstr("not from commfuseAllocate"));
     rank.expectRightResult();
+  });
+}
+
+TEST(Api, TakesTheBatchFromTheShapes) {
+  TinyRank::forEach(COMMFUSE_CPU, [](TinyRank &rank) {
+    ASSERT_EQ(rank.create(), "");
+    for (int batch : {0, 4, -1}) {
+      rank.setBatch(batch);
+      EXPECT_THAT(rank.call(),
+                  HasSubstr("argument 0 of project must be (b)x2xf32 for a "
+                            "batch b from 1 to 3"));
+    }
+    for (int batch : {2, 1, 3}) {
+      rank.setBatch(batch);
+      rank.expectRightResult();
+    }
+    const int64_t shape[] = {8, 1};
+    rank.results[0].shape = shape;
+    EXPECT_EQ(
+        rank.call(),
+        "result 0 of project must be 12x1xf32 in a batch of 3, but is 8x1xf32");
+  });
+}
+
+TEST(Api, CpuRanksNoticeDifferentBatches) {
+  TinyRank::forEach(COMMFUSE_CPU, [](TinyRank &rank) {
+    ASSERT_EQ(rank.create(), "");
+    rank.setBatch(rank.index == 1 ? 3 : 2);
+    EXPECT_THAT(rank.call(),
+                HasSubstr(rank.index == 1
+                              ? "3 on this rank, and of 2 on rank 0"
+                              : "2 on this rank, and of 3 on rank 1"));
   });
 }
 

@@ -21,6 +21,7 @@ commfuse_runtime_test(runtime
   ApiTest.cpp
   BlasLtDoubleTest.cpp
   NcclDoubleTest.cpp
+  SteadyStateTest.cpp
   TinyRanks.cpp
   WindowTest.cpp
 )

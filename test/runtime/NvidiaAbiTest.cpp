@@ -90,6 +90,8 @@ TEST(NvidiaAbi, Driver) {
            CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN) &&
       same(cu::FunctionAttribute::MaxDynamicSharedSizeBytes,
            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) &&
+      same(cu::CaptureMode::ThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) &&
+      same(cu::CaptureStatus::None, CU_STREAM_CAPTURE_STATUS_NONE) &&
       same(cu::kStreamNonBlocking, CU_STREAM_NON_BLOCKING) &&
       same(cu::kEventDisableTiming, CU_EVENT_DISABLE_TIMING));
   static_assert(
@@ -134,6 +136,13 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.eventRecord, cuEventRecord);
   expectBound(table.eventQuery, cuEventQuery);
   expectBound(table.tensorMapEncodeTiled, cuTensorMapEncodeTiled);
+  expectBound(table.streamBeginCapture, cuStreamBeginCapture);
+  expectBound(table.streamEndCapture, cuStreamEndCapture);
+  expectBound(table.streamIsCapturing, cuStreamIsCapturing);
+  expectBound(table.graphInstantiate, cuGraphInstantiateWithFlags);
+  expectBound(table.graphLaunch, cuGraphLaunch);
+  expectBound(table.graphDestroy, cuGraphDestroy);
+  expectBound(table.graphExecDestroy, cuGraphExecDestroy);
 }
 
 TEST(NvidiaAbi, BlasLt) {

@@ -1,7 +1,8 @@
 //===- TinyProgram.c - A program for the runtime's unit tests -------------===//
 //
-// Four ranks gather their 1x2 shards and multiply them by a 2x1 weight. Its
-// kernels do nothing, so on a GPU only the libraries give the right result.
+// Four ranks gather their shards, which have two columns and a row for each of
+// up to three in a batch, and multiply them by a 2x1 weight. The kernels do
+// nothing, so on a GPU only the libraries give the right result.
 //
 //===----------------------------------------------------------------------===//
 
@@ -19,14 +20,14 @@ const char commfuse_manifest[] = JSON({
   "abi_version": 1, "device": DEVICE, "ranks": 4, "target": "host",
   "plan_hash": PLAN_HASH, "host_cpu": "generic", "constants_bytes": 0,
   "functions": [{
-    "name": "project", "symbol": "project", "scratch_bytes": 0,
-    "arguments": [{"type": "f32", "shape": [1, 2]},
+    "name": "project", "symbol": "project", "scratch_bytes": 0, "max_batch": 3,
+    "arguments": [{"type": "f32", "shape": [3, 2], "batch_dim": 0},
                   {"type": "f32", "shape": [2, 1]}],
-    "results": [{"type": "f32", "shape": [4, 1]}]}],
+    "results": [{"type": "f32", "shape": [12, 1], "batch_dim": 0}]}],
   "ops": [{
-    "kind": "all_gather_gemm", "location": "tiny.mlir:1:1",
+    "kind": "all_gather_gemm", "location": "tiny.mlir:1:1", "max_batch": 3,
     "groups": [[0, 1, 2, 3]], "returns_gathered": false, "acquire": KERNEL,
-    "gemms": [{"m": 4, "n": 1, "k": 2, "input_type": "f32",
+    "gemms": [{"m": 12, "n": 1, "k": 2, "input_type": "f32",
                "result_type": "f32", "transposed": false, "bias": false}],
     "kernel": KERNEL}]});
 // clang-format on
@@ -37,6 +38,7 @@ const char commfuse_ptx[] = ".version 8.0\n.target sm_80\n.address_size 64\n"
 // NOLINTEND(readability-identifier-naming)
 
 int32_t project(int32_t (*run)(void *, int32_t, const uint64_t *),
-                void *context, const uint64_t *buffers, int64_t rank) {
+                void *context, const uint64_t *buffers, int64_t rank,
+                int64_t batch) {
   return run(context, 0, buffers);
 }

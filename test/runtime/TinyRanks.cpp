@@ -66,11 +66,10 @@ std::string TinyRank::create() {
   commfuseCloseProgram(program);
   if (!error.empty())
     return error;
-  static constexpr int64_t kShard[] = {1, 2}, kWeight[] = {2, 1},
-                           kResult[] = {4, 1};
   float own = index;
-  arguments = {upload(kShard, {own, 1}), upload(kWeight, {10, own})};
-  results = {upload(kResult, {-1, -1, -1, -1})};
+  arguments = {upload(shardShape, {own, 1, own + 0.25f, 1, own + 0.5f, 1}),
+               upload(weightShape, {100, own})};
+  results = {upload(resultShape, std::vector<float>(12, -1))};
   return "";
 }
 
@@ -85,14 +84,25 @@ std::string TinyRank::destroy() {
   return errorOf(commfuseDestroyRank(std::exchange(handle, nullptr)));
 }
 
+void TinyRank::setBatch(int64_t batch) {
+  shardShape[0] = batch;
+  resultShape[0] = batch * kTinyRanks;
+}
+
 void TinyRank::expectRightResult() {
   ASSERT_EQ(call(), "");
-  float values[kTinyRanks];
-  ASSERT_EQ(errorOf(commfuseCopyToHost(handle, values, results[0].data,
-                                       sizeof(values))),
+  expectRightValues();
+}
+
+void TinyRank::expectRightValues() {
+  std::vector<float> expected, values(resultShape[0]);
+  for (int peer = 0; peer < kTinyRanks; ++peer)
+    for (int row = 0; row < shardShape[0]; ++row)
+      expected.push_back(100 * peer + 25 * row + index);
+  ASSERT_EQ(errorOf(commfuseCopyToHost(handle, values.data(), results[0].data,
+                                       values.size() * sizeof(float))),
             "");
-  EXPECT_THAT(values,
-              testing::ElementsAre(index, 10 + index, 20 + index, 30 + index));
+  EXPECT_EQ(values, expected);
 }
 
 } // namespace commfuse::runtime

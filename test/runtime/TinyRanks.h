@@ -32,8 +32,11 @@ public:
   std::string call();
   std::string destroy();
 
+  /// Reshapes the tensors. The batch is 1 at first.
+  void setBatch(int64_t batch);
   /// Calls, and checks the result.
   void expectRightResult();
+  void expectRightValues();
   void barrier() { meeting.barrier.arrive_and_wait(); }
 
   const int index;
@@ -55,6 +58,8 @@ private:
                            size_t bytes);
 
   Meeting &meeting;
+  int64_t shardShape[2] = {1, 2}, weightShape[2] = {2, 1},
+          resultShape[2] = {4, 1};
 };
 
 } // namespace commfuse::runtime

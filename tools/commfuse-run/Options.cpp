@@ -97,6 +97,8 @@ void addBasics(CLI::App &app, Options &options) {
   app.add_flag_callback(
       "--virtual-ranks", [&] { options.rank.shareGpu = true; },
       "Put all ranks on one GPU, even if there are enough");
+  app.add_flag("--graph", options.graph,
+               "Capture each call in a CUDA graph, and replay them all twice");
   auto setLink = [&](double rate) {
     if (!(rate > 0))
       fail("--emulate-link takes a positive number, or inf");
@@ -107,7 +109,7 @@ void addBasics(CLI::App &app, Options &options) {
          "To time rank 0 alone: its peers' signals arrive at this rate, which "
          "may be inf")
       ->type_name("GB/s")
-      ->excludes(check);
+      ->excludes(check, "--graph");
 }
 
 void addStressOptions(CLI::App &app, Options &options) {

@@ -16,7 +16,7 @@ struct Options {
   /// The choices, as arguments for commfuse-compile.
   std::vector<std::string> choices;
   std::string inputs, outputs, reference, simCounters;
-  bool check = false, bench = false, json = false;
+  bool check = false, bench = false, json = false, graph = false;
 
   /// The members that all ranks share.
   CommfuseRankOptions rank{.structSize = sizeof(CommfuseRankOptions)};

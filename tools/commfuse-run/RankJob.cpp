@@ -45,6 +45,7 @@ public:
 private:
   struct Call {
     std::vector<CommfuseTensor> arguments, results;
+    int32_t capture;
   };
 
   bool isSimulated() const { return options.rank.device == COMMFUSE_SIM; }
@@ -67,9 +68,15 @@ private:
     }
     for (const VaryingType &type : job.entry.results)
       call.results.push_back(allocate(type, number));
+    if (options.graph)
+      check(commfuseCapture(rank, job.entry.name.c_str(), call.arguments.data(),
+                            call.arguments.size(), call.results.data(),
+                            call.results.size(), &call.capture));
   }
 
   void enqueue(const Call &call) {
+    if (options.graph)
+      return check(commfuseReplay(rank, call.capture));
     check(commfuseCall(rank, job.entry.name.c_str(), call.arguments.data(),
                        call.arguments.size(), call.results.data(),
                        call.results.size()));
@@ -79,20 +86,21 @@ private:
   /// their calls first, and each wait of the delayed rank lets them run on
   /// until they need it.
   void makeCalls() {
-    auto own =
-        std::span(calls).first(calls.size() - (options.skipRank == index));
+    // Only a second round shows whether a graph can be used again.
+    size_t count =
+        calls.size() * (1 + options.graph) - (options.skipRank == index);
     bool isDelayed = options.delayRank == index;
     if (!isDelayed)
-      for (const Call &call : own)
-        enqueue(call);
+      for (size_t call = 0; call < count; ++call)
+        enqueue(calls[call % calls.size()]);
     if (isSimulated())
       member.barrier();
     if (isDelayed) {
-      for (const Call &call : own) {
+      for (size_t call = 0; call < count; ++call) {
         check(commfuseWait(rank));
         if (!isSimulated())
           std::this_thread::sleep_for(kDelay);
-        enqueue(call);
+        enqueue(calls[call % calls.size()]);
       }
     }
     if (isSimulated())

@@ -176,6 +176,22 @@ CommfuseStatus commfuseCall(CommfuseRank *rank, const char *function,
                             int32_t argumentCount,
                             const CommfuseTensor *results, int32_t resultCount);
 
+/// Like commfuseCall, but only records the call: on a GPU, in a CUDA graph. It
+/// keeps the tensors' addresses, and `capture` is good until the rank is
+/// destroyed. All ranks must capture, and later replay, in the same order.
+CommfuseStatus commfuseCapture(CommfuseRank *rank, const char *function,
+                               const CommfuseTensor *arguments,
+                               int32_t argumentCount,
+                               const CommfuseTensor *results,
+                               int32_t resultCount, int32_t *capture);
+
+/// Makes a recorded call, on what its tensors hold when it runs.
+CommfuseStatus commfuseReplay(CommfuseRank *rank, int32_t capture);
+
+/// The CUstream that calls go on, to order other work with them or to capture
+/// them in a larger graph. Null on COMMFUSE_CPU.
+void *commfuseGetStream(const CommfuseRank *rank);
+
 /// Waits, for a bounded time, until the results of all calls are written.
 CommfuseStatus commfuseWait(CommfuseRank *rank);
 

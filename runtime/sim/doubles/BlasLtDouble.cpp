@@ -4,6 +4,7 @@
 
 #include "cpu/Gemms.h"
 #include "sim/Simulator.h"
+#include "sim/doubles/GraphDouble.h"
 
 #include <algorithm>
 #include <cstring>
@@ -216,16 +217,18 @@ Status matmul(Handle handle, Operation operation, const void *alpha,
 
   GemmOperands operands{toAddress(b), toAddress(a), operation->bias,
                         toAddress(d)};
-  auto task = std::make_shared<sim::HostTask>();
-  task->name = "cublasLtMatmul";
-  task->run = [=, gemms = handle->gemms](sim::TaskMemory &memory) {
+  sim::HostTask task{.name = "cublasLtMatmul"};
+  task.run = [=, gemms = handle->gemms](sim::TaskMemory &memory) {
     if (choice.workspaceBytes != 0)
       std::ranges::fill(
           memory.write(toAddress(workspace), choice.workspaceBytes),
           std::byte{0xff});
     compute(memory, *gemms, shape, operands);
   };
-  return sim::enqueueTaskPart(stream, task) == cu::Result::Success
+  auto enqueue = [=] {
+    return sim::enqueueTaskPart(stream, std::make_shared<sim::HostTask>(task));
+  };
+  return doubles::enqueueOrCapture(stream, enqueue) == cu::Result::Success
              ? Status::Success
              : Status::ExecutionFailed;
 }

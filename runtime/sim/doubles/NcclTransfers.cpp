@@ -1,6 +1,7 @@
 //===- NcclTransfers.cpp - Communication in the NCCL double ---------------===//
 
 #include "cpu/Arithmetic.h"
+#include "sim/doubles/GraphDouble.h"
 #include "sim/doubles/NcclState.h"
 
 #include <algorithm>
@@ -71,6 +72,22 @@ void enqueue(const Transfer &transfer) {
   }
 }
 
+/// A captured transfer meets its peers at each launch of the graph, and reports
+/// a refusal then as an asynchronous error.
+void enqueueOrCapture(const Transfer &transfer) {
+  cu::CaptureStatus status;
+  doubles::getDriverWithGraphs().streamIsCapturing(transfer.stream, &status);
+  if (status == cu::CaptureStatus::None)
+    return enqueue(transfer);
+  doubles::enqueueOrCapture(transfer.stream, [transfer] {
+    atSurface(transfer.comm, [&] {
+      enqueue(transfer);
+      return Success;
+    });
+    return cu::Result::Success;
+  });
+}
+
 /// Joins each self-send with its receive.
 void joinSelfTransfers(std::vector<Transfer> &transfers) {
   for (auto first = transfers.begin(); first != transfers.end(); ++first) {
@@ -104,7 +121,7 @@ Result launch(std::vector<Transfer> transfers) {
   for (Comm comm : comms)
     begin(comm, [pending] {
       for (const auto &[route, transfer] : std::exchange(*pending, {}))
-        enqueue(transfer);
+        enqueueOrCapture(transfer);
       return true;
     });
   return comms.empty() ? Success : InProgress;

@@ -4,6 +4,7 @@
 
 #include "sim/Simulator.h"
 #include "sim/doubles/BlasLtDouble.h"
+#include "sim/doubles/GraphDouble.h"
 #include "sim/doubles/NcclDouble.h"
 
 namespace commfuse::runtime::doubles {
@@ -23,7 +24,7 @@ cuda::Platform createSimPlatform(const RankSetup &setup) {
       blocks = std::max(blocks, op.kernel ? op.kernel->cluster : 0);
     machine.multiprocessors = (ranks + ranks / 8 + 1) * blocks;
   }
-  cuda::Platform platform{.driver = sim::getDriver(),
+  cuda::Platform platform{.driver = getDriverWithGraphs(),
                           .gpu = options.shareGpu ? 0 : options.rank,
                           .loadBlasLt = getBlasLt,
                           .blasWorkspaceBytes = 4096,
