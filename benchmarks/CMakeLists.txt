@@ -1,0 +1,3 @@
+add_executable(commfuse-bench-cpu CpuOverhead.cpp)
+target_include_directories(commfuse-bench-cpu SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_link_libraries(commfuse-bench-cpu PRIVATE commfuse_launch ${DNNL_LIBRARY})
