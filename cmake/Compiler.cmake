@@ -33,7 +33,10 @@ function(commfuse_library name)
   add_dependencies(${name} CommFuseGenerated)
 endfunction()
 
+add_custom_target(commfuse-tools DEPENDS commfuse-run)
+
 function(commfuse_tool name)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE CommFusePipelines ${ARGN})
+  add_dependencies(commfuse-tools ${name})
 endfunction()

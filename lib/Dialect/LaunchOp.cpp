@@ -12,7 +12,8 @@ void LaunchOp::build(OpBuilder &builder, OperationState &state, LaunchKind kind,
   auto tensors =
       llvm::filter_to_vector(outputs.getTypes(), llvm::IsaPred<TensorType>);
   build(builder, state, tensors, kind, inputs, outputs, /*groups=*/{},
-        /*reduction=*/{}, /*products=*/{}, /*tile=*/{}, /*kernel=*/{},
+        /*reduction=*/{}, /*chunk=*/{}, /*products=*/{}, /*tile=*/{},
+        /*kernel=*/{},
         /*acquire=*/{}, /*collect=*/{}, llvm::any_of(outputs, varies));
 }
 
@@ -27,6 +28,9 @@ LogicalResult LaunchOp::verify() {
       llvm::is_contained({Gemm, AllGatherGemm, GemmReduceScatter}, getKind());
   if (multiplies == getProductList().empty())
     return emitOpError(multiplies ? "needs" : "cannot have") << " products";
+  // launch_c3
+  if ((communicates || getKind() == Copy) && !getChunk())
+    return emitOpError("needs a chunk");
   return success();
 }
 
@@ -34,17 +38,6 @@ SmallVector<ProductAttr> LaunchOp::getProductList() {
   if (!getProducts())
     return {};
   return llvm::to_vector(getProducts()->getAsRange<ProductAttr>());
-}
-
-RankedTensorType LaunchOp::getChunkType() {
-  bool sendsResult = getKind() == LaunchKind::ReduceScatter ||
-                     getKind() == LaunchKind::GemmReduceScatter;
-  RankedTensorType type =
-      getLargestType((sendsResult ? getOutputs() : getInputs())[0]);
-  int64_t parts =
-      getKind() == LaunchKind::AllToAll ? getGroupsAttr().getSize() : 1;
-  return RankedTensorType::get({type.getNumElements() / parts},
-                               type.getElementType());
 }
 
 bool LaunchOp::returnsGathered() {

@@ -62,9 +62,8 @@ static std::string listTiles(ModuleOp module, const TargetProfile &profile) {
       [&](LaunchOp launch) { products.append(launch.getProductList()); });
   std::string lines;
   for (TileAttr tile : getTiles(module.getContext(), profile, products)) {
-    llvm::raw_string_ostream out(lines);
-    tile.printStripped(out);
-    out << "\n";
+    std::string text = llvm::to_string(tile);
+    lines += text.substr(text.find('<')) + "\n";
   }
   return lines;
 }

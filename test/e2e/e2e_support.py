@@ -1,11 +1,14 @@
 """Writes programs as text, runs them, and compares the results with NumPy's."""
 
+import os
 import subprocess
+from pathlib import Path
 
 import numpy as np
 from runtime_support import BUILD, DTYPES, ROOT, evaluate
 
 EXAMPLES = ROOT / "examples"
+TOOLKIT = Path(os.environ.get("CUDA_HOME", os.environ.get("CUDA_PATH", "/usr/local/cuda")))
 # A target for each family of generated kernels.
 GPU_TARGETS = ["a100-sxm", "h100-sxm"]
 # How each device is asked for, by a name for test ids.

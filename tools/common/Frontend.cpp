@@ -2,6 +2,7 @@
 
 #include "Frontend.h"
 
+#include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
@@ -36,6 +37,30 @@ static int fail(const Twine &message) {
   return EXIT_FAILURE;
 }
 
+/// The parser recurses, and would overflow the stack. Empty if all is well.
+static std::string explainUnparsable(StringRef text) {
+  constexpr int kDeepest = 256;
+  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
+    return "it is saved as UTF-16, not UTF-8";
+  if (isBytecode(llvm::MemoryBufferRef(text, "")))
+    return "";
+  int depth = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    if (text.substr(at).starts_with("//"))
+      at = std::min(text.find_first_of("\r\n", at), text.size());
+    else if (text[at] == '"')
+      for (++at; at < text.size() && text[at] != '"'; ++at)
+        at += text[at] == '\\';
+    else if (StringRef("([{<").contains(text[at]) && ++depth > kDeepest)
+      return "its brackets nest more than " + std::to_string(kDeepest) +
+             " deep";
+    else if (StringRef(")]}>").contains(text[at]) && depth > 0 &&
+             text[at - 1] != '-')
+      --depth;
+  }
+  return "";
+}
+
 int mlir::commfuse::runFrontend(
     int argc, char **argv, StringRef overview, const std::string &outputPath,
     function_ref<FailureOr<std::string>(ModuleOp, Choices)> produce) {
@@ -50,6 +75,8 @@ int mlir::commfuse::runFrontend(
 
   StringRef text = (*file)->getBuffer();
   text.consume_front("\xEF\xBB\xBF");
+  if (std::string why = explainUnparsable(text); !why.empty())
+    return fail("cannot read " + inputPath + ": " + why);
   llvm::SourceMgr sources;
   sources.AddNewSourceBuffer(
       llvm::MemoryBuffer::getMemBuffer(text, (*file)->getBufferIdentifier()),

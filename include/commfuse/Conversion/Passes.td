@@ -102,7 +102,7 @@ def ExpandMath : Pass<"commfuse-expand-math"> {
     which vectorize on CPUs and need no CUDA toolkit on GPUs. Roots and
     roundings become LLVM intrinsics.
   }];
-  let dependentDialects = ["arith::ArithDialect", "LLVM::LLVMDialect"];
+  let dependentDialects = ["arith::ArithDialect", "LLVM::LLVMDialect", "math::MathDialect"];
 }
 
 def ConvertCommFuseToLLVM : Pass<"convert-commfuse-to-llvm", "ModuleOp"> {

@@ -267,20 +267,24 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
   let description = [{
     What the other ops become on the way to `program.so`: an entry of the
     manifest's table with its operands, as tensors or buffers. It is not meant
-    as input. A collective's chunks lie one after another. With `varies`, the
-    work shrinks with the batch.
+    as input. `chunk` is what a copy moves, or what one member passes to one
+    other; a collective's chunks lie one after another. With `varies`, `chunk`
+    and `products` are those of the largest batch.
 
     ```mlir
     commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
+        {chunk = tensor<8xf32>}
     ```
 
     - launch_c1: Exactly the kinds that communicate have `groups`.
     - launch_c2: Exactly the kinds that multiply have `products`.
+    - launch_c3: Copies and the kinds that communicate have a `chunk`.
   }];
   let arguments = (ins CommFuse_LaunchKind:$kind,
       Variadic<AnyType>:$inputs, Variadic<AnyShaped>:$outputs,
       OptionalAttr<CommFuse_GroupsAttr>:$groups,
       OptionalAttr<CommFuse_Reduction>:$reduction,
+      OptionalAttr<TypeAttrOf<AnyStaticShapeTensor>>:$chunk,
       OptionalAttr<TypedArrayAttrBase<CommFuse_ProductAttr, "products">>:$products,
       OptionalAttr<CommFuse_TileAttr>:$tile,
       OptionalAttr<CommFuse_KernelAttr>:$kernel,
@@ -298,8 +302,7 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
   let extraClassDeclaration = [{
     MutableOperandRange getDpsInitsMutable() { return getOutputsMutable(); }
     SmallVector<ProductAttr> getProductList();
-    /// What one member passes to one other, at the largest batch.
-    RankedTensorType getChunkType();
+    RankedTensorType getChunkType() { return cast<RankedTensorType>(*getChunk()); }
     bool returnsGathered();
   }];
   let hasVerifier = 1;

@@ -49,14 +49,25 @@ static Value separateParts(OpBuilder &builder, CollectiveOpInterface op,
   return swapLeadingDims(builder, op.getLoc(), tensor, outer, members, inner);
 }
 
+static RankedTensorType getChunkType(CollectiveOpInterface op) {
+  bool sendsResult = isa<ReduceScatterOp, GemmReduceScatterOp>(op);
+  RankedTensorType type =
+      getLargestType(sendsResult ? op->getResult(0) : op->getOperand(0));
+  int64_t parts = isa<AllToAllOp>(op) ? op.getGroups().getSize() : 1;
+  return RankedTensorType::get({type.getNumElements() / parts},
+                               type.getElementType());
+}
+
 static LaunchOp createLaunch(OpBuilder &builder, Operation *op, LaunchKind kind,
                              ValueRange inputs) {
   SmallVector<Value> inits;
   for (Value result : op->getResults())
     inits.push_back(createEmptyLike(builder, op->getLoc(), result));
   auto launch = LaunchOp::create(builder, op->getLoc(), kind, inputs, inits);
-  if (auto collective = dyn_cast<CollectiveOpInterface>(op))
+  if (auto collective = dyn_cast<CollectiveOpInterface>(op)) {
     launch.setGroupsAttr(collective.getGroups());
+    launch.setChunk(getChunkType(collective));
+  }
   return launch;
 }
 

@@ -61,6 +61,8 @@ public:
       builder.setInsertionPoint(exit);
       exit->setOperands(createInteger(status, 0));
     });
+    if (launches.empty())
+      return;
     failureExit = builder.createBlock(&function.getBody(), function.end(),
                                       status, function.getLoc());
     func::ReturnOp::create(builder, failureExit->getArgument(0));

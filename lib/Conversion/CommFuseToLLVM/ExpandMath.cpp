@@ -28,6 +28,30 @@ static bool hasAccuratePolynomial(StringRef name) {
       name);
 }
 
+/// C libraries cannot round f64 to bf16. Going through f32 rounds twice, which
+/// is harmless if the first step marks an inexact value by making it odd.
+static LogicalResult roundThroughF32(arith::TruncFOp op,
+                                     PatternRewriter &rewriter) {
+  Value wide = op.getIn();
+  if (!wide.getType().isF64() || !op.getType().isBF16())
+    return failure();
+  ImplicitLocOpBuilder b(op.getLoc(), rewriter);
+  Value nearest = arith::TruncFOp::create(b, b.getF32Type(), wide);
+  Value given = math::AbsFOp::create(b, wide);
+  Value kept = math::AbsFOp::create(
+      b, arith::ExtFOp::create(b, wide.getType(), nearest));
+  auto asBit = [&](arith::CmpFPredicate predicate) -> Value {
+    return arith::ExtUIOp::create(
+        b, b.getI32Type(), arith::CmpFOp::create(b, predicate, kept, given));
+  };
+  Value bits = arith::BitcastOp::create(b, b.getI32Type(), nearest);
+  bits = arith::SubIOp::create(b, bits, asBit(arith::CmpFPredicate::OGT));
+  bits = arith::OrIOp::create(b, bits, asBit(arith::CmpFPredicate::ONE));
+  Value odd = arith::BitcastOp::create(b, b.getF32Type(), bits);
+  rewriter.modifyOpInPlace(op, [&] { op.getInMutable().set(odd); });
+  return success();
+}
+
 /// convert-gpu-to-nvvm refuses these ops, though NVPTX has instructions for
 /// them. It lets the same intrinsics pass when they are called by name.
 static void callIntrinsicByName(Operation *op) {
@@ -46,6 +70,7 @@ struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
   void runOnOperation() override {
     MLIRContext *context = &getContext();
     RewritePatternSet expansions(context);
+    expansions.add(roundThroughF32);
     populateMathF32ExpansionPatterns(expansions, hasAccuratePolynomial);
     populateMathPolynomialApproximationPatterns(expansions,
                                                 hasAccuratePolynomial);

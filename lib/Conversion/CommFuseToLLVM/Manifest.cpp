@@ -84,7 +84,7 @@ static json::Object describeLaunch(LaunchOp launch) {
     op["chunk_elements"] = launch.getChunkType().getNumElements();
     break;
   case LaunchKind::Copy:
-    op["bytes"] = getSizeInBytes(launch.getInputs()[0]);
+    op["bytes"] = getSizeInBytes(launch.getChunkType());
     break;
   case LaunchKind::Kernel:
     op["operands"] = launch.getNumOperands();

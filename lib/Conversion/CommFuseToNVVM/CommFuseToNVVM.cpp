@@ -59,8 +59,6 @@ struct ConvertCommFuseToNVVMPass
           ConvertCommFuseToNVVMPass> {
   void runOnOperation() override {
     generated.clear();
-    if (failed(verifyBounds(getOperation())))
-      return signalPassFailure();
     SmallVector<LaunchOp> launches;
     getOperation().walk([&](LaunchOp launch) { launches.push_back(launch); });
     for (LaunchOp launch : launches)

@@ -108,8 +108,11 @@ public:
     }
     if (auto copy = dyn_cast<linalg::CopyOp>(*op);
         copy && suitsCopyEngine(copy)) {
-      rewriter.replaceOpWithNewOp<LaunchOp>(
-          op, LaunchKind::Copy, copy.getInputs(), copy.getOutputs());
+      RankedTensorType chunk = getLargestType(copy.getOutputs()[0]);
+      rewriter
+          .replaceOpWithNewOp<LaunchOp>(op, LaunchKind::Copy, copy.getInputs(),
+                                        copy.getOutputs())
+          .setChunk(chunk);
       return success();
     }
 

@@ -6,6 +6,6 @@
 // CHECK: ^bb2(%[[FAILURE:.*]]: i32):
 // CHECK-NEXT: return %[[FAILURE]]
 func.func @f(%a: memref<8xf32>, %b: memref<8xf32>) {
-  commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
+  commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>) {chunk = tensor<8xf32>}
   return
 }

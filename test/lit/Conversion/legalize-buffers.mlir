@@ -9,7 +9,7 @@
 func.func @misaligned_operand(%x: memref<16xf32>) {
   %odd = memref.subview %x[1] [4] [1] : memref<16xf32> to memref<4xf32, strided<[1], offset: 1>>
   %even = memref.subview %x[8] [4] [1] : memref<16xf32> to memref<4xf32, strided<[1], offset: 8>>
-  commfuse.launch copy ins(%odd : memref<4xf32, strided<[1], offset: 1>>) outs(%even : memref<4xf32, strided<[1], offset: 8>>)
+  commfuse.launch copy ins(%odd : memref<4xf32, strided<[1], offset: 1>>) outs(%even : memref<4xf32, strided<[1], offset: 8>>) {chunk = tensor<4xf32>}
   return
 }
 
@@ -23,7 +23,7 @@ func.func @misaligned_operand(%x: memref<16xf32>) {
 func.func @carried_buffer(%x: memref<4xf32>, %n: index) {
   %0 = scf.for %i = %n to %n step %n iter_args(%last = %x) -> memref<4xf32> {
     %next = memref.alloc() : memref<4xf32>
-    commfuse.launch copy ins(%last : memref<4xf32>) outs(%next : memref<4xf32>)
+    commfuse.launch copy ins(%last : memref<4xf32>) outs(%next : memref<4xf32>) {chunk = tensor<4xf32>}
     scf.yield %next : memref<4xf32>
   }
   return

@@ -258,6 +258,14 @@ func.func @launch_c1(%a: memref<8xf32>) {
 
 // -----
 
+func.func @launch_c3(%a: memref<8xf32>) {
+  // expected-error @+1 {{needs a chunk}}
+  commfuse.launch copy ins(%a : memref<8xf32>) outs(%a : memref<8xf32>)
+  return
+}
+
+// -----
+
 func.func @launch_c2(%a: memref<8xf32>) {
   // expected-error @+1 {{needs products}}
   commfuse.launch gemm ins(%a : memref<8xf32>) outs(%a : memref<8xf32>)

@@ -35,6 +35,6 @@ func.func @gemms(%x: tensor<4x8xf16>, %u: tensor<8x2xf16>, %v: tensor<6x8xf16>, 
 // CHECK-LABEL: @launch
 func.func @launch(%a: memref<8xf32>, %b: memref<8xf32>) {
   // CHECK: commfuse.launch copy ins(%arg0 : memref<8xf32>) outs(%arg1 : memref<8xf32>)
-  commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
+  commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>) {chunk = tensor<8xf32>}
   return
 }

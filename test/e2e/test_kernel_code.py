@@ -1,0 +1,133 @@
+"""What can be told of the kernels' speed and ordering without running them on a GPU."""
+
+import json
+import re
+import subprocess
+from pathlib import Path
+
+import pytest
+import triton
+import triton.language as tl
+from e2e_gemm import KINDS, Gemm, tile_name, tiles_of
+from e2e_mlp import Mlp
+from e2e_support import DEVICES, GPU_TARGETS, TOOLKIT, output_of
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource
+
+PTXAS = TOOLKIT / "bin" / "ptxas"
+NVDISASM = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdisasm"
+needs_ptxas = pytest.mark.skipif(not PTXAS.exists(), reason="there is no CUDA toolkit")
+TILES = tiles_of("h100-sxm")
+with_every_tile = pytest.mark.parametrize("tile", TILES, ids=tile_name)
+
+
+def to_ptx(text, target="h100-sxm"):
+    options = ["--device", "cuda", "--target", target, "--fuse", "always", "--emit", "ptx"]
+    return output_of("commfuse-compile", "-", *options, "-o", "-", input=text)
+
+
+def assemble(ptx, directory, ptxas=PTXAS):
+    """Returns ptxas's report, and leaves kernels.cubin."""
+    (directory / "kernels.ptx").write_text(ptx)
+    chip = re.search(r"\.target (\w+)", ptx)[1]
+    command = [ptxas, "-v", "-O3", "--gpu-name", chip, "kernels.ptx", "-o", "kernels.cubin"]
+    return subprocess.run(command, cwd=directory, check=True, capture_output=True, text=True).stderr
+
+
+def assert_assembles_cleanly(ptx, directory):
+    report = assemble(ptx, directory)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}, report
+    assert not re.search("warning|Performance Loss|serialized|ignored", report), report
+    # setmaxnreg waits for ever unless the block starts with the registers that it shares out.
+    assert ("setmaxnreg" in ptx) <= ("Used 168 registers" in report)
+
+
+@needs_ptxas
+@with_every_tile
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize(
+    "variant",
+    [
+        dict(rows=512, n=6144, k=12288, transposed=True),
+        dict(rows=500, n=3592, k=3696, dtype="f16", result="f32", bias=True, dynamic=True),
+    ],
+    ids=["even", "odd"],
+)
+def test_no_spills_or_warnings(tmp_path, tile, kind, variant):
+    assert_assembles_cleanly(to_ptx(Gemm(kind, 8, tile=tile, **variant).text()), tmp_path)
+
+
+@needs_ptxas
+@pytest.mark.parametrize("target", GPU_TARGETS)
+@pytest.mark.parametrize("mlp", [Mlp((8,), 1024, 8192, 3584), Mlp((3,), 1001, 4099, 1027)], ids=str)
+def test_no_spills_with_an_epilogue(tmp_path, target, mlp):
+    assert_assembles_cleanly(to_ptx(mlp.text(), target), tmp_path)
+
+
+@pytest.mark.parametrize("target", GPU_TARGETS)
+def test_signals_release_and_acquire_at_system_scope(target):
+    ptx = to_ptx(Mlp((8,), 1024, 8192, 3584).text(), target)
+    kernels = [code for code in ptx.split(".entry ") if re.match(r"\w*gemm", code)]
+    assert len(kernels) == 2
+    for code in kernels:
+        assert "ld.acquire.sys.global" in code
+        assert "st.release.sys.global" in code
+        assert ("wgmma.mma_async" if target == "h100-sxm" else "mma.sync") in code
+
+
+@with_every_tile
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("result", ["bf16", "f32"])
+def test_no_bank_conflicts(tmp_path, tile, transposed, result):
+    counters = tmp_path / "counters.json"
+    gemm = Gemm("gemm", 1, 128, 256, 128, result=result, transposed=transposed, tile=tile)
+    gemm.run_and_check(tmp_path, *DEVICES["h100-sxm"], "--sim-counters", counters)
+    (kernel,) = json.loads(counters.read_text())
+    assert kernel["bank_conflict_sites"] == []
+
+
+@triton.jit
+def triton_gemm(lhs, weight, result, k, M: tl.constexpr, N: tl.constexpr):
+    row, column = tl.program_id(0) * M, tl.program_id(1) * N
+    sums = tl.zeros((M, N), tl.float32)
+    for depth in range(0, k, 64):
+        sums = tl.dot(lhs.load([row, depth]), weight.load([column, depth]).T, sums)
+    result.store([row, column], sums.to(tl.bfloat16))
+
+
+def triton_ptx(m, n, stages, warps):
+    boxes = {"lhs": (m, 64), "weight": (n, 64), "result": (m, n)}
+    signature = {name: f"tensordesc<bf16[{rows},{width}]>" for name, (rows, width) in boxes.items()}
+    signature |= {"k": "i32", "M": "constexpr", "N": "constexpr"}
+    source = ASTSource(triton_gemm, signature, {"M": m, "N": n})
+    options = {"num_stages": stages, "num_warps": warps}
+    return triton.compile(source, GPUTarget("cuda", 90, 32), options).asm["ptx"]
+
+
+def main_loop_length(ptx, directory):
+    """Instructions for each slice, in the shortest loop that has a wgmma."""
+    # The disassembler reads only what the ptxas of its own release has made.
+    assemble(ptx, directory, NVDISASM.with_name("ptxas"))
+    listing = subprocess.check_output([NVDISASM, "-c", directory / "kernels.cubin"], text=True)
+    instructions, labels, lengths = [], {}, []
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L_\w+):", line):
+            labels[label[1]] = len(instructions)
+        elif line.endswith(";"):
+            instructions.append(line)
+            branch = re.search(r"BRA.*\((\.L_\w+)\)", line)
+            loop = instructions[labels[branch[1]] :] if branch and branch[1] in labels else []
+            if steps := sum("HGMMA" in instruction for instruction in loop):
+                lengths.append((len(loop), len(loop) / (steps / 4)))
+    return min(lengths)[1]
+
+
+@pytest.mark.parametrize("tile", [tile for tile in TILES if "wgmma" in tile], ids=tile_name)
+def test_main_loop_is_no_longer_than_tritons(tmp_path, tile):
+    m, n, _, stages, warps = map(int, tile_name(tile).split("-")[:5])
+    theirs = main_loop_length(triton_ptx(m, n, stages, warps), tmp_path)
+    for kind in KINDS:
+        gemm = Gemm(kind, 8, 512, 6144, 12288, transposed=True, tile=tile)
+        ours = main_loop_length(to_ptx(gemm.text()), tmp_path)
+        print(f"{kind}: {ours} instructions against {theirs}")
+        assert 4 < ours <= theirs

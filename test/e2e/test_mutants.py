@@ -1,0 +1,117 @@
+"""Removes or weakens each barrier, wait, fence and scope of the fused kernels, one at a time.
+
+The simulator must notice, under one of a few schedules, unless HARMLESS says why it cannot.
+"""
+
+import re
+from collections import Counter
+
+import numpy as np
+import pytest
+from e2e_gemm import KINDS, Gemm
+from e2e_support import assert_equal, keyed, output_of
+from runtime_support import load_tensors, run
+from safetensors.numpy import save_file
+
+TILES = {
+    "mma": "<m = 64, n = 64, k = 32, stages = 3, warpsM = 2, warpsN = 2>",
+    "wgmma": "<m = 64, n = 64, k = 64, stages = 3, warpsM = 4, warpsN = 1, wgmma = true>",
+    "cluster": "<m = 128, n = 128, k = 64, stages = 3, warpsM = 8, warpsN = 1, wgmma = true,"
+    " cluster = 2>",
+}
+SEEDS = range(6)
+CALLS = 3
+
+# A name, the text to find and what to put there. None is longer than what it replaces.
+MUTATIONS = [
+    ("no barrier", r"bar(rier)?(\.cta)?\.sync[^;]*;", ""),
+    ("no warp barrier", r"bar\.warp\.sync[^;]*;", ""),
+    ("no voting barrier", r"bar\.red\.or\.pred (%p\d+), \d+, \d+, (%p\d+);", r"mov.pred \1, \2;"),
+    ("no cluster wait", r"barrier\.cluster\.wait[^;]*;", ""),
+    ("no cp.async wait", r"cp\.async\.wait_group[^;]*;", ""),
+    ("later cp.async wait", r"(cp\.async\.wait_group\s+)(\d)", lambda m: f"{m[1]}{int(m[2]) + 1}"),
+    ("no cp.async commit", r"cp\.async\.commit_group;", ""),
+    ("no wgmma fence", r"wgmma\.fence[^;]*;", ""),
+    ("no wgmma commit", r"wgmma\.commit_group[^;]*;", ""),
+    ("later wgmma wait", r"(wgmma\.wait_group\S*\s+)(\d)", lambda m: f"{m[1]}{int(m[2]) + 1}"),
+    ("no mbarrier wait", r"mbarrier\.try_wait\S*\s+(%p\d+)[^;]*;", r"mov.pred \1, 1;"),
+    ("no mbarrier arrival", r"mbarrier\.arrive[^;]*;", ""),
+    ("no proxy fence", r"fence\.proxy[^;]*;", ""),
+    ("relaxed load", r"ld\.acquire", "ld.relaxed"),
+    ("relaxed store", r"st\.release", "st.relaxed"),
+    ("relaxed count", r"atom\.acq_rel", "atom.relaxed"),
+    ("load within a GPU", r"ld\.acquire\.sys", "ld.acquire.gpu"),
+    ("store within a GPU", r"st\.release\.sys", "st.release.gpu"),
+    ("count within a block", r"atom\.acq_rel\.gpu", "atom.acq_rel.cta"),
+]
+
+HARMLESS = {}
+
+
+def mutants(program):
+    """Yields (kernel family, mutation), the line, and the program with that one change."""
+    text = program.decode("latin-1")
+    start = text.index(".version ")
+    ptx = text[start : text.index("\0", start)]
+    for name, pattern, replacement in MUTATIONS:
+        for found in re.finditer(pattern, ptx):
+            changed = replacement(found) if callable(replacement) else found.expand(replacement)
+            kernel = re.findall(r"\.entry (\w+?)_w\d", ptx[: found.start()])[-1]
+            mutant = text[: start + found.start()] + changed.ljust(len(found[0]))
+            mutant += text[start + found.end() :]
+            yield (kernel, name), ptx.count("\n", 0, found.start()) + 1, mutant.encode("latin-1")
+
+
+class Trial:
+    def __init__(self, directory, gemm):
+        self.directory, self.gemm = directory, gemm
+        rng = np.random.default_rng(17)
+        self.calls = [gemm.inputs(rng) for _ in range(CALLS)]
+        inputs = {}
+        for call, arguments in enumerate(self.calls):
+            inputs |= keyed(arguments, f"call{call}.")
+        save_file(inputs, directory / "in.st")
+
+    def compile(self):
+        path = self.directory / "intact.so"
+        options = ["--device", "cuda", "--target", "h100-sxm", "-o", path]
+        output_of("commfuse-compile", "-", *options, input=self.gemm.text())
+        return path.read_bytes()
+
+    def passes(self, program, seed):
+        (self.directory / "program.so").write_bytes(program)
+        files = ["./program.so", "--inputs", "in.st", "--outputs", "out.st"]
+        options = ["--device", "sim", "--sim-seed", seed, "--calls", CALLS, "--timeout-ms", 1000]
+        done = run(*files, *options, cwd=self.directory)
+        if done.returncode != 0:
+            # A mutant that does not even load would prove nothing.
+            assert "load kernel" not in done.stderr, done.stderr
+            return False
+        outputs = load_tensors(self.directory / "out.st")
+        try:
+            for call, arguments in enumerate(self.calls):
+                actual = [outputs[f"call{call}.out0.{rank}"] for rank in range(self.gemm.ranks)]
+                assert_equal(actual, self.gemm.expect(arguments))
+        except AssertionError:
+            return False
+        return True
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.parametrize("family", TILES)
+def test_mutants_are_caught(tmp_path, family, kind):
+    # Blocks have several tiles, owners several senders' blocks, and the ring goes round.
+    rows, n, k = {"mma": (72, 264, 72), "wgmma": (72, 264, 136), "cluster": (136, 264, 136)}[family]
+    trial = Trial(tmp_path, Gemm(kind, 2, rows, n, k, tile=TILES[family]))
+    intact = trial.compile()
+    assert all(trial.passes(intact, seed) for seed in SEEDS)
+
+    survivors, tried = [], 0
+    for what, line, mutant in mutants(intact):
+        tried += 1
+        if all(trial.passes(mutant, seed) for seed in SEEDS):
+            survivors.append((what, line))
+    print(f"{tried} mutants, of which these survive: {survivors}")
+    assert tried >= 20
+    excused = {what: count for what, (count, _) in HARMLESS.get(family, {}).items()}
+    assert not Counter(what for what, _ in survivors) - Counter(excused), survivors
