@@ -24,6 +24,9 @@ TEST(Cluster, BarrierOrdersItsBlocks) {
   std::string body = "st.shared.u32 [%s], 1;" + syncCluster +
                      "ld.shared::cluster.u32 %r0, [%r7];" + syncCluster;
   expectOfPair(body, "");
+  expectOfPair(replaced(body, "arrive; barrier.cluster.wait",
+                        "arrive.aligned; barrier.cluster.wait.aligned"),
+               "");
   expectOfPair(replaced(body, "arrive", "arrive.relaxed"), race);
 }
 
@@ -80,6 +83,16 @@ TEST(Cluster, BlockMustOutliveArrivalsFromItsPeer) {
   expectOfPair(body + syncCluster, "");
   expectOfPair(body, testing::AnyOf(mentions("could exit before an arrival"),
                                     mentions("has exited")));
+}
+
+TEST(Cluster, RemoteArrivalCanCountForSeveral) {
+  std::string body = initMBarrier("%s", 3) + syncCluster + R"(
+    cvt.u64.u32 %d0, %s; mapa.shared::cluster.u64 %d0, %d0, %r6;
+    mbarrier.arrive.shared::cluster.b64 _, [%d0], 3;)" +
+                     awaitPhase("%s");
+  expectOfPair(body, "");
+  expectOfPair(replaced(body, "[%d0], 3", "[%d0], 2"),
+               mentions("deadlock", "lacks 1 of 3 arrivals"));
 }
 
 TEST(Cluster, OnlyTheOwnerWaitsAtAnMBarrier) {

@@ -64,7 +64,7 @@ extern "C" __global__ void relayInDevice(int *a, int *b, int *c, int *d) {
   relay<cuda::thread_scope_device>(a, b, c, d);
 }
 
-/// Copies 4, 8 and 16 bytes a thread, the last with its end zeroed, and stores
+/// Copies 4, 8 and 16 bytes a thread, each with its end zeroed, and stores
 /// the words back to front.
 extern "C" __global__ void reverseWithCpAsync(const int *values, int *results) {
   constexpr unsigned words = 7 * kThreads;
@@ -73,8 +73,8 @@ extern "C" __global__ void reverseWithCpAsync(const int *values, int *results) {
     __pipeline_memcpy_async(staged + at, values + at, bytes, zeros);
     __pipeline_commit();
   };
-  copy(threadIdx.x, 4, 0);
-  copy(kThreads + 2 * threadIdx.x, 8, 0);
+  copy(threadIdx.x, 4, 2);
+  copy(kThreads + 2 * threadIdx.x, 8, 4);
   copy(3 * kThreads + 4 * threadIdx.x, 16, 4);
   __pipeline_wait_prior(0);
   __syncthreads();
@@ -82,15 +82,19 @@ extern "C" __global__ void reverseWithCpAsync(const int *values, int *results) {
     results[i] = staged[words - 1 - i];
 }
 
-/// Reverses each of `tiles` tiles, between a bulk load and a bulk store.
-extern "C" __global__ void reverseWithBulkCopies(const int *values,
-                                                 int *results, int tiles) {
+/// Negates each of `tiles` tiles in place, and reverses it between a bulk load
+/// and a bulk store.
+extern "C" __global__ void reverseWithBulkCopies(int *values, int *results,
+                                                 int tiles) {
   using Barrier = cuda::barrier<cuda::thread_scope_block>;
   __shared__ alignas(16) int loaded[kThreads], reversed[kThreads];
 #pragma nv_diag_suppress static_var_with_dynamic_init
   __shared__ Barrier barrier;
   if (threadIdx.x == 0)
     init(&barrier, kThreads);
+  for (int tile = 0; tile < tiles; ++tile)
+    values[tile * kThreads + threadIdx.x] *= -1;
+  ptx::fence_proxy_async(ptx::space_global);
   __syncthreads();
   for (int tile = 0; tile < tiles; ++tile) {
     if (threadIdx.x == 0)

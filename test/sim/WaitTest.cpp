@@ -73,6 +73,20 @@ TEST(Wait, BarriersThatCannotFillAreADeadlock) {
   expectAlways("bar.sync 1;", threads(64), "");
 }
 
+TEST(Wait, CountedReductionPollsOnlyItsWarps) {
+  // Warps 0 and 1 meet at barrier 1, and warps 2 and 3 at barrier 2.
+  Bench bench;
+  ASSERT_EQ(bench.run(R"(
+    shr.u32 %r0, %t, 6; add.u32 %r0, %r0, 1; setp.eq.u32 %p0, %t, 100;
+    bar.red.or.pred %p1, %r0, 64, %p0; selp.u32 %r1, 1, 0, %p1;
+    mad.wide.u32 %d0, %t, 4, %a; st.global.u32 [%d0], %r1;)",
+                      threads(128)),
+            "");
+  std::vector<uint32_t> expected(64, 0);
+  expected.resize(128, 1);
+  EXPECT_EQ(bench.download(bench.a, 128), expected);
+}
+
 TEST(Wait, ExitedWarpsDoNotHoldUpABarrier) {
   expectAlways("setp.ge.u32 %p0, %t, 40; @%p0 ret; bar.sync 0;", threads(96),
                "");

@@ -13,6 +13,8 @@ from numpy.typing import DTypeLike, NDArray
 
 Array = NDArray[Any]
 
+BUILD = Path(__file__).resolve().parents[2] / os.environ.get("COMMFUSE_BUILD_DIR", "build")
+
 # One seed for each style of schedule.
 SEEDS = range(4)
 
@@ -49,9 +51,7 @@ class Rig:
     """A fresh machine, which replaces the previous one."""
 
     def __init__(self, seed: int = 0, gpus: int = 1) -> None:
-        root = Path(__file__).parents[2]
-        build = Path(os.environ.get("COMMFUSE_BUILD_DIR", root / "build"))
-        self._library = ctypes.CDLL(str(build.resolve() / "lib" / "libcommfuse_sim_rig_c.so"))
+        self._library = ctypes.CDLL(str(BUILD / "lib" / "libcommfuse_sim_rig_c.so"))
         self._call("rigOpen", gpus, seed)
 
     def _call(self, name: str, *arguments: Any) -> None:

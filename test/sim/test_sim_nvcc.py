@@ -143,6 +143,8 @@ def test_cp_async_of_each_size(seed: int) -> None:
     values, rig = integers(7 * THREADS), Rig(seed)
     results = rig.upload(zeros(7 * THREADS))
     cooperate(rig, "reverseWithCpAsync", [rig.upload(values), results])
+    values[:THREADS] &= 0xFFFF
+    values[THREADS + 1 : 3 * THREADS : 2] = 0
     values[3 * THREADS + 3 :: 4] = 0
     np.testing.assert_array_equal(rig.download(results), values[::-1])
 
@@ -152,7 +154,7 @@ def test_bulk_copies_with_a_barrier(seed: int) -> None:
     values, rig = integers(5, THREADS), Rig(seed)
     results = rig.upload(zeros(5, THREADS))
     cooperate(rig, "reverseWithBulkCopies", [rig.upload(values), results, np.int32(5)])
-    np.testing.assert_array_equal(rig.download(results), values[:, ::-1])
+    np.testing.assert_array_equal(rig.download(results), -values[:, ::-1])
 
 
 @each_seed

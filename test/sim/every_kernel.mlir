@@ -1,0 +1,38 @@
+// A program for which the compiler generates each kind of kernel, in each form
+// that changes its instructions.
+
+func.func @gathers(%x: tensor<2048x4096xbf16>, %w: tensor<4096x4096xbf16>)
+    -> tensor<4096x4096xbf16> {
+  %all = commfuse.all_gather %x dim 0 over [[0, 1]]
+      : tensor<2048x4096xbf16> -> tensor<4096x4096xbf16>
+  %y = commfuse.gemm %all, %w
+      : (tensor<4096x4096xbf16>, tensor<4096x4096xbf16>) -> tensor<4096x4096xbf16>
+  return %y : tensor<4096x4096xbf16>
+}
+
+func.func @scatters(%x: tensor<4096x4096xf16>, %w: tensor<4096x4096xf16>)
+    -> tensor<2048x4096xf16> {
+  %part = commfuse.gemm %x, %w transposed
+      : (tensor<4096x4096xf16>, tensor<4096x4096xf16>) -> tensor<4096x4096xf16>
+  %y = commfuse.reduce_scatter sum %part dim 0 over [[0, 1]]
+      : tensor<4096x4096xf16> -> tensor<2048x4096xf16>
+  return %y : tensor<2048x4096xf16>
+}
+
+func.func @small(%x: tensor<64x64xbf16>, %w: tensor<64x64xbf16>) -> tensor<64x64xf32> {
+  %part = commfuse.gemm %x, %w transposed
+      : (tensor<64x64xbf16>, tensor<64x64xbf16>) -> tensor<64x64xf32>
+  %y = commfuse.all_reduce sum %part over [[0, 1]] : tensor<64x64xf32>
+  return %y : tensor<64x64xf32>
+}
+
+func.func @plain(%x: tensor<128x64xf16>, %w: tensor<64x128xf16>) -> tensor<128x128xf16> {
+  %y = commfuse.gemm %x, %w : (tensor<128x64xf16>, tensor<64x128xf16>) -> tensor<128x128xf16>
+  return %y : tensor<128x128xf16>
+}
+
+// Rows of 8 and of 4 bytes' alignment need narrower copies.
+func.func @ragged(%x: tensor<50x68xf16>, %w: tensor<68x70xf16>) -> tensor<50x70xf16> {
+  %y = commfuse.gemm %x, %w : (tensor<50x68xf16>, tensor<68x70xf16>) -> tensor<50x70xf16>
+  return %y : tensor<50x70xf16>
+}
