@@ -38,11 +38,30 @@ extern "C" __global__ void floats(const float *as, const float *bs,
            __saturatef(a), a > b ? a : -b);
 }
 
-/// These expand to long sequences from the math library.
-extern "C" __global__ void functions(const float *as, float *results) {
-  float a = as[threadIdx.x];
-  storeRow(results, expf(a), __expf(a), logf(fabsf(a)), tanhf(a), erff(a),
-           sinf(a), rsqrtf(fabsf(a)), __fdividef(1, a));
+/// Sums, differences and products that need the carry flag.
+extern "C" __global__ void wideIntegers(const __uint128_t *as,
+                                        const __uint128_t *bs,
+                                        __uint128_t *results) {
+  __uint128_t a = as[threadIdx.x], b = bs[threadIdx.x];
+  storeRow(results, a + b, a - b, a * b);
+}
+
+/// These expand to long sequences from the math library. Large angles take its
+/// slow path.
+template <typename T>
+static __device__ void storeFunctions(const T *as, T *results) {
+  T a = as[threadIdx.x], size = fabs(a), angle = a * T(1 << 30);
+  storeRow(results, exp(a), expm1(a), log(size), log1p(size), pow(size, a),
+           tanh(a), erf(a), rsqrt(size), sin(a), tan(a), atan2(a, T(3)),
+           sin(angle), cos(angle));
+}
+
+extern "C" __global__ void singleFunctions(const float *as, float *results) {
+  storeFunctions(as, results);
+}
+
+extern "C" __global__ void doubleFunctions(const double *as, double *results) {
+  storeFunctions(as, results);
 }
 
 extern "C" __global__ void exchanges(const int32_t *as, int32_t *results) {

@@ -125,7 +125,7 @@ TEST(Fault, UnknownPtxIsNamed) {
       refusalOf("\ntcgen05.fence::before_thread_sync;"),
       mentions("PTX line 4, kernel 'test'",
                "unsupported instruction 'tcgen05.fence::before_thread_sync'"));
-  EXPECT_THAT(refusalOf("add.cc.u32 %r0, %r0, 1;"), mentions("'add.cc.u32'"));
+  EXPECT_THAT(refusalOf("add.sat.s32 %r0, %r0, 1;"), mentions("'add.sat.s32'"));
   EXPECT_THAT(refusalOf("mov.u32 %r0, %clock;"), mentions("'%clock'"));
   EXPECT_THAT(refusalOf("add.u32 %r0, %r0;"), mentions("too few operands"));
   EXPECT_THAT(refusalOf("add.u32 %r0 %r0;"),

@@ -75,12 +75,30 @@ def test_floats_are_exact() -> None:
     np.testing.assert_array_equal(tabulate("floats", [a, b], expected), expected)
 
 
-def test_math_library() -> None:
-    a = np.random.default_rng(0).uniform(-8, 8, 256).astype("f4")
+def test_wide_integers() -> None:
+    a, b = np.random.default_rng(0).integers(0, 2**64, (2, 64, 2), np.uint64)
+    x, y = ([int.from_bytes(row.tobytes(), "little") for row in each] for each in (a, b))
+    results = [(i + j, i - j, i * j) for i, j in zip(x, y, strict=True)]
+    words = [[[value % 2**64, (value >> 64) % 2**64] for value in row] for row in results]
+    expected = np.array(words, np.uint64)
+    np.testing.assert_array_equal(tabulate("wideIntegers", [a, b], expected), expected)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "dtype"), [("singleFunctions", "f4"), ("doubleFunctions", "f8")]
+)
+def test_math_library(kernel: str, dtype: str) -> None:
+    a = np.random.default_rng(0).uniform(-8, 8, 256).astype(dtype)
     x = a.astype("f8")
-    columns = [np.exp(x), np.exp(x), np.log(abs(x)), np.tanh(x), np.vectorize(math.erf)(x)]
-    expected = np.stack([*columns, np.sin(x), abs(x) ** -0.5, 1 / x], 1).astype("f4")
-    np.testing.assert_allclose(tabulate("functions", [a], expected), expected, rtol=1e-6)
+    size, angle = abs(x), x * 2**30
+    columns = [
+        *(np.exp(x), np.expm1(x), np.log(size), np.log1p(size), size**x, np.tanh(x)),
+        *(np.vectorize(math.erf)(x), size**-0.5, np.sin(x), np.tan(x), np.arctan2(x, 3)),
+        *(np.sin(angle), np.cos(angle)),
+    ]
+    expected = np.stack(columns, 1).astype(dtype)
+    tolerance = 4 * float(np.finfo(dtype).eps)
+    np.testing.assert_allclose(tabulate(kernel, [a], expected), expected, rtol=tolerance)
 
 
 def test_warp_and_block_exchanges() -> None:

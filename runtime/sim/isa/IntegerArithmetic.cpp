@@ -35,8 +35,39 @@ static Action decodeProduct(Decoder &decoder, Type type) {
       type.doubled());
 }
 
+/// add, sub or mad, where it reads or sets the carry. For sub that is a borrow.
+static Action decodeCarrying(Decoder &decoder, Type type, bool setsCarry) {
+  std::string_view base = decoder.base();
+  bool subtracts = base.starts_with("sub"),
+       multiplies = base.starts_with("mad");
+  decoder.require((subtracts || multiplies || base.starts_with("add")) &&
+                  type.bits >= 32);
+  bool high = multiplies && decoder.takeOne({"lo", "hi"});
+  Reg target = decoder.result(), a = decoder.source(type);
+  Reg factor = multiplies ? decoder.source(type) : decoder.symbols.constant(1);
+  Reg b = decoder.source(type), carry = decoder.symbols.carry();
+  Reg carryIn = base.ends_with('c') ? carry : decoder.symbols.constant(0);
+  if (setsCarry)
+    decoder.instruction.defs.push_back(carry);
+  return [=](Warp &warp, LaneMask lanes) {
+    forEachLane(lanes, [&](unsigned lane) {
+      Wide left = type.truncate(
+          high ? highProduct(warp[a][lane], warp[factor][lane], type)
+               : warp[a][lane] * warp[factor][lane]);
+      Wide right =
+          Wide{type.truncate(warp[b][lane])} + (warp[carryIn][lane] & 1);
+      Wide total = subtracts ? left - right : left + right;
+      warp[target][lane] = total;
+      if (setsCarry)
+        warp[carry][lane] = total >> type.bits & 1;
+    });
+  };
+}
+
 static Action decodeIntegerArithmetic(Decoder &decoder, Type type) {
   std::string_view base = decoder.base();
+  if (bool setsCarry = decoder.take("cc"); setsCarry || base.ends_with('c'))
+    return decodeCarrying(decoder, type, setsCarry);
   auto binary = [&](auto fn) {
     return decoder.compute(
         [=](uint64_t a, uint64_t b) {
@@ -68,9 +99,9 @@ static Action decodeIntegerArithmetic(Decoder &decoder, Type type) {
 
 void addArithmetic(DecodeTable &table) {
   for (const char *base :
-       {"add",   "sub", "mul", "mad", "fma",      "div", "rem",
-        "min",   "max", "neg", "abs", "copysign", "rcp", "sqrt",
-        "rsqrt", "ex2", "lg2", "sin", "cos",      "tanh"})
+       {"add", "sub", "mul", "mad",      "fma",  "div",  "rem",   "min",
+        "max", "neg", "abs", "copysign", "rcp",  "sqrt", "rsqrt", "ex2",
+        "lg2", "sin", "cos", "tanh",     "addc", "subc", "madc"})
     table[base] = [](Decoder &decoder) {
       Type type = decoder.takeType();
       return type.isFloat() ? decodeFloatArithmetic(decoder, type)

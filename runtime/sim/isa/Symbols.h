@@ -40,6 +40,13 @@ public:
   Reg constant(uint64_t value) { return intern(kernel.constants, value); }
   Reg special(SpecialRegister read) { return intern(kernel.specials, read); }
 
+  /// The condition code's carry flag, which calls do not preserve.
+  Reg carry() {
+    if (!carryFlag)
+      carryFlag = newRegister();
+    return *carryFlag;
+  }
+
   Kernel &kernel;
 
 private:
@@ -58,6 +65,7 @@ private:
 
   Fallback fallback;
   std::vector<Names> scopes;
+  std::optional<Reg> carryFlag;
 };
 
 } // namespace commfuse::runtime::sim
