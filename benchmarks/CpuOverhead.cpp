@@ -7,12 +7,12 @@
 //===----------------------------------------------------------------------===//
 
 #include "Children.h"
-#include "Rendezvous.h"
+#include "RandomData.h"
+#include "Ranks.h"
 
 #include "core/Backoff.h"
 
 #include <oneapi/dnnl/dnnl.hpp>
-#include <random>
 
 using namespace commfuse::run;
 
@@ -46,10 +46,9 @@ std::function<void()> prepareAlone(int64_t m, int64_t n, int64_t k, void *lhs,
 void *allocateRandom(CommfuseRank *rank, size_t count) {
   void *data;
   check(commfuseAllocate(rank, count * sizeof(float), &data));
-  std::minstd_rand engine;
-  std::uniform_real_distribution<float> distribution(-1, 1);
-  std::generate_n(static_cast<float *>(data), count,
-                  [&] { return distribution(engine); });
+  std::seed_seq seed;
+  fillRandomly(ElementType::F32, seed,
+               {static_cast<std::byte *>(data), count * sizeof(float)});
   return data;
 }
 
@@ -108,17 +107,14 @@ std::string compare(CommfuseRank *rank, Rendezvous::Member &member,
   return row;
 }
 
-void runRank(const CommfuseProgram *program, Rendezvous &rendezvous,
-             int index) {
-  Rendezvous::Member member(rendezvous, index);
-  CommfuseRankOptions options{.structSize = sizeof(options), .cpuThreads = 1};
-  member.addTo(options);
+void runRank(const CommfuseProgram *program, const CommfuseRankOptions &options,
+             Rendezvous::Member &member) {
   CommfuseRank *rank;
   check(commfuseCreateRank(program, &options, &rank));
   const CommfuseProgramInfo &info = *commfuseGetProgramInfo(program);
   for (const CommfuseSignature *function :
        std::span(info.functions, info.functionCount))
-    if (std::string row = compare(rank, member, *function); index == 0)
+    if (std::string row = compare(rank, member, *function); options.rank == 0)
       std::puts(row.c_str());
   check(commfuseDestroyRank(rank));
 }
@@ -134,12 +130,8 @@ void benchmark(const char *path) {
               "%-24s %-14s %9s %9s %6s  quartiles\n",
               ranks, kPairs, "function", "MxNxK", "oneDNN ms", "whole ms",
               "ratio");
-  Rendezvous rendezvous(ranks, /*takeTurns=*/false);
-  Children children;
-  for (int rank = 0; rank < ranks; ++rank)
-    children.start(concat("rank ", rank),
-                   [&] { runRank(program.get(), rendezvous, rank); });
-  children.wait();
+  runRanks({.structSize = sizeof(CommfuseRankOptions), .cpuThreads = 1}, ranks,
+           std::bind_front(runRank, program.get()));
 }
 
 } // namespace

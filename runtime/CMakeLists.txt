@@ -59,7 +59,7 @@ target_link_libraries(commfuse_runtime_objects
   PUBLIC commfuse_runtime_options commfuse_sim ${DNNL_LIBRARY})
 
 # NVTX is headers alone, and does nothing until a profiler attaches.
-find_path(NVTX_INCLUDE_DIR nvtx3/nvtx3.hpp
+find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h
   HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
 if(NVTX_INCLUDE_DIR)
   set_source_files_properties(cuda/Tracing.cpp

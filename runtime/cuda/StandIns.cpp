@@ -18,12 +18,15 @@ PeerWorkspaces allocateWorkspaces(Gpu &gpu, const RankSetup &setup,
     return workspace;
   };
   PeerWorkspaces workspaces = {{setup.bootstrap.rank, allocate()}};
-  // An all-gather's kernel writes only flags to its peers, in words that its
+  // Other kernels write only flags to their peers, in words that this rank's
   // own control block has to spare.
+  bool sendsData = std::ranges::any_of(layout.channels, [](auto &channel) {
+    return channel.first.first == OpKind::GemmReduceScatter;
+  });
   for (int peer : layout.peersOf(setup.bootstrap.rank))
     if (peer != setup.bootstrap.rank)
       workspaces[peer] =
-          setup.emulatesPeers() ? allocate() : workspaces[setup.bootstrap.rank];
+          sendsData ? allocate() : workspaces[setup.bootstrap.rank];
   return workspaces;
 }
 

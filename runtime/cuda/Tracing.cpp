@@ -2,8 +2,8 @@
 
 #include "cuda/Tracing.h"
 
-#if __has_include(<nvtx3/nvtx3.hpp>)
-#include <nvtx3/nvtx3.hpp>
+#if __has_include(<nvtx3/nvToolsExt.h>)
+#include <nvtx3/nvToolsExt.h>
 #endif
 
 namespace commfuse::runtime::cuda {
@@ -11,7 +11,10 @@ namespace commfuse::runtime::cuda {
 PreparedOp addTraceRange(const Op &op, PreparedOp run) {
 #ifdef NVTX_VERSION
   return [name = op.describe(), run = std::move(run)](OpCall call) {
-    nvtx3::scoped_range range(name.c_str());
+    struct Range {
+      explicit Range(const char *name) { nvtxRangePushA(name); }
+      ~Range() { nvtxRangePop(); }
+    } range(name.c_str());
     run(call);
   };
 #else

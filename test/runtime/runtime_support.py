@@ -34,28 +34,6 @@ DTYPES = {
 UNUSED_KERNEL = {"name": "unused", "grid": [1, 1, 1], "block": [32, 1, 1], "shared_bytes": 0}
 EMPTY_PTX = ".version 8.0\n.target sm_80\n.address_size 64\n"
 
-SP_MLP = """
-shard.grid @tp(shape = 4)
-func.func @mlp(%x: tensor<24x64xbf16>, %w1: tensor<64x32xbf16>, %w2: tensor<32x64xbf16>)
-    -> tensor<24x64xf32> {
-  %zero = arith.constant 0.0 : f32
-  %e1 = tensor.empty() : tensor<96x32xf32>
-  %e2 = tensor.empty() : tensor<96x64xf32>
-  %z1 = linalg.fill ins(%zero : f32) outs(%e1 : tensor<96x32xf32>) -> tensor<96x32xf32>
-  %z2 = linalg.fill ins(%zero : f32) outs(%e2 : tensor<96x64xf32>) -> tensor<96x64xf32>
-  %all = shard.all_gather %x on @tp grid_axes = [0] gather_axis = 0
-      : tensor<24x64xbf16> -> tensor<96x64xbf16>
-  %h = linalg.matmul ins(%all, %w1 : tensor<96x64xbf16>, tensor<64x32xbf16>)
-      outs(%z1 : tensor<96x32xf32>) -> tensor<96x32xf32>
-  %h16 = arith.truncf %h : tensor<96x32xf32> to tensor<96x32xbf16>
-  %p = linalg.matmul ins(%h16, %w2 : tensor<96x32xbf16>, tensor<32x64xbf16>)
-      outs(%z2 : tensor<96x64xf32>) -> tensor<96x64xf32>
-  %y = shard.reduce_scatter %p on @tp grid_axes = [0] scatter_axis = 0
-      : tensor<96x64xf32> -> tensor<24x64xf32>
-  return %y : tensor<24x64xf32>
-}
-"""
-
 
 @dataclass
 class Program:
@@ -69,23 +47,31 @@ class Program:
     ops: list = field(default_factory=list)
     operands: list = field(default_factory=list)
     prologue: str = ""
+    # If it is above 1, tensors vary in their first dimension unless they say otherwise.
+    max_batch: int = 1
 
-    def argument(self, dtype, *shape):
-        self.arguments.append({"type": dtype, "shape": shape})
-        return ("argument", len(self.arguments) - 1)
+    def _declare(self, tensors, dtype, shape, varies):
+        tensors.append({"type": dtype, "shape": shape})
+        if varies and self.max_batch > 1:
+            tensors[-1]["batch_dim"] = 0
+        return len(tensors) - 1
+
+    def argument(self, dtype, *shape, varies=True):
+        return ("argument", self._declare(self.arguments, dtype, shape, varies))
 
     def result(self, dtype, *shape):
-        self.results.append({"type": dtype, "shape": shape})
-        return ("result", len(self.results) - 1)
+        return ("result", self._declare(self.results, dtype, shape, True))
 
     def add(self, kind, operands, **keys):
         if self.device == "cuda" and "groups" in keys:
             keys |= dict.fromkeys(["kernel", "acquire", "collect"], UNUSED_KERNEL)
+        keys["max_batch"] = self.max_batch
         self.ops.append({"kind": kind, "location": f"made.mlir:{len(self.ops) + 1}:1", **keys})
         self.operands.append(operands)
 
     def manifest(self):
         function = {"name": "main", "symbol": "entry", "scratch_bytes": 0}
+        function["max_batch"] = self.max_batch
         return {
             "abi_version": 1,
             "device": self.device,
@@ -110,7 +96,7 @@ class Program:
         for name, text in texts.items():
             code += f"const char commfuse_{name}[] = {json.dumps(text)};\n"
         code += "int entry(int (*run)(void *, int, const uint64_t *), void *context,"
-        code += f" const uint64_t *buffers, int64_t rank) {{\n{self.prologue}\n"
+        code += f" const uint64_t *buffers, int64_t rank, int64_t batch) {{\n{self.prologue}\n"
         first = {"argument": 0, "result": len(self.arguments)}
         for index, operands in enumerate(self.operands):
             words = ", ".join(f"buffers[{first[role] + i}]" for role, i in operands)

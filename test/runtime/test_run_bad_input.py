@@ -67,6 +67,12 @@ def test_bad_inputs(program, tmp_path, message):
         (["--sim-seed", "1"], "--sim-seed needs --device sim"),
         (["--virtual-ranks"], "needs --device cuda or sim"),
         (["--reference", "x.so"], "requires --check"),
+        (["--batch", "1,2"], "--batch is 2, but the largest batch of main is 1"),
+        (["--batch", "1,,1"], "--batch takes a whole number"),
+        (["--batch", "1", "--inputs", "x"], "excludes"),
+        (["--emulate-link", "100"], "needs --device cuda or sim"),
+        (["--emulate-link", "nan"], "takes a positive number"),
+        (["--emulate-link", "100", "--check"], "excludes"),
         (["--frobnicate"], "--frobnicate"),
         (["--inputs", "absent.st"], "cannot read absent.st: No such file"),
         (["--inputs", "pipe"], "cannot read pipe: not a regular file"),
@@ -77,6 +83,22 @@ def test_bad_inputs(program, tmp_path, message):
 def test_bad_options(program, tmp_path, flags, message):
     os.mkfifo(tmp_path / "pipe")
     assert message in refuse(program, *flags, cwd=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "message"),
+    [
+        ([4, 4], "'arg0.0' is 4xf32, but must be (3b)xf32 for a batch b from 1 to 4"),
+        ([0, 0], "is 0xf32, but must be (3b)xf32"),
+        ([15, 15], "is 15xf32, but must be (3b)xf32"),
+        ([6, 9], "'arg0.1' is 9xf32, but must be 6xf32, since 'arg0.0' has a batch of 2"),
+    ],
+)
+def test_shapes_that_fit_no_batch(tmp_path, lengths, message):
+    program = all_reduce_program(count=12, max_batch=4).build(tmp_path / "p.so")
+    inputs = {f"arg0.{rank}": np.ones(n, np.float32) for rank, n in enumerate(lengths)}
+    (tmp_path / "in.st").write_bytes(save(inputs))
+    assert message in refuse(program, "--inputs", tmp_path / "in.st")
 
 
 def test_a_program_cut_anywhere_is_refused(program, tmp_path):
@@ -114,6 +136,10 @@ GEMM |= {"transposed": False, "bias": False}
         ("functions", {"scratch_bytes": 2**45}, "not enough memory"),
         ("functions", {"results": [{"type": "f32", "shape": [2**40]}]}, "not enough memory"),
         ("functions", {"results": [{"type": "f32", "shape": [2**40, 2**40]}]}, "would exceed"),
+        ("functions", {"max_batch": 2}, "has no tensor that gives its batch"),
+        ("functions", {"results": [{"type": "f32", "shape": [4], "batch_dim": 1}]}, "from 0 to 0"),
+        ("ops", {"max_batch": 3}, "chunk_elements must be a multiple of max_batch"),
+        ("ops", {"kind": "gemm", "gemms": [GEMM | {"epilogue": True}]}, "epilogue but no kernel"),
         ("ops", {"kind": "broadcast"}, "manifest.ops[0].kind has the unknown value 'broadcast'"),
         ("ops", {"kind": "copy"}, "only for cuda programs"),
         ("ops", {"groups": [[0, 0]]}, "must hold every rank once"),
@@ -151,6 +177,12 @@ def test_what_the_libraries_lack_is_refused_at_load(tmp_path):
     program.ops = [{"kind": "gemm", "location": "here", "gemms": [GEMM | {"result_type": "f16"}]}]
     message = refuse(program.build(tmp_path / "p.so"), *flags)
     assert "gemm at here: cuBLASLt cannot multiply 3x2 by 2x2 from f32 to f16" in message
+
+
+def test_kernels_for_another_chip(tmp_path):
+    program = all_reduce_program(device="cuda")
+    path = program.build(tmp_path / "p.so", program.manifest() | {"ptx_arch": "sm_100a"})
+    assert "are for sm_100a alone, and Simulated GPU is sm_90" in refuse(path, "--device", "sim")
 
 
 def test_a_reference_must_fit(program, tmp_path):

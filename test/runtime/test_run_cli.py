@@ -64,6 +64,16 @@ def test_random_data_follows_the_seed_and_differs_by_call_and_rank(tmp_path):
     np.testing.assert_array_equal(draw(1), rows[:4])
 
 
+@pytest.mark.parametrize(
+    ("flags", "lengths"), [([], [12, 12, 12]), (["--batch", "1,3"], [3, 9, 3])]
+)
+def test_batch_sizes_the_random_data(tmp_path, flags, lengths):
+    program = all_reduce_program(count=12, max_batch=4).build(tmp_path / "p.so")
+    succeed(program, "--calls", 3, "--outputs", tmp_path / "out.st", *flags)
+    outputs = load_tensors(tmp_path / "out.st")
+    assert [len(outputs[f"call{call}.out0.1"]) for call in range(3)] == lengths
+
+
 def test_entry_chooses_among_functions(tmp_path):
     program = all_reduce_program()
     manifest = program.manifest()

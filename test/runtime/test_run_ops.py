@@ -22,62 +22,79 @@ REDUCTIONS = {"sum": np.sum, "avg": np.mean, "min": np.min, "max": np.max}
 class Case:
     """A program, random inputs for some calls of it, and what NumPy expects of them.
 
-    The inputs are small integers, so sums are exact and results must be equal.
+    There is a call for each of `batches`, and sizes are given for a batch of 1. Values are lists
+    with an array for each call, whose first index is the rank. The inputs are small integers, so
+    sums are exact and results must be equal.
     """
 
-    def __init__(self, device, groups, calls=1):
-        self.groups, self.calls = groups, calls
+    def __init__(self, device, groups, batches=(1,), max_batch=1):
+        self.groups, self.batches = groups, batches
         self.size = len(groups[0])
-        self.program = Program(self.size * len(groups), DEVICES[device][0])
-        self.flags = [*DEVICES[device][1], "--calls", calls]
+        self.program = Program(self.size * len(groups), DEVICES[device][0], max_batch=max_batch)
+        self.flags = [*DEVICES[device][1], "--calls", len(batches)]
         self.inputs, self.expected = {}, {}
         self.random = np.random.default_rng(0)
 
-    def argument(self, dtype, *shape):
-        """Returns the operand, and its values indexed by call and rank."""
-        operand = self.program.argument(dtype, *shape)
-        values = self.random.integers(-4, 5, (self.calls, self.program.ranks, *shape))
-        for call, rank in np.ndindex(values.shape[:2]):
-            key = f"call{call}.arg{operand[1]}.{rank}"
-            self.inputs[key] = values[call, rank].astype(DTYPES[dtype])
-        return operand, values.astype(np.float64)
+    def largest_rows(self, values):
+        return values[0].shape[1] // self.batches[0] * self.program.max_batch
+
+    @staticmethod
+    def store(tensors, name, dtype, values):
+        for call, by_rank in enumerate(values):
+            for rank, value in enumerate(by_rank):
+                tensors[f"call{call}.{name}.{rank}"] = value.astype(DTYPES[dtype])
+
+    def argument(self, dtype, rows, *rest, varies=True):
+        """Returns the operand, and its values."""
+        most = rows * self.program.max_batch if varies else rows
+        operand = self.program.argument(dtype, most, *rest, varies=varies)
+        shapes = [(self.program.ranks, rows * b if varies else rows, *rest) for b in self.batches]
+        values = [self.random.integers(-4, 5, shape).astype(np.float64) for shape in shapes]
+        self.store(self.inputs, f"arg{operand[1]}", dtype, values)
+        return operand, values
 
     def result(self, dtype, values):
-        operand = self.program.result(dtype, *values.shape[2:])
-        for call, rank in np.ndindex(values.shape[:2]):
-            key = f"call{call}.out{operand[1]}.{rank}"
-            self.expected[key] = values[call, rank].astype(DTYPES[dtype])
+        operand = self.program.result(dtype, self.largest_rows(values), *values[0].shape[2:])
+        self.store(self.expected, f"out{operand[1]}", dtype, values)
         return operand
 
     def communicate(self, kind, values, reduction=None):
-        results = [None] * self.program.ranks
-        for group in self.groups:
-            for index, rank in enumerate(group):
-                parts = [values[:, member] for member in group]
-                if kind in ("all_to_all", "reduce_scatter"):
-                    parts = [np.split(part, self.size, axis=1)[index] for part in parts]
-                reduce = REDUCTIONS.get(reduction)
-                results[rank] = reduce(parts, axis=0) if reduce else np.concatenate(parts, axis=1)
-        return np.stack(results, axis=1)
+        def receive(by_rank, rank):
+            group = next(group for group in self.groups if rank in group)
+            parts = by_rank[group]
+            if kind in ("all_to_all", "reduce_scatter"):
+                parts = np.split(parts, self.size, axis=1)[group.index(rank)]
+            return REDUCTIONS[reduction](parts, axis=0) if reduction else np.concatenate(parts)
+
+        ranks = range(self.program.ranks)
+        return [np.stack([receive(by_rank, rank) for rank in ranks]) for by_rank in values]
 
     def add_collective(self, kind, dtype, chunk, reduction=None):
         scatters = kind in ("all_to_all", "reduce_scatter")
         operand, values = self.argument(dtype, chunk * (self.size if scatters else 1))
         result = self.result(dtype, self.communicate(kind, values, reduction))
-        keys = {"groups": self.groups, "type": dtype, "chunk_elements": chunk}
+        keys = {
+            "groups": self.groups,
+            "type": dtype,
+            "chunk_elements": chunk * self.program.max_batch,
+        }
         self.program.add(kind, [operand, result], reduction=reduction, **keys)
 
     def multiply(self, lhs, n, input_type, result_type, transposed=False, bias=False):
         """Returns the manifest's entry, the operands that it adds, and the product."""
-        m, k = lhs.shape[2:]
-        weight, values = self.argument(input_type, *((n, k) if transposed else (k, n)))
-        operands, product = [weight], lhs @ (values.swapaxes(2, 3) if transposed else values)
+        m, k = self.largest_rows(lhs), lhs[0].shape[2]
+        weight, values = self.argument(
+            input_type, *((n, k) if transposed else (k, n)), varies=False
+        )
+        operands = [weight]
+        product = [x @ (w.mT if transposed else w) for x, w in zip(lhs, values, strict=True)]
         if bias:
-            operand, values = self.argument(result_type, n)
-            operands, product = [weight, operand], product + values[:, :, None]
+            operand, values = self.argument(result_type, n, varies=False)
+            operands.append(operand)
+            product = [y + b[:, None] for y, b in zip(product, values, strict=True)]
         types = {"input_type": input_type, "result_type": result_type}
         gemm = {"m": m, "n": n, "k": k, "transposed": transposed, "bias": bias, **types}
-        return gemm, operands, product.astype(DTYPES[result_type]).astype(np.float64)
+        return gemm, operands, [y.astype(DTYPES[result_type]).astype(np.float64) for y in product]
 
     def add_all_gather_gemm(self, dtype, rows, returns_gathered):
         shard, values = self.argument(dtype, rows, 19)
@@ -152,7 +169,7 @@ def test_fused_ops(tmp_path, device, groups):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_buffers_are_reused_safely_while_a_rank_lags_and_counters_wrap(tmp_path, device):
-    case = Case(device, [[0, 1, 2, 3]], calls=30)
+    case = Case(device, [[0, 1, 2, 3]], batches=[1] * 30)
     case.add_all_gather_gemm("f32", 3, returns_gathered=True)
     case.add_collective("all_reduce", "f32", 9000, "sum")
     case.add_collective("all_reduce", "f32", 2, "sum")
@@ -160,6 +177,23 @@ def test_buffers_are_reused_safely_while_a_rank_lags_and_counters_wrap(tmp_path,
     case.groups, case.size = [[0, 2], [1, 3]], 2
     case.add_collective("all_to_all", "i32", 11)
     case.check(tmp_path, "--delay-rank", 1, "--first-epoch", 2**32 - 20)
+
+
+@pytest.mark.parametrize("flags", [[], ["--graph"]])
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_batch_differs_from_call_to_call(tmp_path, device, flags):
+    case = Case(device, GROUPS["3-shuffled"], batches=[2, 7, 1, 5, 2], max_batch=7)
+    case.add_all_gather_gemm("bf16", 3, returns_gathered=True)
+    case.add_gemm_reduce_scatter("f32", 2, "sum")
+    # The CPU reduces the larger batches in two steps.
+    case.add_collective("all_reduce", "f32", 3000, "sum")
+    case.add_collective("reduce_scatter", "i32", 5, "max")
+    case.add_collective("all_gather", "i8", 1)
+    case.add_collective("all_to_all", "f16", 3)
+    lhs, values = case.argument("f32", 4, 9)
+    gemm, more, product = case.multiply(values, 5, "f32", "f32")
+    case.program.add("gemm", [lhs, *more, case.result("f32", product)], gemms=[gemm])
+    case.check(tmp_path, "--delay-rank", 0, *flags)
 
 
 @pytest.mark.parametrize("count", [1, 20000])

@@ -1,9 +1,11 @@
 find_package(CLI11 2.1 REQUIRED)
 
-# A library, so that benchmarks can start ranks in the same way.
+# A library, so that benchmarks can start and time ranks in the same way.
 add_library(commfuse_launch STATIC
   Children.cpp
+  Ranks.cpp
   Rendezvous.cpp
+  Stopwatch.cpp
 )
 target_include_directories(commfuse_launch PUBLIC .)
 target_link_libraries(commfuse_launch

@@ -2,8 +2,9 @@
 
 #include "Inputs.h"
 
+#include "RandomData.h"
+
 #include <algorithm>
-#include <random>
 #include <set>
 
 namespace commfuse::run {
@@ -15,23 +16,6 @@ std::array<std::string, 4> listKeys(int call, int rank, size_t argument) {
   std::string name = "arg" + std::to_string(argument);
   std::string suffix = "." + std::to_string(rank);
   return {prefix + name + suffix, prefix + name, name + suffix, name};
-}
-
-/// Floats in [-1, 1) and integers in [-100, 100]. The standard fixes the
-/// engine's numbers but not a distribution's, so none is used.
-void fillRandomly(ElementType type, std::seed_seq &seed,
-                  std::span<std::byte> bytes) {
-  std::mt19937 engine(seed);
-  withElementType(type, [&]<typename T>(T) {
-    for (T &element : std::span(reinterpret_cast<T *>(bytes.data()),
-                                bytes.size() / sizeof(T))) {
-      if constexpr (std::is_integral_v<T>)
-        element = static_cast<int>(engine() % 201) - 100;
-      else
-        element =
-            static_cast<T>(static_cast<int>(engine() >> 8) * 0x1p-23f - 1);
-    }
-  });
 }
 
 } // namespace

@@ -12,9 +12,6 @@ namespace commfuse::run {
 /// of which would run all ranks.
 void checkLauncher();
 
-/// Throws if there is no GPU.
-int countGpus();
-
 /// Throws if the run names ranks that the program lacks, or cannot fit on this
 /// machine.
 void checkFeasible(const Options &options, const Entry &entry,

@@ -2,6 +2,8 @@
 
 #include "RankJob.h"
 
+#include "Stopwatch.h"
+
 #include "core/Backoff.h"
 
 #include <deque>
@@ -14,12 +16,9 @@ constexpr Milliseconds kDelay(5);
 
 class RankJob {
 public:
-  RankJob(const Job &job, int index)
-      : job(job), options(job.options), index(index),
-        member(job.rendezvous, index) {
-    CommfuseRankOptions own = options.rank;
-    member.addTo(own);
-    own.gpu = own.shareGpu ? 0 : index;
+  RankJob(const Job &job, const CommfuseRankOptions &own,
+          Rendezvous::Member &member)
+      : job(job), options(job.options), index(own.rank), member(member) {
     check(commfuseCreateRank(job.entry.program.get(), &own, &rank));
   }
 
@@ -39,7 +38,6 @@ public:
     if (options.bench)
       bench();
     check(commfuseDestroyRank(rank));
-    member.finish();
   }
 
 private:
@@ -126,50 +124,23 @@ private:
     std::string_view(report).copy(notes.report, sizeof(notes.report) - 1);
   }
 
-  /// Returns the microseconds per call.
-  double timeBurst(int burst) {
-    member.barrier();
-    // The barrier wakes the ranks at different times. An untimed call lines
-    // them up, except on the simulator, where they take turns.
-    if (!isSimulated()) {
-      enqueue(calls.front());
-      check(commfuseWait(rank));
-    }
-    Clock::time_point start = Clock::now();
-    for (int call = 0; call < burst; ++call)
-      enqueue(calls.front());
-    if (isSimulated())
-      member.barrier();
-    check(commfuseWait(rank));
-    return std::chrono::duration<double, std::micro>(Clock::now() - start)
-               .count() /
-           burst;
-  }
-
-  /// Times calls in bursts, which hide the cost of waiting for a GPU.
   void bench() {
-    constexpr double kBurstMicroseconds = 10'000, kTotalMicroseconds = 500'000;
-    int burst = 1, samples = 1;
-    if (!isSimulated()) {
-      double estimate = member.maximum(timeBurst(1));
-      burst = std::clamp(kBurstMicroseconds / estimate, 1.0, 1000.0);
-      samples = std::clamp(kTotalMicroseconds / (estimate * burst), 5.0, 31.0);
-    }
-    std::vector<double> times(samples);
-    for (double &time : times)
-      time = timeBurst(burst);
-    std::ranges::sort(times);
-    double slowest = member.maximum(times[samples / 2]);
+    constexpr int kBursts = 15;
+    Stopwatch watch(member, rank, isSimulated(),
+                    [&] { enqueue(calls.front()); });
+    for (int burst = 0; burst < (isSimulated() ? 1 : kBursts); ++burst)
+      watch.addBurst();
+    double median = watch.medianMicroseconds();
     if (index == 0) {
-      job.outcome.notes().medianMicroseconds = slowest;
-      job.outcome.notes().timedCalls = samples * burst;
+      job.outcome.notes().medianMicroseconds = median;
+      job.outcome.notes().timedCalls = watch.timedCalls();
     }
   }
 
   const Job &job;
   const Options &options;
   int index;
-  Rendezvous::Member member;
+  Rendezvous::Member &member;
   /// Not destroyed after a failure, since that would wait for the other ranks.
   CommfuseRank *rank = nullptr;
   std::vector<Call> calls;
@@ -179,12 +150,13 @@ private:
 
 } // namespace
 
-void runRank(const Job &job, int rank) {
-  RankJob rankJob(job, rank);
+void runRank(const Job &job, const CommfuseRankOptions &own,
+             Rendezvous::Member &member) {
+  RankJob rankJob(job, own, member);
   try {
     rankJob.run();
   } catch (const Error &error) {
-    fail("rank ", rank, ": ", error.what());
+    fail("rank ", own.rank, ": ", error.what());
   }
 }
 

@@ -14,11 +14,11 @@ struct Job {
   const Entry &entry;
   const Inputs &inputs;
   Outcome &outcome;
-  Rendezvous &rendezvous;
 };
 
 /// If it throws, the caller must end the other ranks.
-void runRank(const Job &job, int rank);
+void runRank(const Job &job, const CommfuseRankOptions &own,
+             Rendezvous::Member &member);
 
 } // namespace commfuse::run
 

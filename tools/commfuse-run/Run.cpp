@@ -4,6 +4,7 @@
 
 #include "Children.h"
 #include "Launch.h"
+#include "Ranks.h"
 #include "Summary.h"
 
 #include <cstdio>

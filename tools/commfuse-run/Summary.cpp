@@ -2,6 +2,8 @@
 
 #include "Summary.h"
 
+#include "Stopwatch.h"
+
 #include <iomanip>
 #include <nlohmann/json.hpp>
 
@@ -9,16 +11,6 @@ namespace commfuse::run {
 namespace {
 
 using Json = nlohmann::json;
-
-const char *describeBasis(const CommfuseRankOptions &options) {
-  if (options.device == COMMFUSE_CPU)
-    return "measured on cpu";
-  if (options.device == COMMFUSE_SIM)
-    return "simulated";
-  if (options.emulatedLinkGbPerS != 0)
-    return "measured on one GPU with an emulated link";
-  return options.shareGpu ? "measured on virtual ranks" : "measured on GPUs";
-}
 
 std::string toText(const Json &summary) {
   auto text = [&](const char *key) {

@@ -1,0 +1,177 @@
+//===- GpuComparison.cpp - Time GPU programs against each other -----------===//
+//
+// Each function of the first program is timed in every program that has one of
+// its name. The programs take turns within one process, so that drifting clocks
+// reach all alike. Prints one JSON object.
+//
+//===----------------------------------------------------------------------===//
+
+#include "Children.h"
+#include "RandomData.h"
+#include "Ranks.h"
+#include "Stopwatch.h"
+
+#include <CLI/CLI.hpp>
+#include <nlohmann/json.hpp>
+
+using namespace commfuse::run;
+
+namespace {
+
+constexpr int kRounds = 9;
+
+struct Variant {
+  std::span<const CommfuseSignature *const> functions() const {
+    const CommfuseProgramInfo &info = *commfuseGetProgramInfo(program.get());
+    return {info.functions, static_cast<size_t>(info.functionCount)};
+  }
+
+  int ranks() const {
+    return link != 0 ? 1 : commfuseGetProgramInfo(program.get())->rankCount;
+  }
+
+  std::string name;
+  OwnedProgram program;
+  /// In GB/s if the peers are emulated, and 0 otherwise.
+  double link;
+};
+
+/// One variant on one rank.
+class Contender {
+public:
+  Contender(const Variant &variant, CommfuseRankOptions options)
+      : variant(variant) {
+    options.emulatedLinkGbPerS = variant.link;
+    basis = describeBasis(options);
+    check(commfuseCreateRank(variant.program.get(), &options, &rank));
+  }
+
+  /// Allocates the function's tensors. Returns false if the variant lacks it.
+  bool select(std::string_view name) {
+    for (const CommfuseTensor &tensor : std::exchange(tensors, {}))
+      check(commfuseFree(rank, tensor.data));
+    auto functions = variant.functions();
+    auto found = std::ranges::find(functions, name, &CommfuseSignature::name);
+    if (found == functions.end())
+      return false;
+    function = *found;
+    for (int i = 0; i < function->argumentCount; ++i)
+      fill(allocate(function->arguments[i]));
+    for (int i = 0; i < function->resultCount; ++i)
+      allocate(function->results[i]);
+    return true;
+  }
+
+  void enqueue() const {
+    check(commfuseCall(
+        rank, function->name, tensors.data(), function->argumentCount,
+        tensors.data() + function->argumentCount, function->resultCount));
+  }
+
+  const Variant &variant;
+  const char *basis;
+  CommfuseRank *rank;
+
+private:
+  const CommfuseTensor &allocate(CommfuseTensor tensor) {
+    check(commfuseAllocate(rank, TensorType::of(tensor).bytes(), &tensor.data));
+    return tensors.emplace_back(tensor);
+  }
+
+  /// Repeats one random block, since drawing gigabytes would take most of the
+  /// run.
+  void fill(const CommfuseTensor &tensor) const {
+    constexpr size_t kBlockBytes = 2'000'008;
+    TensorType type = TensorType::of(tensor);
+    std::vector<std::byte> block(std::min(kBlockBytes, type.bytes()));
+    std::seed_seq seed{tensors.size()};
+    fillRandomly(type.element, seed, block);
+    for (size_t start = 0; start < type.bytes(); start += block.size())
+      check(commfuseCopyToDevice(rank, static_cast<char *>(tensor.data) + start,
+                                 block.data(),
+                                 std::min(block.size(), type.bytes() - start)));
+  }
+
+  const CommfuseSignature *function = nullptr;
+  std::vector<CommfuseTensor> tensors;
+};
+
+nlohmann::json compare(const char *function, std::span<Contender> contenders,
+                       Rendezvous::Member &member, bool simulated) {
+  // Freeing waits for the whole GPU, so no virtual rank may be in a call.
+  member.barrier();
+  std::vector<const Contender *> entered;
+  for (Contender &contender : contenders)
+    if (contender.select(function))
+      entered.push_back(&contender);
+
+  std::vector<Stopwatch> watches;
+  for (const Contender *contender : entered)
+    watches.emplace_back(member, contender->rank, simulated,
+                         [=] { contender->enqueue(); });
+  for (int round = 0; round < (simulated ? 1 : kRounds); ++round)
+    for (Stopwatch &watch : watches)
+      watch.addBurst();
+
+  nlohmann::json times;
+  for (size_t i = 0; i < entered.size(); ++i)
+    times[entered[i]->variant.name] = watches[i].medianMicroseconds();
+  return times;
+}
+
+void runRank(const std::vector<Variant> &variants,
+             const CommfuseRankOptions &options, Rendezvous::Member &member) {
+  std::vector<Contender> contenders;
+  nlohmann::json result;
+  for (const Variant &variant : variants) {
+    const Contender &contender = contenders.emplace_back(variant, options);
+    const char *report = commfuseGetReport(contender.rank);
+    check(report ? COMMFUSE_OK : COMMFUSE_ERROR);
+    nlohmann::json &about = result["variants"][variant.name] =
+        nlohmann::json::parse(report);
+    about.erase("sim_counters");
+    about["basis"] = contender.basis;
+  }
+  for (const CommfuseSignature *function : variants.front().functions())
+    result["median_us"][function->name] = compare(
+        function->name, contenders, member, options.device == COMMFUSE_SIM);
+  for (Contender &contender : contenders)
+    check(commfuseDestroyRank(contender.rank));
+  if (options.rank == 0)
+    std::puts(result.dump().c_str());
+}
+
+void benchmark(int argc, char **argv) {
+  CLI::App app("Times GPU programs against each other.", "commfuse-bench-gpu");
+  std::vector<std::tuple<std::string, std::string, double>> given;
+  std::string device = "cuda";
+  CommfuseRankOptions options{.structSize = sizeof(options)};
+  app.add_option("--variant", given,
+                 "A name, a program, and the GB/s of an emulated link or 0")
+      ->required();
+  app.add_option("--device", device)->check(CLI::IsMember({"cuda", "sim"}));
+  app.add_option("--timeout-ms", options.timeoutMs);
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success &help) {
+    throw Exit{app.exit(help)};
+  }
+
+  std::vector<Variant> variants;
+  for (auto &[name, path, link] : given)
+    variants.push_back({name, openProgram(path), link});
+  int ranks = variants.front().ranks();
+  for (const Variant &variant : variants)
+    if (variant.ranks() != ranks)
+      fail(variant.name, " runs on ", variant.ranks(),
+           " rank(s), and the first variant on ", ranks);
+  options.device = device == "sim" ? COMMFUSE_SIM : COMMFUSE_CUDA;
+  options.shareGpu = device == "cuda" && countGpus() < ranks;
+  runRanks(options, ranks, std::bind_front(runRank, std::cref(variants)));
+}
+
+} // namespace
+
+int main(int argc, char **argv) {
+  return runTool("commfuse-bench-gpu", [&] { benchmark(argc, argv); });
+}

@@ -1,0 +1,55 @@
+"""The kinds of case that the GPU bundle holds."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+# Choices of commfuse-compile.
+FUSED = ["--fuse", "always"]
+LIBRARIES = ["--fuse", "never", "--gemm", "library"]
+GENERATED = ["--gemm", "generated"]
+
+
+@dataclass
+class Setting:
+    """What the cases are made for."""
+
+    profile: dict[str, Any]
+    # Those that the compiler can use on the target.
+    tiles: list[str]
+    # Whether sizes must suit the simulator.
+    small: bool
+
+
+@dataclass
+class Variant:
+    source: str
+    choices: list[str]
+    # In a benchmark: if not "0", rank 0 runs alone behind a link of this many GB/s.
+    link: str = "0"
+
+
+@dataclass
+class Check:
+    """Each variant is compared with `reference`, run unfused on the CPU."""
+
+    name: str
+    reference: str
+    variants: dict[str, Variant]
+    # More options and environment variables for commfuse-run.
+    flags: list[str] = field(default_factory=list)
+    environment: dict[str, str] = field(default_factory=dict)
+    # If set, the run must fail with a message that holds this.
+    error: str = ""
+    # The case is skipped on fewer GPUs. By default, ranks then share one.
+    gpus: int = 1
+
+
+@dataclass
+class Benchmark:
+    """Functions of one name are timed in turns. The first variant is the baseline."""
+
+    name: str
+    variants: dict[str, Variant]
+    # By function, what the results should say about it.
+    facts: dict[str, dict[str, Any]]
+    gpus: int = 1

@@ -1,0 +1,76 @@
+"""What the GPU bundle checks. To add a case, yield one more."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import programs
+from cases import FUSED, GENERATED, LIBRARIES, Check, Setting, Variant
+from programs import Matrix, Weight
+
+
+def fused_and_unfused(source: str) -> dict[str, Variant]:
+    return {"unfused": Variant(source, LIBRARIES), "fused": Variant(source, FUSED)}
+
+
+def mlps(setting: Setting) -> Iterator[Check]:
+    shapes = [
+        (2, Matrix(67, 72, "f16"), Weight(40, transposed=True, bias=True)),
+        (3, Matrix(1, 77, "bf16"), Weight(45, bias=True)),
+        (1, Matrix(129, 200, "bf16"), Weight(328)),
+        (2, Matrix(127, 264, "bf16"), Weight(136, transposed=True)),
+        (4, Matrix(129, 333, "f16"), Weight(271)),
+        (6, Matrix(127, 520, "bf16"), Weight(72)),
+        (8, Matrix(65, 136, "f16"), Weight(264, transposed=True, bias=True)),
+        # Far more tiles than a GPU holds at once.
+        (2, Matrix(2049, 4104, "bf16"), Weight(3696)),
+        (8, Matrix(512, 4096, "bf16"), Weight(1792, transposed=True)),
+    ]
+    for ranks, shard, up in shapes[:2] if setting.small else shapes:
+        source = programs.mlp(ranks, shard, up)
+        name = f"mlp-{ranks}x{shard.rows}x{shard.columns}x{up.columns}-{shard.dtype}"
+        yield Check(name, source, fused_and_unfused(source))
+
+
+def check_every_tile(setting: Setting) -> Check:
+    shard, up = Matrix(9 if setting.small else 300, 264, "bf16"), Weight(520)
+    tiles = setting.tiles[:1] if setting.small else setting.tiles
+    variants = {t: Variant(programs.mlp(2, shard, replace(up, tile=t)), FUSED) for t in tiles}
+    return Check("mlp-every-tile", programs.mlp(2, shard, up), variants)
+
+
+def other_ops(setting: Setting) -> Iterator[Check]:
+    products = [
+        (Matrix(33, 9, "f16"), Weight(17, transposed=True, bias=True)),
+        (Matrix(1, 1, "bf16"), Weight(1)),
+        (Matrix(777, 515, "bf16"), Weight(1001, bias=True)),
+        (Matrix(3001, 1032, "f16"), Weight(2056)),
+    ]
+    for x, weight in products[:1] if setting.small else products:
+        source = programs.gemm(x, weight)
+        variants = {"cublaslt": Variant(source, LIBRARIES), "generated": Variant(source, GENERATED)}
+        yield Check(f"gemm-{x.rows}x{weight.columns}x{x.columns}-{x.dtype}", source, variants)
+
+    for ranks in [3] if setting.small else [2, 3, 8]:
+        source = programs.collectives(ranks, Matrix(5 * ranks, 4099, "f32"))
+        yield Check(f"collectives-{ranks}", source, {"library": Variant(source, [])})
+
+
+def stress(setting: Setting) -> Iterator[Check]:
+    rows, hidden, ffn = (9, 24, 16) if setting.small else (1024, 520, 264)
+    calls = ["--calls", "4" if setting.small else "100", "--batch", f"{rows // 8},{rows},3"]
+    for ranks in [2] if setting.small else [2, 4]:
+        source = programs.mlp(ranks, Matrix(rows, hidden, "bf16", varies=True), Weight(ffn))
+        both, fused = fused_and_unfused(source), {"fused": Variant(source, FUSED)}
+        lagging = [*calls, "--delay-rank", "1", "--first-epoch", str(2**32 - 3)]
+        yield Check(f"lagging-rank-{ranks}", source, both, lagging)
+        yield Check(f"graphs-{ranks}", source, both, [*calls, "--graph"])
+        missing = ["--skip-rank", "1", "--timeout-ms", "500"]
+        yield Check(f"missing-rank-{ranks}", source, fused, missing, error="timed out")
+        # Virtual ranks need a hardware queue for each of their streams.
+        for queues in ["1"] if setting.small else ["1", "8", "32"]:
+            variables = {"CUDA_DEVICE_MAX_CONNECTIONS": queues}
+            yield Check(f"{queues}-queues-{ranks}", source, fused, calls, variables, gpus=ranks)
+
+
+def list_checks(setting: Setting) -> list[Check]:
+    return [*mlps(setting), check_every_tile(setting), *other_ops(setting), *stress(setting)]

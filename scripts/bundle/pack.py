@@ -1,0 +1,152 @@
+"""Packs the GPU tests and benchmarks, for a machine with CUDA but no LLVM."""
+
+import argparse
+import dataclasses
+import hashlib
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tarfile
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from cases import Benchmark, Check, Setting
+from checks import check_every_tile, list_checks
+from timings import list_benchmarks, list_tuning_runs
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+BUILD = ROOT / os.environ.get("COMMFUSE_BUILD_DIR", "build")
+COMPILER = str(BUILD / "bin" / "commfuse-compile")
+TOOLS = ["commfuse-run", "commfuse-bench-gpu"]
+PROFILES = {
+    path.stem: json.loads(path.read_text())
+    for path in sorted((ROOT / "targets").glob("*.json"))
+    if path.stem != "host"
+}
+# Between them, these run on every GPU that commfuse supports.
+DEFAULT_TARGETS = ["h100-sxm", "a100-sxm"]
+NAME = "commfuse-gpu-bundle"
+MAX_BYTES = 40_000_000
+
+# The other machine's own, since its CUDA libraries may need later versions than ours.
+SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
+
+
+class Programs:
+    """Compiles each distinct program once, however many cases use it."""
+
+    def __init__(self, bundle: Path) -> None:
+        self.bundle = bundle
+        self.commands: dict[str, list[str]] = {}
+        (bundle / "programs").mkdir()
+
+    def add(self, source: str, *choices: str) -> str:
+        """Returns the path that the program will have in the bundle."""
+        stem = "programs/" + hashlib.sha256(source.encode()).hexdigest()[:8]
+        (self.bundle / f"{stem}.mlir").write_text(source)
+        path = "-".join([stem, *(choice.lstrip("-") for choice in choices)]) + ".so"
+        self.commands[path] = [COMPILER, f"{stem}.mlir", *choices, "-o", path]
+        return path
+
+    def compile(self) -> None:
+        def run(command: list[str]) -> None:
+            subprocess.run(command, cwd=self.bundle, check=True)
+
+        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
+            list(pool.map(run, self.commands.values()))
+
+
+def describe(case: Check | Benchmark, target: str, programs: Programs) -> dict[str, Any]:
+    """The case as run.py reads it, with paths in place of sources."""
+    entry = dataclasses.asdict(case)
+    if isinstance(case, Check):
+        entry["reference"] = programs.add(case.reference, "--fuse", "never")
+    for variant in entry["variants"].values():
+        choices = ["--device", "cuda", "--target", target, *variant.pop("choices")]
+        variant["program"] = programs.add(variant.pop("source"), *choices)
+    return entry
+
+
+def list_cases(target: str, small: bool, tune: bool) -> list[Check | Benchmark]:
+    command = [COMPILER, "-", "--device", "cuda", "--target", target, "--emit", "tiles", "-o", "-"]
+    any_program = "func.func @f() { return }"
+    lines = subprocess.check_output(command, input=any_program, text=True).splitlines()
+    setting = Setting(PROFILES[target], [line.removeprefix("tile") for line in lines], small)
+    if tune:
+        return [check_every_tile(setting), *list_tuning_runs(setting)]
+    return [*list_checks(setting), *list_benchmarks(setting)]
+
+
+def choose_targets(packed: list[str]) -> dict[str, str]:
+    """For each kind of GPU, the packed target that suits it best. sm_80 runs on any."""
+    return {
+        gpu: suitable[0]
+        for gpu, profile in PROFILES.items()
+        if (
+            suitable := [target for target in packed if target == gpu]
+            + [target for target in packed if PROFILES[target]["arch"] == profile["arch"]]
+            + [target for target in packed if PROFILES[target]["arch"] == "sm_80"]
+        )
+    }
+
+
+def copy_runtime(bundle: Path) -> None:
+    (bundle / "bin").mkdir()
+    (bundle / "lib").mkdir()
+    shutil.copy(HERE / "run.py", bundle / "run")
+    for tool in TOOLS:
+        shutil.copy(BUILD / "bin" / tool, bundle / "bin")
+    needed = subprocess.check_output(["ldd", BUILD / "bin" / TOOLS[0]], text=True)
+    for name, path in re.findall(r"(\S+) => (/.*) \(0x", needed):
+        if not SYSTEM_LIBRARIES.match(name):
+            shutil.copy(path, bundle / "lib" / name)
+
+
+def pack(output: Path, targets: list[str], small: bool, tune: bool) -> None:
+    with tempfile.TemporaryDirectory(dir=output.parent) as work:
+        bundle = Path(work, NAME)
+        bundle.mkdir()
+        copy_runtime(bundle)
+        programs = Programs(bundle)
+        index: dict[str, Any] = {"target_by_gpu": choose_targets(targets), "targets": {}}
+        for target in targets:
+            cases = [describe(case, target, programs) for case in list_cases(target, small, tune)]
+            index["targets"][target] = {"arch": PROFILES[target]["arch"], "cases": cases}
+        (bundle / "cases.json").write_text(json.dumps(index, indent=1))
+        print(f"Compiling {len(programs.commands)} programs", flush=True)
+        programs.compile()
+
+        draft = Path(work, "draft")
+        with tarfile.open(draft, "w:gz", compresslevel=1 if small else 6) as archive:
+            archive.add(bundle, NAME)
+        size = draft.stat().st_size
+        if size >= MAX_BYTES:
+            raise ValueError(f"the archive has {size} bytes, and the limit is {MAX_BYTES}")
+        draft.replace(output)
+    print(f"{output}: {size / 1e6:.1f} MB, for {' and '.join(targets)}")
+    print(f"On the GPU machine: tar xf {output.name} && {NAME}/run")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="gpu-bundle", description=__doc__)
+    parser.add_argument("-o", "--output", type=Path, default=BUILD / f"{NAME}.tar.gz")
+    parser.add_argument(
+        "--target", action="append", choices=PROFILES, help=f"default: {DEFAULT_TARGETS}"
+    )
+    parser.add_argument("--small", action="store_true", help="sizes that suit the simulator")
+    parser.add_argument("--tune", action="store_true", help="time every tile instead")
+    options = parser.parse_args()
+    try:
+        pack(options.output, options.target or DEFAULT_TARGETS, options.small, options.tune)
+    except (OSError, ValueError, subprocess.CalledProcessError) as error:
+        sys.exit(f"gpu-bundle: error: {error}")
+
+
+if __name__ == "__main__":
+    main()

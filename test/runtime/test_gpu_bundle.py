@@ -1,0 +1,146 @@
+"""The GPU bundle, at small sizes on the simulator."""
+
+import json
+import os
+import shutil
+import subprocess
+
+import pytest
+from runtime_support import BUILD, COMPILE, ROOT, needs_compiler
+
+pytestmark = needs_compiler
+
+PROFILE = ROOT / "targets" / "h100-sxm.json"
+
+
+def pack(directory, *flags):
+    command = [ROOT / "scripts" / "gpu-bundle", "--small", "--target", "h100-sxm", *flags]
+    variables = os.environ | {"COMMFUSE_BUILD_DIR": str(BUILD)}
+    subprocess.run([*command, "-o", "b.tgz"], cwd=directory, env=variables, check=True, timeout=600)
+    subprocess.run(["tar", "xf", "b.tgz"], cwd=directory, check=True)
+    return directory / "commfuse-gpu-bundle"
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    return pack(tmp_path_factory.mktemp("bundle"))
+
+
+def run_bundle(bundle, directory, *flags):
+    """Returns the finished process, and the results if it wrote any."""
+    done = subprocess.run(
+        [bundle / "run", *flags],
+        cwd=directory,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    path = directory / "gpu-results.json"
+    return done, json.loads(path.read_text()) if path.exists() else None
+
+
+def test_every_case_passes(bundle, tmp_path):
+    done, results = run_bundle(bundle, tmp_path, "--device", "sim")
+    assert done.returncode == 0, done.stdout + done.stderr
+    index = json.loads((bundle / "cases.json").read_text())
+    assert results["counts"] == {"passed": len(index["targets"]["h100-sxm"]["cases"])}
+    assert index["target_by_gpu"] == {"h100-sxm": "h100-sxm", "h200-sxm": "h100-sxm"}
+
+    paced = results["cases"]["time-emulated-link"]
+    assert paced["variants"]["fused"]["basis"] == "simulated"
+    # Eight rows of 32 bf16 arrive.
+    link_us = 512 / json.loads(PROFILE.read_text())["link_gb_per_s"] / 1000
+    up = paced["functions"]["up"]
+    library, fused = up["median_us"]["cublaslt"], up["median_us"]["fused"]
+    assert up["speed"]["fused"] == pytest.approx(library / fused)
+    assert up["hidden_share_of_emulated_link"] == pytest.approx(1 - (fused - library) / link_us)
+    assert "waiting for rank 1" in results["cases"]["missing-rank-2"]["variants"]["fused"]["error"]
+
+
+def test_it_needs_only_the_c_and_cxx_libraries(bundle):
+    needed = subprocess.check_output(
+        ["ldd", bundle / "bin" / "commfuse-run"],
+        env={"LD_LIBRARY_PATH": str(bundle / "lib")},
+        text=True,
+    )
+    outside = [line for line in needed.splitlines() if "=>" in line and str(bundle) not in line]
+    assert {line.split(".")[0].strip() for line in outside} <= {
+        "libc",
+        "libm",
+        "libgcc_s",
+        "libstdc++",
+    }
+
+
+def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
+    index = json.loads((bundle / "cases.json").read_text())
+    packed = index["targets"]["h100-sxm"]
+    case = next(case for case in packed["cases"] if case["name"] == "1-queues-2")
+    # The same signature, and another function.
+    source = (bundle / case["reference"].replace("-fuse-never.so", ".mlir")).read_text()
+    (tmp_path / "wrong.mlir").write_text(source.replace("math.absf", "arith.negf"))
+    subprocess.run([COMPILE, "wrong.mlir", "-o", "wrong.so"], cwd=tmp_path, check=True)
+    packed["cases"] = [
+        case | {"name": "wrong", "reference": str(tmp_path / "wrong.so")},
+        case | {"name": "unnoticed", "error": "timed out"},
+        case | {"name": "right"},
+    ]
+    shutil.copytree(bundle, tmp_path / "copy")
+    (tmp_path / "copy" / "cases.json").write_text(json.dumps(index))
+
+    done, results = run_bundle(tmp_path / "copy", tmp_path, "--device", "sim")
+    assert done.returncode == 1
+    assert "check failed" in results["cases"]["wrong"]["reason"]
+    assert results["cases"]["unnoticed"]["reason"] == "fused: did not fail with 'timed out'"
+    assert results["cases"]["right"]["status"] == "passed"
+
+
+def test_running_out_of_time_is_a_failure(bundle, tmp_path):
+    done, results = run_bundle(bundle, tmp_path, "--device", "sim", "--seconds", "0")
+    assert done.returncode == 1
+    assert all("no time was left" in case["reason"] for case in results["cases"].values())
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ([], "GPU"),
+        (["--device", "sim", "--only", "xyz"], "no case matches"),
+        (["-o", "a/b.json"], "cannot write"),
+    ],
+)
+def test_it_refuses_with_one_line(bundle, tmp_path, flags, message):
+    done, results = run_bundle(bundle, tmp_path, *flags)
+    assert (done.returncode, results) == (1, None)
+    (line,) = done.stderr.splitlines()
+    assert message in line
+
+
+def test_a_tuning_run_ends_in_a_profile(tmp_path):
+    done, results = run_bundle(pack(tmp_path, "--tune"), tmp_path, "--device", "sim")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+    def merge(profile):
+        (tmp_path / "results.json").write_text(json.dumps(results))
+        script = ROOT / "scripts" / "bundle" / "merge_tuning.py"
+        command = [script, "results.json", profile, "-o", "tuned.json"]
+        return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+
+    assert "the simulator's times say nothing" in merge(PROFILE)
+    results["device"] = "cuda"
+    assert "the profile for sm_80" in merge(PROFILE.with_stem("a100-sxm"))
+    assert merge(PROFILE) == ""
+    # A second run replaces the first one's entries.
+    times = results["cases"]["tune-fused"]["functions"]["down"]["median_us"]
+    slowest = max(times, key=times.get)
+    times[slowest] = 0.5
+    assert merge("tuned.json") == ""
+
+    tuned = json.loads((tmp_path / "tuned.json").read_text())["tuned_gemms"]
+    assert len(tuned) == 4
+    shape = {"kind": "gemm_reduce_scatter", "m": 16, "n": 32, "k": 24, "transposed": True}
+    assert shape | {"tile": slowest, "time_us": 0.5} in tuned
+    example = ROOT / "examples" / "sp_mlp.mlir"
+    command = [COMPILE, example, "--device", "cuda", "--target", "tuned.json", "-o", "p.so"]
+    subprocess.run(command, cwd=tmp_path, check=True)

@@ -1,0 +1,53 @@
+//===- Stopwatch.cpp - The time of a call in the steady state -------------===//
+
+#include "Stopwatch.h"
+
+#include "core/Backoff.h"
+
+namespace commfuse::run {
+
+Stopwatch::Stopwatch(Rendezvous::Member &member, CommfuseRank *rank,
+                     bool simulated, std::function<void()> enqueue)
+    : member(member), rank(rank), simulated(simulated),
+      enqueue(std::move(enqueue)) {
+  constexpr double kBurstMicroseconds = 20'000;
+  if (!simulated)
+    burst = std::clamp(kBurstMicroseconds / member.maximum(timeBurst()), 1.0,
+                       2000.0);
+}
+
+double Stopwatch::timeBurst() {
+  member.barrier();
+  // The barrier wakes the ranks at different times. An untimed call lines
+  // them up, except on the simulator, where they take turns.
+  if (!simulated) {
+    enqueue();
+    check(commfuseWait(rank));
+  }
+  Clock::time_point start = Clock::now();
+  for (int call = 0; call < burst; ++call)
+    enqueue();
+  if (simulated)
+    member.barrier();
+  check(commfuseWait(rank));
+  return std::chrono::duration<double, std::micro>(Clock::now() - start)
+             .count() /
+         burst;
+}
+
+double Stopwatch::medianMicroseconds() {
+  std::ranges::sort(times);
+  return member.maximum(times[times.size() / 2]);
+}
+
+const char *describeBasis(const CommfuseRankOptions &options) {
+  if (options.device == COMMFUSE_CPU)
+    return "measured on cpu";
+  if (options.device == COMMFUSE_SIM)
+    return "simulated";
+  if (options.emulatedLinkGbPerS != 0)
+    return "measured on one GPU with an emulated link";
+  return options.shareGpu ? "measured on virtual ranks" : "measured on GPUs";
+}
+
+} // namespace commfuse::run

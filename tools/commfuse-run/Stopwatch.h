@@ -1,0 +1,42 @@
+//===- Stopwatch.h - The time of a call in the steady state -----*- C++ -*-===//
+
+#ifndef COMMFUSE_TOOLS_RUN_STOPWATCH_H
+#define COMMFUSE_TOOLS_RUN_STOPWATCH_H
+
+#include "Rendezvous.h"
+
+#include <functional>
+
+namespace commfuse::run {
+
+/// Times calls in bursts, which hide the cost of waiting for a GPU. Every rank
+/// must use its own in the same way.
+class Stopwatch {
+public:
+  /// `enqueue` makes one call on `rank`.
+  Stopwatch(Rendezvous::Member &member, CommfuseRank *rank, bool simulated,
+            std::function<void()> enqueue);
+
+  void addBurst() { times.push_back(timeBurst()); }
+  /// Per call, on the slowest rank.
+  double medianMicroseconds();
+
+  int timedCalls() const { return times.size() * burst; }
+
+private:
+  double timeBurst();
+
+  Rendezvous::Member &member;
+  CommfuseRank *rank;
+  bool simulated;
+  std::function<void()> enqueue;
+  int burst = 1;
+  std::vector<double> times;
+};
+
+/// What kind of figure a time is.
+const char *describeBasis(const CommfuseRankOptions &options);
+
+} // namespace commfuse::run
+
+#endif // COMMFUSE_TOOLS_RUN_STOPWATCH_H
