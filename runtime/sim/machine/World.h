@@ -34,7 +34,10 @@ public:
              const Clock &known);
 
   /// Notes something that could end another thread's wait.
-  void noteProgress() { fruitlessWork = 0; ++progress; }
+  void noteProgress() {
+    fruitlessWork = 0;
+    ++progress;
+  }
 
   const Options options;
   Schedule schedule;
