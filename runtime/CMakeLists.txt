@@ -29,6 +29,7 @@ add_library(commfuse_runtime_objects OBJECT
   core/ElfFile.cpp
   core/Manifest.cpp
   core/Program.cpp
+  cpu/AllReduce.cpp
   cpu/Arithmetic.cpp
   cpu/Channel.cpp
   cpu/CpuDevice.cpp
@@ -46,6 +47,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/LibraryGemms.cpp
   cuda/LibraryOps.cpp
   cuda/Loaders.cpp
+  cuda/PeerMemory.cpp
   cuda/Progress.cpp
   cuda/SharedLibrary.cpp
   cuda/StandIns.cpp

@@ -13,11 +13,12 @@ void checkRange(const char *name, int64_t value, int64_t most) {
 /// What all ranks must have in common, and who claims it.
 struct Introduction {
   char planHash[129];
-  int32_t rank, device, shareGpu, simCollectives;
+  int32_t rank, device, shareGpu, simCollectives, simWithoutMulticast;
   uint64_t simSeed, firstEpoch;
 
   auto sharedOptions() const {
-    return std::tie(device, shareGpu, simCollectives, simSeed, firstEpoch);
+    return std::tie(device, shareGpu, simCollectives, simWithoutMulticast,
+                    simSeed, firstEpoch);
   }
 };
 
@@ -101,6 +102,7 @@ void checkRanksAgree(const RankSetup &setup) {
                    options.device,
                    options.shareGpu != 0,
                    options.simCollectives,
+                   options.simWithoutMulticast != 0,
                    options.simSeed,
                    options.firstEpoch};
   setup.program.manifest.planHash.copy(own.planHash, sizeof(own.planHash) - 1);

@@ -47,7 +47,9 @@ Rank::Rank(std::shared_ptr<const Program> loaded,
 }
 
 void Rank::allocateArenas() {
-  scratch = allocate(program->manifest.scratchBytes());
+  DeviceScope scope(*device);
+  scratch = device->allocateScratch(
+      std::max<size_t>(program->manifest.scratchBytes(), 1));
   constants = allocate(program->constants.size());
   copyToDevice(constants, program->constants.data(), program->constants.size());
 }
@@ -66,6 +68,17 @@ void Rank::runOrFail(Work work) {
   }
 }
 
+void Rank::Overlap::add(const Op &op) {
+  if (op.isAsync)
+    ++starts;
+  else if (op.kind == OpKind::Wait)
+    ++waits;
+  else if (starts != waits && op.communicates())
+    fail(op.describe(), " comes between the start of an async op and its wait");
+  else if (starts != waits)
+    ++opsBetween;
+}
+
 int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
   Rank &self = *static_cast<Rank *>(rank);
   try {
@@ -75,6 +88,7 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
     OpCall call(ops[op], self.current.batch, operands);
     if (call.batch > call.op.maxBatch)
       fail(call.op.describe(), " has a smaller max_batch than its function");
+    self.overlap.add(call.op);
     self.device->runOp(call);
     return 0;
   } catch (...) {
@@ -109,6 +123,8 @@ void Rank::runCurrent() {
   if (status != 0)
     fail(program->manifest.functions[current.function].name,
          " failed with status ", status);
+  if (overlap.starts != overlap.waits)
+    fail("the program has left an async op without its wait");
   device->endCall();
 }
 
@@ -185,6 +201,9 @@ const std::string &Rank::report() {
   DeviceScope scope(*device);
   nlohmann::json object;
   device->report(object);
+  object["async"] = {{"starts", overlap.starts},
+                     {"waits", overlap.waits},
+                     {"ops_between", overlap.opsBetween}};
   return latestReport = object.dump();
 }
 

@@ -41,6 +41,13 @@ private:
     std::vector<void *> buffers;
   };
 
+  /// Counts async ops, and the other ops that run while one is under way.
+  struct Overlap {
+    void add(const Op &op);
+
+    uint64_t starts = 0, waits = 0, opsBetween = 0;
+  };
+
   void allocateArenas();
   /// Checks a call and makes it `current`.
   void bind(std::string_view function,
@@ -60,6 +67,7 @@ private:
 
   Address scratch = 0, constants = 0;
   Call current{};
+  Overlap overlap;
   std::vector<std::function<void()>> captured;
   /// Exceptions cannot pass through generated code, so they wait here.
   std::exception_ptr opError;

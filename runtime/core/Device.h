@@ -38,6 +38,8 @@ public:
 
   /// Aligned like an arena, and freed with the device at the latest.
   virtual Address allocate(size_t bytes) = 0;
+  /// The one scratch arena, which may have to lie in special memory.
+  virtual Address allocateScratch(size_t bytes) { return allocate(bytes); }
   /// Returns false if `allocate` did not give this address.
   virtual bool free(Address address) = 0;
   virtual void copyToDevice(Address to, const void *from, size_t bytes) = 0;

@@ -3,93 +3,29 @@
 #include "core/Manifest.h"
 
 #include "commfuse-rt/ProgramAbi.h"
+#include "core/Field.h"
 
 #include <algorithm>
 #include <climits>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 namespace commfuse::runtime {
 namespace {
 
-using Json = nlohmann::json;
-
-// Both are in the order of their enums.
-constexpr std::string_view kOpNames[] = {
-    "gemm",       "all_gather",      "all_to_all",          "reduce_scatter",
-    "all_reduce", "all_gather_gemm", "gemm_reduce_scatter", "copy",
-    "kernel"};
+// These are in the order of their enums.
+constexpr std::string_view kOpNames[] = {"gemm",
+                                         "all_gather",
+                                         "all_to_all",
+                                         "reduce_scatter",
+                                         "all_reduce",
+                                         "all_gather_gemm",
+                                         "gemm_reduce_scatter",
+                                         "copy",
+                                         "kernel",
+                                         "wait"};
+constexpr std::string_view kAlgorithmNames[] = {"library", "push", "one_shot",
+                                                "two_shot", "multimem"};
 constexpr std::string_view kReductionNames[] = {"sum", "avg", "min", "max"};
-
-/// A JSON value that knows its path, so that every error can name it.
-class Field {
-public:
-  Field(const Json &value, std::string path)
-      : value(&value), path(std::move(path)) {}
-
-  template <typename... Parts>
-  void require(bool condition, const Parts &...what) const {
-    if (!condition)
-      fail(path, " ", what...);
-  }
-
-  bool has(const char *key) const { return value->contains(key); }
-
-  Field operator[](const char *key) const {
-    require(has(key), "has no '", key, "'");
-    return {value->at(key), path + "." + key};
-  }
-
-  std::vector<Field> list() const {
-    require(value->is_array(), "must be a list");
-    std::vector<Field> fields;
-    for (const Json &element : *value)
-      fields.emplace_back(element, concat(path, "[", fields.size(), "]"));
-    return fields;
-  }
-
-  std::string text() const {
-    require(value->is_string(), "must be a string");
-    return *value;
-  }
-
-  bool flag() const {
-    require(value->is_boolean(), "must be true or false");
-    return *value;
-  }
-
-  bool flagOrFalse(const char *key) const {
-    return has(key) && (*this)[key].flag();
-  }
-
-  /// A size that varies with the batch.
-  size_t multipleOf(size_t maxBatch) const {
-    require(number(1) % maxBatch == 0, "must be a multiple of max_batch");
-    return *value;
-  }
-
-  size_t number(size_t least, size_t most = kMaxBytes) const {
-    require(value->is_number_unsigned() && value->get<size_t>() >= least &&
-                value->get<size_t>() <= most,
-            "must be a whole number from ", least, " to ", most);
-    return *value;
-  }
-
-  template <typename Enum, typename Table, typename Name = std::identity>
-  Enum choice(const Table &table, Name name = {}) const {
-    auto found = std::ranges::find(table, text(), name);
-    require(found != std::end(table), "has the unknown value '", text(), "'");
-    return static_cast<Enum>(found - std::begin(table));
-  }
-
-  ElementType elementType() const {
-    return choice<ElementType>(kElementTypes, &ElementTypeInfo::name);
-  }
-
-private:
-  const Json *value;
-  std::string path;
-};
 
 int64_t parseMaxBatch(const Field &field) {
   return field.has("max_batch") ? field["max_batch"].number(1, INT_MAX) : 1;
@@ -250,15 +186,75 @@ void parseFusedPayload(const Field &field, bool forGpu, Op &op) {
   op.returnsGathered = gathers && field["returns_gathered"].flag();
 }
 
+Run parseRun(const Field &field, const Op &op) {
+  bool varies = field["varies"].flag();
+  size_t elements = field["elements"].multipleOf(varies ? op.maxBatch : 1);
+  field.require(op.chunkElements / (varies ? 1 : op.maxBatch) % elements == 0,
+                "does not divide a chunk");
+  return {elements, varies};
+}
+
+void parseAllReduce(const Field &field, Op &op) {
+  op.algorithm = field["algorithm"].choice<Algorithm>(kAlgorithmNames);
+  op.isRequired = field.flagOrFalse("required");
+  op.hasNorm = field.flagOrFalse("norm");
+  for (const Field &part : field["parts"].list())
+    op.parts.push_back(part.multipleOf(op.maxBatch));
+  field.require(std::reduce(op.parts.begin(), op.parts.end()) ==
+                    op.chunkElements,
+                "has parts that do not add up to its chunk");
+  field.require(!op.hasNorm || op.parts.size() == 1,
+                "has a norm and several parts");
+  op.operandCount = op.hasNorm ? 5 : 2 * op.parts.size();
+}
+
+void parseCollectivePayload(const Field &field, Op &op) {
+  op.type = field["type"].elementType();
+  op.chunkElements = field["chunk_elements"].multipleOf(op.maxBatch);
+  op.isAsync = field.flagOrFalse("async");
+  op.operandCount = 2;
+  // Where a tensor holds one chunk, runs make no difference.
+  if (field.has("input_run") && op.scatters())
+    op.inputRun = parseRun(field["input_run"], op);
+  if (field.has("result_run") && op.joins())
+    op.resultRun = parseRun(field["result_run"], op);
+  if (op.kind == OpKind::AllReduce)
+    parseAllReduce(field, op);
+}
+
+void parseCollectiveKernels(const Field &field, Op &op) {
+  if (op.hasNorm)
+    op.normAlone = parseKernel(field["norm_alone"]);
+  if (op.groupSize() > abi::kMaxChannelMembers)
+    return;
+  op.kernel = parseKernel(field["kernel"]);
+  op.channel = field["channel"].text();
+  op.dataBytes = field["data_bytes"].number(0);
+  op.prefersKernel = field.flagOrFalse("peer");
+  op.usesSymmetricScratch = field.flagOrFalse("symmetric_scratch");
+  if (op.algorithm == Algorithm::Multimem)
+    op.withoutMulticast = parseKernel(field["without_multicast"]);
+}
+
+void parseFusedKernels(const Field &field, Op &op) {
+  field.require(op.groupSize() <= abi::kMaxChannelMembers, "fuses more than ",
+                abi::kMaxChannelMembers, " ranks");
+  op.dataBytes = op.chunkBytes() * op.groupSize();
+  op.prefersKernel = true;
+  if (op.kind == OpKind::AllGatherGemm)
+    op.acquire = parseKernel(field["acquire"]);
+  if (op.kind == OpKind::GemmReduceScatter || op.returnsGathered)
+    op.collect = parseKernel(field["collect"]);
+}
+
 void parseCommunication(const Field &field, const Manifest &manifest, Op &op) {
   op.groups = parseGroups(field["groups"], manifest.ranks);
-  if (op.kind == OpKind::AllGatherGemm ||
-      op.kind == OpKind::GemmReduceScatter) {
+  bool fused =
+      op.kind == OpKind::AllGatherGemm || op.kind == OpKind::GemmReduceScatter;
+  if (fused)
     parseFusedPayload(field, manifest.forGpu, op);
-  } else {
-    op.type = field["type"].elementType();
-    op.chunkElements = field["chunk_elements"].multipleOf(op.maxBatch);
-  }
+  else
+    parseCollectivePayload(field, op);
   // Throws if the whole group's chunks are absurd.
   multiplySizes(op.chunkBytes(), op.groupSize());
   if (!op.joins())
@@ -266,17 +262,10 @@ void parseCommunication(const Field &field, const Manifest &manifest, Op &op) {
   field.require(op.reduction != Reduction::Avg || isFloat(op.type),
                 "averages integers");
 
-  if (!manifest.forGpu)
-    return;
-  if (op.groupSize() > abi::kMaxChannelMembers) {
-    field.require(!op.isFused(), "fuses more than ", abi::kMaxChannelMembers,
-                  " ranks");
-    return;
-  }
-  if (op.kind != OpKind::GemmReduceScatter)
-    op.acquire = parseKernel(field["acquire"]);
-  if (op.kind != OpKind::AllGatherGemm || op.returnsGathered)
-    op.collect = parseKernel(field["collect"]);
+  field.require(manifest.forGpu || !op.hasNorm,
+                "has a norm, which is only for cuda programs");
+  if (manifest.forGpu)
+    (fused ? parseFusedKernels : parseCollectiveKernels)(field, op);
 }
 
 Op parseOp(const Field &field, const Manifest &manifest) {
@@ -295,7 +284,9 @@ Op parseOp(const Field &field, const Manifest &manifest) {
   } else if (op.kind == OpKind::Kernel) {
     constexpr size_t kMaxKernelParameters = 512;
     op.kernel = parseKernel(field["kernel"]);
-    op.kernelOperands = field["operands"].number(0, kMaxKernelParameters);
+    op.operandCount = field["operands"].number(0, kMaxKernelParameters);
+  } else if (op.kind == OpKind::Wait) {
+    op.awaited = field["op"].number(0);
   } else {
     parseCommunication(field, manifest, op);
   }
@@ -338,7 +329,7 @@ size_t Manifest::scratchBytes() const {
 }
 
 Manifest Manifest::parse(std::string_view text) {
-  Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
+  auto json = Field::Json::parse(text, nullptr, /*allow_exceptions=*/false);
   Field root(json, "manifest");
   root.require(json.is_object(), "is not a JSON object");
   if (size_t version = root["abi_version"].number(1); version > abi::kVersion)
@@ -361,6 +352,10 @@ Manifest Manifest::parse(std::string_view text) {
     manifest.functions.push_back(parseFunction(function));
   for (const Field &op : root["ops"].list())
     manifest.ops.push_back(parseOp(op, manifest));
+  for (const Op &op : manifest.ops)
+    if (op.kind == OpKind::Wait && (op.awaited >= manifest.ops.size() ||
+                                    !manifest.ops[op.awaited].isAsync))
+      fail("manifest.ops[", op.index, "] waits for an op that is not async");
   return manifest;
 }
 

@@ -58,7 +58,18 @@ enum class OpKind {
   AllGatherGemm,
   GemmReduceScatter,
   Copy,
-  Kernel
+  Kernel,
+  Wait
+};
+
+enum class Algorithm { Library, Push, OneShot, TwoShot, Multimem };
+
+/// The members' chunks are cut into runs, which take turns in a tensor.
+struct Run {
+  /// Zero if each chunk is one run.
+  size_t elements = 0;
+  /// Whether a run shrinks with the batch. Otherwise their number does.
+  bool varies = false;
 };
 
 /// Sizes are those of the largest batch. OpCall gives those of a call.
@@ -91,13 +102,32 @@ struct Op {
   size_t chunkElements = 0;
   Reduction reduction = Reduction::Sum;
 
+  Run inputRun, resultRun;
+  bool isAsync = false;
+  /// Of a wait.
+  size_t awaited = 0;
+
+  /// The elements of each tensor that an all-reduce takes.
+  std::vector<size_t> parts;
+  Algorithm algorithm = Algorithm::Library;
+  /// Whether falling back to another algorithm is an error.
+  bool isRequired = false;
+  bool hasNorm = false;
+
+  /// These four are for the kernel of a collective.
+  std::string channel;
+  size_t dataBytes = 0;
+  bool prefersKernel = false, usesSymmetricScratch = false;
+
   std::vector<GemmShape> gemms;
   /// Whether a GEMM includes elementwise ops that only `kernel` knows.
   bool hasEpilogue = false;
   bool returnsGathered = false;
   size_t copyBytes = 0;
-  std::optional<KernelSpec> kernel, acquire, collect;
-  size_t kernelOperands = 0;
+  std::optional<KernelSpec> kernel, acquire, collect, withoutMulticast,
+      normAlone;
+  /// Of a `kernel` op or one of the four collectives.
+  size_t operandCount = 0;
 };
 
 struct FunctionSpec {

@@ -20,17 +20,28 @@ public:
   size_t chunkBytes() const { return scale(op.chunkBytes()); }
   size_t inputBytes() const { return scale(op.inputBytes()); }
 
+  size_t runBytes(Run run) const {
+    if (run.elements == 0)
+      return chunkBytes();
+    return (run.varies ? scale(run.elements) : run.elements) * sizeOf(op.type);
+  }
+
   GemmShape scale(GemmShape largest) const {
     largest.m = scale(largest.m);
     return largest;
   }
 
-  Address peek() const { return *operands; }
+  Address peek(size_t ahead = 0) const { return operands[ahead]; }
   Address take() { return *operands++; }
 
   /// Takes the weight, the bias if `shape` has one, and the result.
   GemmOperands takeGemm(Address lhs, const GemmShape &shape) {
     return {lhs, take(), shape.hasBias ? take() : 0, take()};
+  }
+
+  /// Where an all-reduce leaves the sum of a part.
+  Address sumOf(size_t part) const {
+    return peek(op.hasNorm ? 3 : op.parts.size() + part);
   }
 
   const Op &op;

@@ -19,9 +19,7 @@ bool canRunHostCode(const std::string &hostCpu) {
   return hostCpu == "generic";
 }
 
-bool launchesKernels(const Op &op) {
-  return op.kernel || op.acquire || op.collect;
-}
+bool launchesKernels(const Op &op) { return op.kernel || op.normAlone; }
 
 } // namespace
 

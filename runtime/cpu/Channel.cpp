@@ -19,12 +19,16 @@ Channel::Channel(const RankSetup &setup, Roster &roster, Membership membership,
   announcements[group.index].epoch = epoch;
 }
 
-void Channel::exchange(const OpCall &call) {
-  const Op &op = call.op;
+void Channel::announce(const OpCall &call) {
   int slot = ++epoch % 2;
-  announcements[group.index].op[slot] = op.index;
+  announcements[group.index].op[slot] = call.op.index;
   announcements[group.index].batch[slot] = call.batch;
   announcements[group.index].epoch.store(epoch, std::memory_order_release);
+}
+
+void Channel::await(const OpCall &call) {
+  const Op &op = call.op;
+  int slot = epoch % 2;
   for (int member = 0; member < group.size(); ++member) {
     if (member == group.index)
       continue;

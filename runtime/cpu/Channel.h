@@ -25,9 +25,19 @@ public:
   /// The slot of the coming epoch.
   std::byte *nextSlot() const { return slots + (epoch + 1) % 2 * slotBytes; }
 
-  /// Announces this member's writes to `nextSlot` and waits for the others'.
-  /// The slot may then be read until the next exchange.
-  void exchange(const OpCall &call);
+  /// The slot of the epoch that was announced last.
+  std::byte *slot() const { return slots + epoch % 2 * slotBytes; }
+
+  /// Announces this member's writes to `nextSlot`, which becomes `slot`.
+  void announce(const OpCall &call);
+  /// Waits for the others' announcements. `slot` may then be read until the
+  /// next `announce`.
+  void await(const OpCall &call);
+
+  void exchange(const OpCall &call) {
+    announce(call);
+    await(call);
+  }
 
   const Membership group;
 

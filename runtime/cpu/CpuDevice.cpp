@@ -31,8 +31,7 @@ public:
       : threads(chooseThreads(setup)), gemms(threads) {
     connect(setup);
     for (const Op &op : setup.program.manifest.ops)
-      ops.push_back(prepareOp(
-          op, op.communicates() ? &channels.at(op.groups) : nullptr, gemms));
+      ops.push_back(prepare(op, setup.program.manifest));
   }
 
   Address allocate(size_t bytes) override {
@@ -63,6 +62,24 @@ public:
   }
 
 private:
+  PreparedOp prepare(const Op &op, const Manifest &manifest) {
+    for (const GemmShape &shape : op.gemms)
+      gemms.prepare(shape);
+    if (op.communicates())
+      return std::bind_front(&ChannelOps::run, &channels.at(op.groups));
+    if (op.kind == OpKind::Wait) {
+      const Op &awaited = manifest.ops[op.awaited];
+      return [&awaited, &channel = channels.at(awaited.groups)](OpCall) {
+        channel.wait(awaited);
+      };
+    }
+    return [this](OpCall call) {
+      GemmShape shape = call.scale(call.op.gemms.front());
+      Address lhs = call.take();
+      gemms.run(shape, call.takeGemm(lhs, shape));
+    };
+  }
+
   /// All ops with the same groups take turns on one channel.
   void connect(const RankSetup &setup) {
     std::map<Groups, size_t> slotBytes;
@@ -88,7 +105,8 @@ private:
     for (const auto &[groups, bytes] : slotBytes) {
       Membership group(groups, setup.bootstrap.rank);
       std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
-      channels.try_emplace(groups, setup, *roster, group, memory, bytes);
+      channels.try_emplace(
+          groups, Channel(setup, *roster, group, memory, bytes), gemms);
     }
   }
 
@@ -96,7 +114,7 @@ private:
   Gemms gemms;
   Mapping shared;
   std::optional<Roster> roster;
-  std::map<Groups, Channel> channels;
+  std::map<Groups, ChannelOps> channels;
   std::vector<PreparedOp> ops;
   std::map<Address, Mapping> allocations;
 };

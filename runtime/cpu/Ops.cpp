@@ -1,133 +1,160 @@
 //===- Ops.cpp - Collectives and GEMMs on the CPU -------------------------===//
 //
-// A slot holds the members' inputs side by side, in member order.
+// A slot holds the members' inputs side by side, each with its chunks in order.
 //
 //===----------------------------------------------------------------------===//
 
 #include "cpu/Ops.h"
 
+#include "cpu/AllReduce.h"
 #include "cpu/Arithmetic.h"
 
 namespace commfuse::runtime::cpu {
 namespace {
 
-/// From here on, reading every input on every member costs more than a second
-/// exchange does.
-constexpr size_t kTwoStepBytes = 32 << 10;
+/// One member's chunk of a tensor, which may be cut into runs.
+struct Chunk {
+  /// Lies in one piece.
+  Chunk(std::byte *start, size_t bytes)
+      : start(start), runBytes(bytes), stride(bytes) {}
+  Chunk(const OpCall &call, Address tensor, Run run, size_t member)
+      : start(toPointer(tensor) + member * call.runBytes(run)),
+        runBytes(call.runBytes(run)), stride(runBytes * call.op.groupSize()) {}
 
-/// One call of a communicating op.
-class Collective {
-public:
-  Collective(OpCall call, Channel &channel, Gemms &gemms,
-             std::span<const std::byte *> sources)
-      : call(call), op(call.op), channel(channel), gemms(gemms),
-        index(channel.group.index), size(channel.group.size()),
-        chunkBytes(call.chunkBytes()), inputBytes(call.inputBytes()),
-        sources(sources) {}
-
-  void run() {
-    const std::byte *input = toPointer(call.take());
-    if (op.kind == OpKind::AllGatherGemm)
-      return allGatherGemm(input);
-    if (op.kind == OpKind::GemmReduceScatter)
-      return gemmReduceScatter(input);
-
-    std::byte *result = toPointer(call.take());
-    if (op.kind == OpKind::AllReduce && size > 2 && chunkBytes >= kTwoStepBytes)
-      return allReduceInTwoSteps(input, result);
-    size_t ownStart = op.scatters() ? index * chunkBytes : 0;
-    share(input, ownStart, op.scatters() ? ownStart + chunkBytes : 0);
-    if (!op.joins())
-      return reduce(op.type, op.reduction, sources, result,
-                    call.chunkElements());
-    for (size_t member = 0; member < size; ++member)
-      std::memcpy(result + member * chunkBytes, sources[member], chunkBytes);
+  /// Its bytes from `offset` on, as far as they lie together.
+  std::span<std::byte> from(size_t offset) const {
+    size_t within = offset % runBytes;
+    return {start + offset / runBytes * stride + within, runBytes - within};
   }
 
-private:
-  std::byte *ownPart() const { return channel.nextSlot() + index * inputBytes; }
-
-  /// Exchanges, and points `sources` at byte `start` of each member's input.
-  void exchange(size_t start) {
-    for (size_t member = 0; member < size; ++member)
-      sources[member] = channel.nextSlot() + member * inputBytes + start;
-    channel.exchange(call);
-  }
-
-  /// Like `exchange`, after copying all of `input` but the range from `start`
-  /// to `end`, which no other member reads.
-  void share(const std::byte *input, size_t start, size_t end) {
-    std::memcpy(ownPart(), input, start);
-    std::memcpy(ownPart() + end, input + end, inputBytes - end);
-    exchange(start);
-    sources[index] = input + start;
-  }
-
-  /// Each member reduces one slice, and then all gather the slices. The bits
-  /// are the same as in one step.
-  void allReduceInTwoSteps(const std::byte *input, std::byte *result) {
-    size_t sliceBytes = alignUp(chunkBytes / size + 1, Layout::kAlignment);
-    size_t start = std::min(index * sliceBytes, chunkBytes);
-    size_t end = std::min(start + sliceBytes, chunkBytes);
-    share(input, start, end);
-    std::byte *reduced = channel.nextSlot();
-    reduce(op.type, op.reduction, sources, reduced + start,
-           (end - start) / sizeOf(op.type));
-    channel.exchange(call);
-    std::memcpy(result, reduced, chunkBytes);
-  }
-
-  /// The slot is the gathered lhs, so each weight takes one whole GEMM. Parts
-  /// that overlapped with the gather would lose more in rate than they hide.
-  void allGatherGemm(const std::byte *shard) {
-    std::byte *gathered = channel.nextSlot();
-    std::memcpy(ownPart(), shard, chunkBytes);
-    channel.exchange(call);
-    for (const GemmShape &shape : op.gemms)
-      gemms.run(call.scale(shape), call.takeGemm(toAddress(gathered), shape));
-    if (op.returnsGathered)
-      std::memcpy(toPointer(call.take()), gathered, size * chunkBytes);
-  }
-
-  void gemmReduceScatter(const std::byte *lhs) {
-    GemmShape shape = call.scale(op.gemms.front());
-    GemmOperands gemm = call.takeGemm(toAddress(lhs), shape);
-    Address result = std::exchange(gemm.result, toAddress(ownPart()));
-    gemms.run(shape, gemm);
-    exchange(index * chunkBytes);
-    reduce(op.type, op.reduction, sources, toPointer(result),
-           call.chunkElements());
-  }
-
-  OpCall call;
-  const Op &op;
-  Channel &channel;
-  Gemms &gemms;
-  size_t index, size, chunkBytes, inputBytes;
-  /// The chunk of each member that is meant for this one.
-  std::span<const std::byte *> sources;
+  std::byte *start;
+  size_t runBytes, stride;
 };
+
+void copy(const Chunk &to, const Chunk &from, size_t bytes) {
+  for (size_t offset = 0, length; offset < bytes; offset += length) {
+    std::span target = to.from(offset), source = from.from(offset);
+    length = std::min(target.size(), source.size());
+    std::memcpy(target.data(), source.data(), length);
+  }
+}
+
+/// The part of this rank's input that is meant for `receiver`.
+Chunk findInInput(const OpCall &call, size_t receiver) {
+  return {call, call.peek(), call.op.inputRun,
+          call.op.scatters() ? receiver : 0};
+}
+
+Chunk findInSlot(const OpCall &call, std::byte *slot, size_t sender,
+                 size_t receiver) {
+  size_t within = call.op.scatters() ? receiver * call.chunkBytes() : 0;
+  return {slot + sender * call.inputBytes() + within, call.chunkBytes()};
+}
 
 } // namespace
 
 size_t slotBytesFor(const Op &op) {
+  if (op.kind == OpKind::AllReduce)
+    return AllReduce::slotBytesFor(op);
   return multiplySizes(op.inputBytes(), op.groupSize());
 }
 
-PreparedOp prepareOp(const Op &op, Channel *channel, Gemms &gemms) {
-  for (const GemmShape &shape : op.gemms)
-    gemms.prepare(shape);
-  if (channel)
-    return [channel, &gemms,
-            sources = std::vector<const std::byte *>(op.groupSize())](
-               OpCall call) mutable {
-      Collective(call, *channel, gemms, sources).run();
-    };
-  return [&gemms](OpCall call) {
-    GemmShape shape = call.scale(call.op.gemms.front());
-    Address lhs = call.take();
-    gemms.run(shape, call.takeGemm(lhs, shape));
+void ChannelOps::run(const OpCall &call) {
+  finishPending();
+  if (call.op.kind == OpKind::AllGatherGemm)
+    return allGatherGemm(call);
+  if (call.op.kind == OpKind::GemmReduceScatter)
+    return gemmReduceScatter(call);
+  start(call);
+  if (!call.op.isAsync)
+    return finish(call);
+  pendingOperands.resize(call.op.operandCount);
+  for (size_t i = 0; i < pendingOperands.size(); ++i)
+    pendingOperands[i] = call.peek(i);
+  pending.emplace(call.op, call.batch, pendingOperands.data());
+}
+
+void ChannelOps::wait(const Op &op) {
+  if (pending && &pending->op == &op)
+    finishPending();
+}
+
+void ChannelOps::finishPending() {
+  if (pending)
+    finish(*pending);
+  pending.reset();
+}
+
+void ChannelOps::start(const OpCall &call) {
+  if (call.op.kind == OpKind::AllReduce)
+    return AllReduce(call, channel, sources).start();
+  size_t index = channel.group.index;
+  for (size_t receiver = 0; receiver < sources.size(); ++receiver) {
+    if (receiver == index)
+      continue;
+    copy(findInSlot(call, channel.nextSlot(), index, receiver),
+         findInInput(call, receiver), call.chunkBytes());
+    // All receivers read the one chunk of an all-gather.
+    if (!call.op.scatters())
+      break;
+  }
+  channel.announce(call);
+}
+
+void ChannelOps::finish(const OpCall &call) {
+  const Op &op = call.op;
+  if (op.kind == OpKind::AllReduce)
+    return AllReduce(call, channel, sources).finish();
+  channel.await(call);
+  size_t index = channel.group.index, chunkBytes = call.chunkBytes();
+  auto findChunkOf = [&](size_t sender) {
+    return sender == index ? findInInput(call, index)
+                           : findInSlot(call, channel.slot(), sender, index);
   };
+  Address result = call.peek(1);
+  if (op.joins()) {
+    for (size_t sender = 0; sender < sources.size(); ++sender)
+      copy({call, result, op.resultRun, sender}, findChunkOf(sender),
+           chunkBytes);
+    return;
+  }
+  size_t runBytes = call.runBytes(op.inputRun);
+  for (size_t offset = 0; offset < chunkBytes; offset += runBytes) {
+    for (size_t sender = 0; sender < sources.size(); ++sender)
+      sources[sender] = findChunkOf(sender).from(offset).data();
+    reduce(op.type, op.reduction, sources, toPointer(result + offset),
+           runBytes / sizeOf(op.type));
+  }
+}
+
+/// The slot is the gathered lhs, so each weight takes one whole GEMM. Parts
+/// that overlapped with the gather would lose more in rate than they hide.
+void ChannelOps::allGatherGemm(OpCall call) {
+  size_t chunkBytes = call.chunkBytes();
+  std::byte *gathered = channel.nextSlot();
+  std::memcpy(gathered + channel.group.index * chunkBytes,
+              toPointer(call.take()), chunkBytes);
+  channel.exchange(call);
+  for (const GemmShape &shape : call.op.gemms)
+    gemms.run(call.scale(shape), call.takeGemm(toAddress(gathered), shape));
+  if (call.op.returnsGathered)
+    std::memcpy(toPointer(call.take()), gathered, sources.size() * chunkBytes);
+}
+
+void ChannelOps::gemmReduceScatter(OpCall call) {
+  const Op &op = call.op;
+  size_t index = channel.group.index;
+  GemmShape shape = call.scale(op.gemms.front());
+  Address lhs = call.take();
+  GemmOperands gemm = call.takeGemm(lhs, shape);
+  std::byte *product = findInSlot(call, channel.nextSlot(), index, 0).start;
+  Address result = std::exchange(gemm.result, toAddress(product));
+  gemms.run(shape, gemm);
+  channel.exchange(call);
+  for (size_t sender = 0; sender < sources.size(); ++sender)
+    sources[sender] = findInSlot(call, channel.slot(), sender, index).start;
+  reduce(op.type, op.reduction, sources, toPointer(result),
+         call.chunkElements());
 }
 
 } // namespace commfuse::runtime::cpu

@@ -11,8 +11,32 @@ namespace commfuse::runtime::cpu {
 /// The slot that a communicating op needs.
 size_t slotBytesFor(const Op &op);
 
-/// `channel` is null if the op does not communicate.
-PreparedOp prepareOp(const Op &op, Channel *channel, Gemms &gemms);
+/// Runs the ops of one channel. Its slots serve one op at a time, so starting
+/// an op finishes an async one that is still under way.
+class ChannelOps {
+public:
+  ChannelOps(Channel channel, Gemms &gemms)
+      : channel(std::move(channel)), gemms(gemms),
+        sources(this->channel.group.size()) {}
+
+  /// An async op only publishes its input.
+  void run(const OpCall &call);
+  void wait(const Op &op);
+
+private:
+  void finishPending();
+  void start(const OpCall &call);
+  void finish(const OpCall &call);
+  void allGatherGemm(OpCall call);
+  void gemmReduceScatter(OpCall call);
+
+  Channel channel;
+  Gemms &gemms;
+  std::vector<const std::byte *> sources;
+  std::optional<OpCall> pending;
+  /// Generated code keeps an op's operands only until it has started.
+  std::vector<uint64_t> pendingOperands;
+};
 
 } // namespace commfuse::runtime::cpu
 

@@ -90,44 +90,59 @@ void Communicator::checkSupported(const Op &op) {
     fail(op.describe(), ": NCCL cannot reduce i16");
 }
 
-Result Communicator::exchangeAll(size_t chunk, Address input, Address result,
-                                 cu::Stream stream) {
+template <typename Add>
+Result Communicator::inGroup(size_t count, Add add) {
   Result status = api.groupStart();
   if (isError(status))
     return status;
-  for (int peer = 0; peer < group.size() && !isError(status); ++peer) {
-    status = api.send(toPointer(input + peer * chunk), chunk,
-                      nccl::DataType::I8, peer, get(), stream);
-    if (!isError(status))
-      status = api.recv(toPointer(result + peer * chunk), chunk,
-                        nccl::DataType::I8, peer, get(), stream);
-  }
+  for (size_t i = 0; i < count && !isError(status); ++i)
+    status = add(i);
   // A group must end even after an error.
   Result ended = api.groupEnd();
   return isError(status) ? status : ended;
 }
 
+void Communicator::complete(Result started, const Op &op) const {
+  if (started == Result::Success)
+    return;
+  check(started, "run", &op);
+  settle("run", &op);
+}
+
 void Communicator::enqueue(const OpCall &call, Address input, Address result,
                            cu::Stream stream) {
+  constexpr nccl::DataType kBytes = nccl::DataType::I8;
   const Op &op = call.op;
-  Result status;
-  if (op.kind == OpKind::AllToAll) {
-    status = exchangeAll(call.chunkBytes(), input, result, stream);
-  } else if (op.joins()) {
-    status =
-        api.allGather(toPointer(input), toPointer(result), call.chunkBytes(),
-                      nccl::DataType::I8, get(), stream);
-  } else {
-    auto reduce = op.scatters() ? api.reduceScatter : api.allReduce;
-    status =
-        reduce(toPointer(input), toPointer(result), call.chunkElements(),
-               toDataType(op.type), toReduceOp(op.reduction), get(), stream);
-  }
-  if (status == Result::Success)
-    return;
-  // Until the call has settled, its work may not be on the stream.
-  check(status, "run", &op);
-  settle("run", &op);
+  size_t chunk = call.chunkBytes();
+  auto exchange = [&](int peer) {
+    Result sent = api.send(toPointer(input + peer * chunk), chunk, kBytes, peer,
+                           get(), stream);
+    return isError(sent) ? sent
+                         : api.recv(toPointer(result + peer * chunk), chunk,
+                                    kBytes, peer, get(), stream);
+  };
+  Result started;
+  if (op.kind == OpKind::AllToAll)
+    started = inGroup(group.size(), exchange);
+  else if (op.joins())
+    started = api.allGather(toPointer(input), toPointer(result), chunk, kBytes,
+                            get(), stream);
+  else
+    started = api.reduceScatter(toPointer(input), toPointer(result),
+                                call.chunkElements(), toDataType(op.type),
+                                toReduceOp(op.reduction), get(), stream);
+  complete(started, op);
+}
+
+void Communicator::enqueueAllReduce(const OpCall &call, cu::Stream stream) {
+  const Op &op = call.op;
+  auto reducePart = [&](size_t part) {
+    return api.allReduce(toPointer(call.peek(part)),
+                         toPointer(call.sumOf(part)),
+                         call.scale(op.parts[part]), toDataType(op.type),
+                         toReduceOp(op.reduction), get(), stream);
+  };
+  complete(inGroup(op.parts.size(), reducePart), op);
 }
 
 void Communicator::close() {

@@ -16,9 +16,12 @@ public:
   Communicator(const nccl::Api &api, const RankSetup &setup,
                const Groups &groups);
 
-  /// Enqueues the collective that the op is or contains.
+  /// Enqueues the collective that the op is or contains, unless that is an
+  /// all-reduce. Its chunks must be in order.
   void enqueue(const OpCall &call, Address input, Address result,
                cu::Stream stream);
+  /// Of all parts at once.
+  void enqueueAllReduce(const OpCall &call, cu::Stream stream);
   /// Throws if NCCL has no such collective.
   static void checkSupported(const Op &op);
 
@@ -39,8 +42,11 @@ public:
 
 private:
   nccl::Result getState() const;
-  nccl::Result exchangeAll(size_t chunk, Address input, Address result,
-                           cu::Stream stream);
+  /// Calls `add` with 0 to `count` - 1 in one group.
+  template <typename Add>
+  nccl::Result inGroup(size_t count, Add add);
+  /// Until a call has settled, its work may not be on the stream.
+  void complete(nccl::Result started, const Op &op) const;
 
   const nccl::Api &api;
   RankSetup setup;

@@ -78,6 +78,23 @@ enum class TensorMapSwizzle : int { None = 0, Bytes32, Bytes64, Bytes128 };
 enum class TensorMapPromotion : int { None = 0, Bytes64, Bytes128, Bytes256 };
 enum class TensorMapFill : int { Zero = 0 };
 
+/// A copy of `rows` runs of bytes within device memory.
+struct StridedCopy {
+  static constexpr int kDeviceMemory = 2;
+
+  struct End {
+    size_t unusedOrigin[4] = {};
+    int memoryType = kDeviceMemory;
+    void *unusedHost = nullptr;
+    DevicePtr start;
+    void *unusedArray[2] = {};
+    size_t pitch, rows;
+  };
+
+  End from, to;
+  size_t rowBytes, rows, depth = 1;
+};
+
 struct Driver {
   Result (*init)(unsigned flags);
   Result (*getErrorString)(Result error, const char **text);
@@ -133,7 +150,8 @@ struct Driver {
                                  TensorMapInterleave, TensorMapSwizzle,
                                  TensorMapPromotion, TensorMapFill);
 
-  /// The simulator lacks these, and a double adds them.
+  /// The simulator lacks these, and the doubles add them.
+  Result (*memcpy3DAsync)(const StridedCopy *, Stream);
   Result (*streamBeginCapture)(Stream, CaptureMode);
   Result (*streamEndCapture)(Stream, Graph *);
   Result (*streamIsCapturing)(Stream, CaptureStatus *);

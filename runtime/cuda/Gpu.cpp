@@ -8,14 +8,17 @@ namespace commfuse::runtime::cuda {
 
 Gpu::Gpu(const cu::Driver &driver, int ordinal)
     : driver(driver), description(describeGpu(driver, ordinal)),
-      mainStream(nullptr, driver.streamDestroy) {
+      mainStream(nullptr, driver.streamDestroy),
+      sideStream(nullptr, driver.streamDestroy) {
   check(driver.devicePrimaryCtxRetain(&context, description.device),
         "open the GPU");
   cu::Result entered = enter();
   try {
     check(entered, "use the GPU");
     mainStream = createStream();
+    sideStream = createStream();
   } catch (...) {
+    mainStream.reset();
     if (entered == cu::Result::Success)
       leave();
     driver.devicePrimaryCtxRelease(description.device);
@@ -25,10 +28,12 @@ Gpu::Gpu(const cu::Driver &driver, int ordinal)
 
 Gpu::~Gpu() {
   // After a failure the stream may never drain, and a free would wait for it.
-  if (driver.streamQuery(stream()) == cu::Result::Success)
+  if (driver.streamQuery(stream()) == cu::Result::Success &&
+      driver.streamQuery(aside()) == cu::Result::Success)
     for (Address address : allocations)
       driver.memFree(address);
   mainStream.reset();
+  sideStream.reset();
   leave();
   driver.devicePrimaryCtxRelease(description.device);
 }
@@ -101,6 +106,17 @@ bool Gpu::free(Address address) {
 
 void Gpu::copy(Address to, Address from, size_t bytes, cu::Stream on) const {
   check(driver.memcpyAsync(to, from, bytes, on), "copy on the GPU");
+}
+
+void Gpu::copyRows(Address to, size_t toPitch, Address from, size_t fromPitch,
+                   size_t rowBytes, size_t rows) const {
+  // Unlike the 2-D copy, this one takes any pitch within one GPU.
+  cu::StridedCopy copy{
+      .from = {.start = from, .pitch = fromPitch, .rows = rows},
+      .to = {.start = to, .pitch = toPitch, .rows = rows},
+      .rowBytes = rowBytes,
+      .rows = rows};
+  check(driver.memcpy3DAsync(&copy, stream()), "copy on the GPU");
 }
 
 void Gpu::clear(Address start, size_t bytes) const {

@@ -33,7 +33,20 @@ public:
   }
 
   /// Where the rank's work is ordered.
-  cu::Stream stream() const { return mainStream.get(); }
+  cu::Stream stream() const { return isAside ? aside() : mainStream.get(); }
+  /// Carries the communication that overlaps with that work.
+  cu::Stream aside() const { return sideStream.get(); }
+
+  /// Runs `enqueue` with the side stream as `stream`.
+  template <typename Enqueue>
+  void enqueueAside(Enqueue enqueue) {
+    struct Restore {
+      ~Restore() { flag = false; }
+      bool &flag;
+    } restore{isAside = true};
+    enqueue();
+  }
+
   Owned<cu::Stream> createStream() const;
   Owned<cu::Event> createEvent() const;
   /// Makes later work on `waiter` follow what is now on `first`.
@@ -51,6 +64,8 @@ public:
   void disown(Address address) { allocations.erase(address); }
 
   void copy(Address to, Address from, size_t bytes, cu::Stream on) const;
+  void copyRows(Address to, size_t toPitch, Address from, size_t fromPitch,
+                size_t rowBytes, size_t rows) const;
   void clear(Address start, size_t bytes) const;
   /// These two can block until the stream is idle, so wait for that first.
   void upload(Address to, const void *from, size_t bytes) const;
@@ -68,7 +83,8 @@ public:
 
 private:
   cu::Context context = nullptr;
-  Owned<cu::Stream> mainStream;
+  Owned<cu::Stream> mainStream, sideStream;
+  bool isAside = false;
   std::set<Address> allocations;
 };
 

@@ -2,12 +2,11 @@
 
 #include "cuda/GpuDevice.h"
 
+#include "cuda/PeerMemory.h"
 #include "cuda/Progress.h"
 #include "cuda/StandIns.h"
 #include "cuda/Tracing.h"
-#include "cuda/Window.h"
 
-#include <cstdio>
 #include <nlohmann/json.hpp>
 
 namespace commfuse::runtime::cuda {
@@ -28,7 +27,7 @@ public:
     auto waitInSetUp = [&] {
       await(std::max(setup.timeout(), kSetUpPatience));
     };
-    connect(waitInSetUp);
+    peerMemory.emplace(gpu, platform, setup, waitInSetUp);
     for (const Op &op : setup.program.manifest.ops)
       ops.push_back(addTraceRange(op, prepare(op)));
     libraryOps.finishPreparing(waitInSetUp);
@@ -42,6 +41,9 @@ public:
   void leave() noexcept override { gpu.leave(); }
 
   Address allocate(size_t bytes) override { return gpu.allocate(bytes); }
+  Address allocateScratch(size_t bytes) override {
+    return peerMemory->scratch() ? peerMemory->scratch() : allocate(bytes);
+  }
   bool free(Address address) override { return gpu.free(address); }
 
   void copyToDevice(Address to, const void *from, size_t bytes) override {
@@ -70,8 +72,7 @@ public:
 
   void wait() override {
     await(setup.timeout() + kGrace);
-    if (channels)
-      channels->checkFailure();
+    peerMemory->checkFailure();
     if (standIns)
       standIns->checkFailure();
   }
@@ -80,15 +81,13 @@ public:
     // A peer's last signal to this rank can come after this rank has finished.
     setup.bootstrap.barrier();
     graphs.clear();
-    if (window)
-      window->close();
+    peerMemory->close();
     libraryOps.close();
   }
 
   void abandon() noexcept override {
     abortLibraries();
-    // Peers may still write it.
-    gpu.disown(ownWorkspace);
+    peerMemory->abandon();
   }
 
   void report(nlohmann::json &object) override {
@@ -96,8 +95,7 @@ public:
               {"gpu", gpu.description.name},
               {"virtual_ranks", setup.options.shareGpu != 0},
               {"collectives", platform.loadNccl ? "nccl" : "copies"}};
-    if (window && !window->obstacle().empty())
-      object["fallback"] = window->obstacle();
+    peerMemory->report(object);
     if (setup.emulatesPeers())
       object["collectives"] = "emulated";
     if (isSimulated())
@@ -112,67 +110,65 @@ private:
     libraryOps.abort();
   }
 
-  void connect(const std::function<void()> &wait) {
-    if (setup.emulatesPeers())
-      return;
-    WorkspaceLayout layout(setup.program.manifest, [&](const Op &op) {
-      return op.isFused() || !platform.loadNccl;
-    });
-    if (layout.channels.empty())
-      return;
-    if (!platform.loadNccl) {
-      channels.emplace(gpu, setup, layout, shareInProcess(layout.bytes));
-      return;
-    }
-    window.emplace(gpu, platform.loadNccl(), setup, layout, wait);
-    if (window->obstacle().empty())
-      channels.emplace(gpu, setup, layout, window->workspaces());
-    else if (setup.bootstrap.rank == 0)
-      std::fprintf(stderr,
-                   "commfuse: warning: fused ops communicate through NCCL, "
-                   "without overlap (%s)\n",
-                   window->obstacle().c_str());
-  }
-
-  PeerWorkspaces shareInProcess(size_t bytes) {
-    struct Offer {
-      pid_t process;
-      int gpu;
-      Address workspace;
-    };
-    ownWorkspace = gpu.allocate(bytes);
-    PeerWorkspaces workspaces;
-    for (const Offer &offer : setup.bootstrap.allGather(
-             Offer{getpid(), platform.gpu, ownWorkspace})) {
-      if (offer.process != getpid())
-        fail(isSimulated() ? "simulated" : "virtual",
-             " ranks must be threads of one process");
-      if (setup.options.shareGpu && offer.gpu != platform.gpu)
-        fail("virtual ranks must all name the same GPU");
-      workspaces.emplace(workspaces.size(), offer.workspace);
-    }
-    return workspaces;
-  }
-
   PreparedOp prepare(const Op &op) {
+    if (op.kind == OpKind::Wait)
+      return prepareWait(setup.program.manifest.ops[op.awaited]);
     if (!op.communicates()) {
       bool usesLibrary = op.kind == OpKind::Gemm && !op.kernel;
       return usesLibrary ? libraryOps.prepare(op) : kernelOps.prepareLocal(op);
     }
-    if (const Channel *channel = channels ? channels->find(op) : nullptr)
+    PreparedOp run = prepareCommunication(op);
+    if (op.isAsync)
+      return [this, run, event = eventOf(op)](OpCall call) {
+        gpu.order(gpu.stream(), gpu.aside(), event);
+        gpu.enqueueAside([&] { run(call); });
+        gpu.check(gpu.driver.eventRecord(event, gpu.aside()),
+                  "record an event");
+      };
+    if (!usesNccl(op))
+      return run;
+    return [this, run](OpCall call) {
+      run(call);
+      mark(&call.op);
+    };
+  }
+
+  PreparedOp prepareWait(const Op &op) {
+    return [this, &op, event = eventOf(op), marks = usesNccl(op)](OpCall) {
+      gpu.check(gpu.driver.streamWaitEvent(gpu.stream(), event, 0),
+                "wait for an event");
+      if (marks)
+        mark(&op);
+    };
+  }
+
+  PreparedOp prepareCommunication(const Op &op) {
+    if (const Channel *channel = peerMemory->find(op))
       return kernelOps.prepareOnChannel(op, *channel);
     if (!standIns && (setup.emulatesPeers() || op.hasEpilogue))
       standIns.emplace(gpu, setup);
     if (setup.emulatesPeers())
       return standIns->prepareEmulated(op, kernelOps);
-    PreparedOp run = op.hasEpilogue
-                         ? standIns->prepareAfterNccl(op, kernelOps, libraryOps)
-                         : libraryOps.prepare(op);
-    // NCCL has no time-out, so the host has to know which op is stuck.
-    return [this, run](OpCall call) {
-      run(call);
-      mark(&call.op);
+    if (op.hasEpilogue)
+      return standIns->prepareAfterNccl(op, kernelOps, libraryOps);
+    if (!op.hasNorm)
+      return libraryOps.prepare(op);
+    return [sum = libraryOps.prepare(op),
+            norm = kernelOps.prepareNormAlone(op)](OpCall call) {
+      sum(call);
+      norm(call);
     };
+  }
+
+  /// NCCL has no time-out, so such ops are marked, and the host can tell which
+  /// is stuck.
+  bool usesNccl(const Op &op) const {
+    return platform.loadNccl && !peerMemory->find(op);
+  }
+
+  cu::Event eventOf(const Op &op) {
+    return asyncEvents.try_emplace(op.index, gpu.createEvent())
+        .first->second.get();
   }
 
   void mark(const Op *op) {
@@ -190,8 +186,8 @@ private:
     std::string stall = describeStall(patience);
     // A kernel may have given up first, and left the stream to a collective.
     abortLibraries();
-    if (channels && progress.wait(kGrace))
-      channels->checkFailure();
+    if (peerMemory && progress.wait(kGrace))
+      peerMemory->checkFailure();
     fail(stall);
   }
 
@@ -215,10 +211,9 @@ private:
   KernelOps kernelOps;
   LibraryOps libraryOps;
   Progress progress;
-  std::optional<Window> window;
-  /// Set if the workspace is no window.
-  Address ownWorkspace = 0;
-  std::optional<Channels> channels;
+  std::optional<PeerMemory> peerMemory;
+  /// Of each async op: first that it may start, and then that it has ended.
+  std::map<int, Owned<cu::Event>> asyncEvents;
   std::optional<StandIns> standIns;
   std::vector<PreparedOp> ops;
   /// These go before NCCL does, which waits for the graphs that hold its work.

@@ -36,11 +36,22 @@ Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel) {
   return gemm.result;
 }
 
+PreparedOp prepareCollective(Kernel kernel, Address view) {
+  return [=](OpCall call) mutable {
+    kernel.add(abi::CollectiveParameters{view,
+                                         static_cast<uint64_t>(call.op.index),
+                                         static_cast<uint64_t>(call.batch)});
+    for (size_t i = 0; i < call.op.operandCount; ++i)
+      kernel.add(call.take());
+    kernel.launch();
+  };
+}
+
 } // namespace
 
 KernelOps::KernelOps(Gpu &gpu, const RankSetup &setup)
-    : gpu(gpu), kernels(gpu, setup), sideStream(gpu.createStream()),
-      forked(gpu.createEvent()), joined(gpu.createEvent()) {}
+    : gpu(gpu), kernels(gpu, setup), forked(gpu.createEvent()),
+      joined(gpu.createEvent()) {}
 
 PreparedOp KernelOps::prepareLocal(const Op &op) {
   if (op.kind == OpKind::Copy)
@@ -55,7 +66,7 @@ PreparedOp KernelOps::prepareLocal(const Op &op) {
     return
         [kernel](OpCall call) mutable { launchGemms(kernel, call, nullptr); };
   return [kernel, &op](OpCall call) mutable {
-    for (size_t i = 0; i < op.kernelOperands; ++i)
+    for (size_t i = 0; i < op.operandCount; ++i)
       kernel.add(call.take());
     kernel.launch((kernel.spec.grid[0] * call.batch + op.maxBatch - 1) /
                   op.maxBatch);
@@ -64,24 +75,18 @@ PreparedOp KernelOps::prepareLocal(const Op &op) {
 
 PreparedOp KernelOps::prepareWithoutCopies(const Op &op,
                                            const Channel &channel) {
-  auto load = [&](const std::optional<KernelSpec> &spec) {
-    return spec ? std::optional(kernels.loadSpinning(*spec)) : std::nullopt;
-  };
-  return [&op, &channel, gemms = load(op.kernel),
-          collect = load(op.collect)](OpCall call) mutable {
-    Address input = call.peek(), result = 0;
-    if (gemms)
-      result = launchGemms(*gemms, call, &channel);
-    else
-      call.take();
+  std::optional<Kernel> collect;
+  if (op.collect)
+    collect = kernels.loadSpinning(*op.collect);
+  return [&op, &channel, collect,
+          gemms = kernels.loadSpinning(*op.kernel)](OpCall call) mutable {
+    Address own = call.peek(), result = launchGemms(gemms, call, &channel);
     if (!collect)
       return;
     if (op.kind == OpKind::GemmReduceScatter)
-      input = channel.ownData();
+      own = channel.ownData() + channel.index() * call.chunkBytes();
     else
       result = call.take();
-    Address own =
-        input + (op.scatters() ? channel.index() * call.chunkBytes() : 0);
     collect
         ->add(abi::CollectParameters{
             channel.view(), static_cast<uint64_t>(op.index),
@@ -90,7 +95,17 @@ PreparedOp KernelOps::prepareWithoutCopies(const Op &op,
   };
 }
 
+PreparedOp KernelOps::prepareNormAlone(const Op &op) {
+  return prepareCollective(kernels.load(*op.normAlone), /*view=*/0);
+}
+
 PreparedOp KernelOps::prepareOnChannel(const Op &op, const Channel &channel) {
+  if (!op.isFused()) {
+    bool fallsBack = op.withoutMulticast && !channel.hasMulticast();
+    return prepareCollective(
+        kernels.loadSpinning(fallsBack ? *op.withoutMulticast : *op.kernel),
+        channel.view());
+  }
   PreparedOp finish = prepareWithoutCopies(op, channel);
   // Its kernel sends the chunks itself.
   if (op.kind == OpKind::GemmReduceScatter)
@@ -101,17 +116,13 @@ PreparedOp KernelOps::prepareOnChannel(const Op &op, const Channel &channel) {
         .add(abi::AcquireParameters{channel.view(),
                                     static_cast<uint64_t>(op.index)})
         .launch();
-    if (!op.isFused()) {
-      channel.send(call, call.peek(), gpu.stream());
-      return finish(call);
-    }
     // The copies come first, so that the op ends even if the two streams share
     // a hardware queue and run one after the other.
-    gpu.order(gpu.stream(), sideStream.get(), forked.get());
-    channel.send(call, call.peek(), sideStream.get());
+    gpu.order(gpu.stream(), gpu.aside(), forked.get());
+    channel.send(call, call.peek(), gpu.aside());
     finish(call);
     // Later ops may overwrite the shard and the stamp.
-    gpu.order(sideStream.get(), gpu.stream(), joined.get());
+    gpu.order(gpu.aside(), gpu.stream(), joined.get());
   };
 }
 

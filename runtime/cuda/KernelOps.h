@@ -15,14 +15,14 @@ public:
   /// A copy, a kernel, or a GEMM that has a kernel.
   PreparedOp prepareLocal(const Op &op);
   PreparedOp prepareOnChannel(const Op &op, const Channel &channel);
-  /// The same without the copies to peers, and what they must wait for.
+  /// A fused op without the copies to peers, and what they must wait for.
   PreparedOp prepareWithoutCopies(const Op &op, const Channel &channel);
+  /// What is left of an all-reduce with a norm when NCCL has made the sum.
+  PreparedOp prepareNormAlone(const Op &op);
 
 private:
   Gpu &gpu;
   Kernels kernels;
-  /// Carries the copies that overlap with a GEMM.
-  Owned<cu::Stream> sideStream;
   Owned<cu::Event> forked, joined;
 };
 

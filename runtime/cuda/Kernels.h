@@ -17,7 +17,7 @@ public:
   /// ProgramAbi.h.
   template <typename Parameters>
   Kernel &add(const Parameters &parameters) {
-    constexpr size_t kCount = sizeof(Parameters) / sizeof(uint64_t);
+    constexpr size_t kWordBytes = 8, kCount = sizeof(Parameters) / kWordBytes;
     for (uint64_t word :
          std::bit_cast<std::array<uint64_t, kCount>>(parameters))
       words.push_back(word);

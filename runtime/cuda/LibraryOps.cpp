@@ -8,6 +8,12 @@ namespace {
 /// A size for each of the op's operands, in their order, that is large enough.
 std::vector<size_t> boundOperands(const Op &op) {
   size_t wholeBytes = op.communicates() ? op.chunkBytes() * op.groupSize() : 0;
+  if (op.kind == OpKind::AllReduce) {
+    std::vector<size_t> sizes;
+    for (size_t i = 0; i < op.operandCount; ++i)
+      sizes.push_back(op.parts[i % op.parts.size()] * sizeOf(op.type));
+    return sizes;
+  }
   if (op.gemms.empty())
     return {op.inputBytes(), op.joins() ? wholeBytes : op.chunkBytes()};
   std::vector<size_t> sizes = {op.gemms.front().lhsBytes()};
@@ -20,6 +26,12 @@ std::vector<size_t> boundOperands(const Op &op) {
   if (op.returnsGathered)
     sizes.push_back(wholeBytes);
   return sizes;
+}
+
+size_t findIntermediateBytes(const Op &op) {
+  size_t copies =
+      op.isFused() + (op.inputRun.elements != 0) + (op.resultRun.elements != 0);
+  return copies == 0 ? 0 : copies * op.chunkBytes() * op.groupSize();
 }
 
 } // namespace
@@ -49,12 +61,35 @@ PreparedOp LibraryOps::prepare(const Op &op) {
   };
 }
 
+void LibraryOps::runCollective(const OpCall &call, Communicator &communicator) {
+  const Op &op = call.op;
+  if (op.kind == OpKind::AllReduce)
+    return communicator.enqueueAllReduce(call, gpu.stream());
+
+  size_t chunk = call.chunkBytes(), members = op.groupSize();
+  Address input = call.peek(0), result = call.peek(1), unused = intermediate;
+  if (op.inputRun.elements != 0) {
+    size_t run = call.runBytes(op.inputRun);
+    for (size_t member = 0; member < members; ++member)
+      gpu.copyRows(unused + member * chunk, run, input + member * run,
+                   members * run, run, chunk / run);
+    input = std::exchange(unused, unused + members * chunk);
+  }
+  if (op.resultRun.elements == 0)
+    return communicator.enqueue(call, input, result, gpu.stream());
+  communicator.enqueue(call, input, unused, gpu.stream());
+  size_t run = call.runBytes(op.resultRun);
+  for (size_t member = 0; member < members; ++member)
+    gpu.copyRows(result + member * run, members * run, unused + member * chunk,
+                 run, run, chunk / run);
+}
+
 void LibraryOps::run(OpCall call, Communicator *communicator) {
   const Op &op = call.op;
-  Address input = call.take();
   if (op.gemms.empty())
-    return communicator->enqueue(call, input, call.take(), gpu.stream());
+    return runCollective(call, *communicator);
 
+  Address input = call.take();
   if (op.kind == OpKind::GemmReduceScatter) {
     GemmOperands gemm = call.takeGemm(input, op.gemms[0]);
     Address result = std::exchange(gemm.result, intermediate);
@@ -79,9 +114,7 @@ void LibraryOps::finishPreparing(const std::function<void()> &wait) {
   size_t intermediateBytes = 0, trialBytes = 0;
   std::map<const Op *, std::vector<uint64_t>> trialOperands;
   for (const Op *op : prepared) {
-    if (op->isFused())
-      intermediateBytes =
-          std::max(intermediateBytes, op->chunkBytes() * op->groupSize());
+    intermediateBytes = std::max(intermediateBytes, findIntermediateBytes(*op));
     Layout layout;
     for (size_t bytes : boundOperands(*op))
       trialOperands[op].push_back(layout.add(bytes));

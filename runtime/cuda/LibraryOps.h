@@ -30,6 +30,7 @@ public:
 
 private:
   void run(OpCall call, Communicator *communicator);
+  void runCollective(const OpCall &call, Communicator &communicator);
   Communicator *findCommunicator(const Op &op);
 
   Gpu &gpu;
@@ -38,7 +39,8 @@ private:
   std::vector<const Op *> prepared;
   std::optional<LibraryGemms> gemms;
   std::map<Groups, Communicator> communicators;
-  /// Holds the value between the two halves of a split op.
+  /// Holds the value between the two halves of a split op, or a collective's
+  /// input and result with their chunks in order.
   Address intermediate = 0;
 };
 

@@ -43,6 +43,7 @@ cu::Driver bindDriver() {
   library.bind(table.eventRecord, "cuEventRecord");
   library.bind(table.eventQuery, "cuEventQuery");
   library.bind(table.tensorMapEncodeTiled, "cuTensorMapEncodeTiled");
+  library.bind(table.memcpy3DAsync, "cuMemcpy3DAsync_v2");
   library.bind(table.streamBeginCapture, "cuStreamBeginCapture_v2");
   library.bind(table.streamEndCapture, "cuStreamEndCapture");
   library.bind(table.streamIsCapturing, "cuStreamIsCapturing");
@@ -101,6 +102,8 @@ nccl::Api bindNccl() {
   library.bindIfPresent(table.teamLsa, "ncclTeamLsa");
   library.bindIfPresent(table.commQueryProperties, "ncclCommQueryProperties");
   library.bindIfPresent(table.getPeerDevicePointer, "ncclGetPeerDevicePointer");
+  library.bindIfPresent(table.getMulticastPointer,
+                        "ncclGetLsaMultimemDevicePointer");
   return table;
 }
 

@@ -85,12 +85,25 @@ struct WindowHeader {
   int teamRank, worldRank;
   /// Between neighbours in the team, in units of 4 GiB.
   uint32_t stride;
+  /// From the multicast base, in units of 4 KiB.
+  uint32_t multicastOffset;
 };
 
-/// Stands for a struct of 2.28 whose members the runtime does not use. As the
-/// requirements of a device communicator, zeros ask for nothing.
-struct alignas(16) Blank {
-  char bytes[1024] = {};
+/// These two are structs of 2.28, with room for the members that the runtime
+/// does not use. Zeros ask for nothing.
+struct DeviceRequirements {
+  void *lists[2] = {};
+  bool multicast = false;
+  char rest[1000] = {};
+};
+
+struct DeviceComm {
+  static constexpr int kVersion = makeVersion(2, 28, 9);
+
+  char head[112] = {};
+  /// Known to be here only in `kVersion`.
+  uint64_t multicastBase = 0;
+  char rest[1000] = {};
 };
 
 struct Api {
@@ -122,13 +135,14 @@ struct Api {
   Result (*memFree)(void *);
   Result (*windowRegister)(Comm, void *, size_t bytes, Window *, int flags);
   Result (*windowDeregister)(Comm, Window);
-  Result (*devCommCreate)(Comm, const Blank *requirements, Blank *devComm);
-  Result (*devCommDestroy)(Comm, const Blank *devComm);
+  Result (*devCommCreate)(Comm, const DeviceRequirements *, DeviceComm *);
+  Result (*devCommDestroy)(Comm, const DeviceComm *);
   Team (*teamLsa)(Comm);
 
   // Null before 2.29.2.
   Result (*commQueryProperties)(Comm, Properties *);
   Result (*getPeerDevicePointer)(Window, size_t offset, int peer, void **);
+  Result (*getMulticastPointer)(Window, size_t offset, void **);
 };
 
 /// Loads the library on first use. Throws if it is missing.

@@ -9,6 +9,7 @@
 
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 
 namespace commfuse::runtime::cuda {
@@ -27,6 +28,10 @@ struct Platform {
   std::shared_ptr<void> simulator;
   std::string (*describeWaits)() = nullptr;
   std::string (*countersAsJson)() = nullptr;
+  /// Null if ranks that share a process have no multicast.
+  cu::Result (*createMulticast)(cu::DevicePtr *,
+                                std::span<const cu::DevicePtr> members,
+                                size_t bytes) = nullptr;
 };
 
 inline Platform loadPlatform(const CommfuseRankOptions &options) {

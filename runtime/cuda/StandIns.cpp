@@ -10,24 +10,24 @@ namespace {
 constexpr uint32_t kEpoch = 1;
 constexpr size_t kArrivedOffset = offsetof(abi::ChannelControl, arrived);
 
-PeerWorkspaces allocateWorkspaces(Gpu &gpu, const RankSetup &setup,
-                                  const WorkspaceLayout &layout) {
+Workspaces allocateWorkspaces(Gpu &gpu, const RankSetup &setup,
+                              const WorkspaceLayout &layout) {
   auto allocate = [&] {
     Address workspace = gpu.allocate(layout.bytes);
     gpu.clear(workspace, layout.bytes);
     return workspace;
   };
-  PeerWorkspaces workspaces = {{setup.bootstrap.rank, allocate()}};
+  std::map<int, Address> workspaces = {{setup.bootstrap.rank, allocate()}};
   // Other kernels write only flags to their peers, in words that this rank's
   // own control block has to spare.
   bool sendsData = std::ranges::any_of(layout.channels, [](auto &channel) {
-    return channel.first.first == OpKind::GemmReduceScatter;
+    return channel.first.family == OpKind::GemmReduceScatter;
   });
   for (int peer : layout.peersOf(setup.bootstrap.rank))
     if (peer != setup.bootstrap.rank)
       workspaces[peer] =
           sendsData ? allocate() : workspaces[setup.bootstrap.rank];
-  return workspaces;
+  return {workspaces};
 }
 
 } // namespace
@@ -35,14 +35,15 @@ PeerWorkspaces allocateWorkspaces(Gpu &gpu, const RankSetup &setup,
 StandIns::StandIns(Gpu &gpu, const RankSetup &setup)
     : StandIns(gpu, setup,
                WorkspaceLayout(setup.program.manifest, [&](const Op &op) {
-                 return op.hasEpilogue || setup.emulatesPeers();
+                 return op.hasEpilogue ||
+                        (op.isFused() && setup.emulatesPeers());
                })) {}
 
 StandIns::StandIns(Gpu &gpu, const RankSetup &setup,
                    const WorkspaceLayout &layout)
     : gpu(gpu), setup(setup),
       channels(gpu, setup, layout, allocateWorkspaces(gpu, setup, layout)),
-      link(gpu.createStream()), started(gpu.createEvent()) {}
+      started(gpu.createEvent()) {}
 
 const Channel &StandIns::open(const Op &op) const {
   const Channel &channel = *channels.find(op);
@@ -76,6 +77,8 @@ PreparedOp StandIns::prepareAfterNccl(const Op &op, KernelOps &kernels,
 }
 
 PreparedOp StandIns::prepareEmulated(const Op &op, KernelOps &kernels) {
+  if (!op.isFused())
+    fail(op.describe(), " is not fused, and so cannot run on an emulated link");
   const Channel &channel = open(op);
   return [this, &op, &channel, filled = op.scatters(),
           compute =
@@ -90,7 +93,7 @@ PreparedOp StandIns::prepareEmulated(const Op &op, KernelOps &kernels) {
       return compute(call);
     gpu.clear(channel.ownControl() + kArrivedOffset,
               sizeof(abi::ChannelControl::arrived));
-    gpu.order(gpu.stream(), link.get(), started.get());
+    gpu.order(gpu.stream(), gpu.aside(), started.get());
     compute(call);
     signalArrivals(call, channel);
   };
@@ -102,7 +105,7 @@ void StandIns::signalArrivals(const OpCall &call,
                               const Channel &channel) const {
   cu::Result result;
   for (Backoff wait;
-       (result = gpu.driver.streamQuery(link.get())) == cu::Result::NotReady;)
+       (result = gpu.driver.streamQuery(gpu.aside())) == cu::Result::NotReady;)
     if (wait.elapsed() > setup.timeout())
       fail(call.op.describe(), " did not start within ",
            setup.timeout().count(), " ms");
@@ -120,10 +123,10 @@ void StandIns::signalArrivals(const OpCall &call,
     size_t sender = (channel.index() + step) % size;
     gpu.check(gpu.driver.memcpyHtoDAsync(channel.ownControl() + kArrivedOffset +
                                              sender * sizeof(kEpoch),
-                                         &kEpoch, sizeof(kEpoch), link.get()),
+                                         &kEpoch, sizeof(kEpoch), gpu.aside()),
               "signal an arrival");
   }
-  gpu.order(link.get(), gpu.stream(), started.get());
+  gpu.order(gpu.aside(), gpu.stream(), started.get());
 }
 
 } // namespace commfuse::runtime::cuda

@@ -18,8 +18,8 @@ namespace commfuse::runtime::cuda {
 
 class StandIns {
 public:
-  /// Has a channel for every op if the rank emulates its peers, and otherwise
-  /// for those with an epilogue.
+  /// Has a channel for every fused op if the rank emulates its peers, and
+  /// otherwise for those with an epilogue.
   StandIns(Gpu &gpu, const RankSetup &setup);
 
   /// Collective. NCCL gathers the shards, and then the op's kernel runs.
@@ -44,7 +44,6 @@ private:
   Channels channels;
   /// The collectives within the ops that NCCL serves.
   std::list<Op> gathers;
-  Owned<cu::Stream> link;
   Owned<cu::Event> started;
 };
 

@@ -8,16 +8,17 @@
 namespace commfuse::runtime::cuda {
 
 Window::Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
-               const WorkspaceLayout &layout, const std::function<void()> &wait)
+               const WorkspaceLayout &layout, bool wantsMulticast,
+               const std::function<void()> &wait)
     : gpu(gpu), api(api), bootstrap(setup.bootstrap) {
-  attempt([&] { checkVersion(); });
+  attempt([&] { checkVersion(wantsMulticast); });
   if (!firstObstacle.empty())
     return;
   Group world(bootstrap.size);
   std::iota(world.begin(), world.end(), 0);
   communicator.emplace(api, setup, Groups{world});
 
-  probe();
+  probe(wantsMulticast);
   size_t bytes = alignUp(layout.bytes, nccl::kWindowAlignment);
   attempt([&] {
     communicator->check(api.memAlloc(&memory, bytes), "allocate a window");
@@ -28,8 +29,20 @@ Window::Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
   });
   attempt([&] {
     for (int peer : layout.peersOf(bootstrap.rank))
-      peers[peer] = findPeer(peer);
+      peers.byRank[peer] = findPeer(peer);
   });
+  if (wantsMulticast) {
+    for (const Groups &groups : layout.multicastGroups) {
+      // NCCL's multicast reaches a whole team, and finding it is collective.
+      attempt([&] {
+        if (int ranks = api.teamLsa(communicator->get()).ranks;
+            std::cmp_not_equal(groups.front().size(), ranks))
+          fail("NCCL's multicast reaches all ", ranks,
+               " ranks of a node, and a group has ", groups.front().size());
+      });
+      attempt([&] { peers.multicast[groups] = findMulticast(); });
+    }
+  }
   shakeHands(wait);
 
   if (!firstObstacle.empty()) {
@@ -60,7 +73,7 @@ void Window::attemptSettled(std::string_view action,
   attempt([&] { communicator->settle(action); });
 }
 
-void Window::checkVersion() const {
+void Window::checkVersion(bool wantsMulticast) const {
   int version = 0;
   api.getVersion(&version);
   bool hasGetters = api.commQueryProperties && api.getPeerDevicePointer;
@@ -71,23 +84,29 @@ void Window::checkVersion() const {
   if (!api.windowRegister || !api.teamLsa || !(hasGetters || hasKnownStructs))
     fail("NCCL ", version / 10000, ".", version / 100 % 100, ".", version % 100,
          " gives no pointers into windows, unlike 2.28 and those from 2.29.2");
+  if (wantsMulticast && !(hasGetters ? api.getMulticastPointer != nullptr
+                                     : version == nccl::DeviceComm::kVersion))
+    fail("multicast pointers need NCCL 2.28.9, or 2.29.2 or later");
 }
 
 /// Registration itself succeeds even where windows do not work.
-void Window::probe() {
+void Window::probe(bool wantsMulticast) {
   // Both branches take the same steps, in case the ranks' versions differ.
   nccl::Properties properties;
-  attemptSettled("use symmetric memory", [&] {
-    if (api.getPeerDevicePointer)
-      return api.commQueryProperties(communicator->get(), &properties);
-    static constexpr nccl::Blank kNoRequirements;
-    properties.deviceApiSupport = true;
-    return api.devCommCreate(communicator->get(), &kNoRequirements,
-                             &deviceCommunicator.emplace());
-  });
+  attemptSettled(
+      wantsMulticast ? "use multicast" : "use symmetric memory", [&] {
+        if (api.getPeerDevicePointer)
+          return api.commQueryProperties(communicator->get(), &properties);
+        requirements.multicast = wantsMulticast;
+        properties.deviceApiSupport = properties.multimemSupport = true;
+        return api.devCommCreate(communicator->get(), &requirements,
+                                 &deviceCommunicator.emplace());
+      });
   attempt([&] {
     if (!properties.deviceApiSupport)
       fail("NCCL has no symmetric memory on these GPUs");
+    if (wantsMulticast && !properties.multimemSupport)
+      fail("NCCL has no multicast on these GPUs");
   });
 }
 
@@ -111,6 +130,20 @@ Address Window::findPeer(int peer) const {
   return toAddress(pointer);
 }
 
+Address Window::findMulticast() const {
+  void *pointer = nullptr;
+  if (!deviceCommunicator)
+    communicator->check(api.getMulticastPointer(window, 0, &pointer),
+                        "find a window's multicast address");
+  else if (Address base = deviceCommunicator->multicastBase)
+    return base +
+           gpu.download<nccl::WindowHeader>(toAddress(window)).multicastOffset *
+               nccl::kWindowAlignment;
+  if (!pointer)
+    fail("NCCL returned no multicast address");
+  return toAddress(pointer);
+}
+
 /// Reads through every pointer before any kernel writes through it.
 void Window::shakeHands(const std::function<void()> &wait) {
   constexpr size_t kOffset = WorkspaceLayout::kHandshakeOffset;
@@ -122,7 +155,7 @@ void Window::shakeHands(const std::function<void()> &wait) {
   });
   std::vector<uint64_t> tokens = bootstrap.allGather(token);
   attempt([&] {
-    for (auto [peer, workspace] : peers)
+    for (auto [peer, workspace] : peers.byRank)
       if (gpu.download<uint64_t>(workspace + kOffset) != tokens[peer])
         fail("NCCL's pointer to rank ", peer, " leads elsewhere");
   });

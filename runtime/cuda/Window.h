@@ -12,14 +12,16 @@ namespace commfuse::runtime::cuda {
 /// its own, because a failed probe may leave that unusable.
 class Window {
 public:
-  /// Collective. `wait` must wait for the rank's stream.
+  /// Collective. `wait` must wait for the rank's stream. If multicast is wanted
+  /// and missing, there is no window at all.
   Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
-         const WorkspaceLayout &layout, const std::function<void()> &wait);
+         const WorkspaceLayout &layout, bool wantsMulticast,
+         const std::function<void()> &wait);
   Window(const Window &) = delete;
 
   /// Why there is no window, the same on all ranks. Empty if there is one.
   const std::string &obstacle() const { return firstObstacle; }
-  const PeerWorkspaces &workspaces() const { return peers; }
+  const Workspaces &workspaces() const { return peers; }
 
   /// Collective. Without it the memory stays, as peers might still write it.
   void close();
@@ -29,8 +31,9 @@ private:
   void attempt(const std::function<void()> &step);
   void attemptSettled(std::string_view action,
                       const std::function<nccl::Result()> &call);
-  void checkVersion() const;
-  void probe();
+  void checkVersion(bool wantsMulticast) const;
+  void probe(bool wantsMulticast);
+  Address findMulticast() const;
   Address findPeer(int peer) const;
   void shakeHands(const std::function<void()> &wait);
 
@@ -38,11 +41,12 @@ private:
   const nccl::Api &api;
   Bootstrap &bootstrap;
   std::optional<Communicator> communicator;
-  /// Needed for the probe alone, and only by 2.28.
-  std::optional<nccl::Blank> deviceCommunicator;
+  /// Only 2.28 needs these.
+  nccl::DeviceRequirements requirements;
+  std::optional<nccl::DeviceComm> deviceCommunicator;
   void *memory = nullptr;
   nccl::Window window = nullptr;
-  PeerWorkspaces peers;
+  Workspaces peers;
   std::string firstObstacle;
 };
 

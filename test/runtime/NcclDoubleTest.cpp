@@ -289,7 +289,8 @@ protected:
   }
 
   Window window = nullptr;
-  Blank blank;
+  DeviceRequirements requirements;
+  DeviceComm device;
 };
 
 TEST_F(NcclWindows, NeedMemoryFromNccl) {
@@ -314,8 +315,20 @@ struct NcclWithoutWindows : NcclWindows {
 TEST_F(NcclWithoutWindows, RegistersNothingAndOnlyTheProbeFails) {
   EXPECT_EQ(addWindow(0, allocate(0)), Success);
   EXPECT_EQ(window, nullptr);
-  expectRefusal(api.devCommCreate(comms[0], &blank, &blank), InvalidUsage,
-                "no symmetric memory");
+  expectRefusal(api.devCommCreate(comms[0], &requirements, &device),
+                InvalidUsage, "no symmetric memory");
+}
+
+struct NcclWithoutMulticast : NcclWindows {
+  NcclWithoutMulticast() : NcclWindows({.multicast = false}) {}
+};
+
+TEST_F(NcclWithoutMulticast, AskingForItSpoilsTheCommunicator) {
+  requirements.multicast = true;
+  for (Comm comm : comms)
+    EXPECT_EQ(api.devCommCreate(comm, &requirements, &device), InProgress);
+  expectRefusal(poll(comms[0]), InvalidArgument, "there is no multicast");
+  EXPECT_EQ(sum(0), InvalidArgument);
 }
 
 struct NcclWithGetters : NcclWindows {
@@ -323,8 +336,8 @@ struct NcclWithGetters : NcclWindows {
 };
 
 TEST_F(NcclWithGetters, WantsVersionedStructs) {
-  expectRefusal(api.devCommCreate(comms[0], &blank, &blank), InvalidUsage,
-                "carry a version");
+  expectRefusal(api.devCommCreate(comms[0], &requirements, &device),
+                InvalidUsage, "carry a version");
   Properties properties{.magic = 0};
   expectRefusal(api.commQueryProperties(comms[1], &properties), InvalidUsage,
                 "not initialised");

@@ -39,7 +39,8 @@ constexpr bool areAlike() {
       return true;
     else if constexpr (std::is_same_v<OurTarget, nccl::Config>)
       return sizeof(OurTarget) <= sizeof(TheirTarget);
-    else if constexpr (std::is_same_v<OurTarget, nccl::Blank>)
+    else if constexpr (std::is_same_v<OurTarget, nccl::DeviceRequirements> ||
+                       std::is_same_v<OurTarget, nccl::DeviceComm>)
       return sizeof(OurTarget) >= sizeof(TheirTarget);
     else
       return areAlike<OurTarget, TheirTarget>();
@@ -136,6 +137,7 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.eventRecord, cuEventRecord);
   expectBound(table.eventQuery, cuEventQuery);
   expectBound(table.tensorMapEncodeTiled, cuTensorMapEncodeTiled);
+  expectBound(table.memcpy3DAsync, cuMemcpy3DAsync);
   expectBound(table.streamBeginCapture, cuStreamBeginCapture);
   expectBound(table.streamEndCapture, cuStreamEndCapture);
   expectBound(table.streamIsCapturing, cuStreamIsCapturing);
@@ -143,6 +145,22 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.graphLaunch, cuGraphLaunch);
   expectBound(table.graphDestroy, cuGraphDestroy);
   expectBound(table.graphExecDestroy, cuGraphExecDestroy);
+}
+
+TEST(NvidiaAbi, StridedCopy) {
+  auto copy = std::bit_cast<CUDA_MEMCPY3D>(
+      cu::StridedCopy{.from = {.start = 1, .pitch = 2, .rows = 3},
+                      .to = {.start = 4, .pitch = 5, .rows = 6},
+                      .rowBytes = 7,
+                      .rows = 8});
+  EXPECT_EQ(std::tie(copy.srcMemoryType, copy.srcDevice, copy.srcPitch,
+                     copy.srcHeight),
+            std::tuple(CU_MEMORYTYPE_DEVICE, 1ull, 2ul, 3ul));
+  EXPECT_EQ(std::tie(copy.dstMemoryType, copy.dstDevice, copy.dstPitch,
+                     copy.dstHeight),
+            std::tuple(CU_MEMORYTYPE_DEVICE, 4ull, 5ul, 6ul));
+  EXPECT_EQ(std::tie(copy.WidthInBytes, copy.Height, copy.Depth),
+            std::tuple(7ul, 8ul, 1ul));
 }
 
 TEST(NvidiaAbi, BlasLt) {
@@ -304,7 +322,14 @@ TEST(NvidiaAbi, NcclWindows) {
                 offsetof(Ours, teamRank) == offsetof(Theirs, lsaRank) &&
                 offsetof(Ours, worldRank) == offsetof(Theirs, worldRank) &&
                 offsetof(Ours, stride) == offsetof(Theirs, stride4G) &&
+                offsetof(Ours, multicastOffset) ==
+                    offsetof(Theirs, mcOffset4K) &&
                 sizeof(Ours) <= sizeof(Theirs));
+  static_assert(offsetof(nccl::DeviceRequirements, multicast) ==
+                offsetof(ncclDevCommRequirements, lsaMultimem));
+  static_assert(NCCL_VERSION_CODE != nccl::DeviceComm::kVersion ||
+                offsetof(nccl::DeviceComm, multicastBase) ==
+                    offsetof(ncclDevComm, lsaMultimem));
   static_assert(offsetof(nccl::Team, ranks) == offsetof(ncclTeam, nRanks) &&
                 offsetof(nccl::Team, rank) == offsetof(ncclTeam, rank) &&
                 nccl::kWindowSymmetric == NCCL_WIN_COLL_SYMMETRIC &&

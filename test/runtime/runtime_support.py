@@ -65,6 +65,9 @@ class Program:
     def add(self, kind, operands, **keys):
         if self.device == "cuda" and "groups" in keys:
             keys |= dict.fromkeys(["kernel", "acquire", "collect"], UNUSED_KERNEL)
+            keys |= {"channel": "unused", "data_bytes": 0}
+        if kind == "all_reduce":
+            keys = {"algorithm": "library", "parts": [keys["chunk_elements"]]} | keys
         keys["max_batch"] = self.max_batch
         self.ops.append({"kind": kind, "location": f"made.mlir:{len(self.ops) + 1}:1", **keys})
         self.operands.append(operands)
@@ -99,7 +102,7 @@ class Program:
         code += f" const uint64_t *buffers, int64_t rank, int64_t batch) {{\n{self.prologue}\n"
         first = {"argument": 0, "result": len(self.arguments)}
         for index, operands in enumerate(self.operands):
-            words = ", ".join(f"buffers[{first[role] + i}]" for role, i in operands)
+            words = ", ".join(f"buffers[{first[role] + i}]" for role, i in operands) or "0"
             code += f"if (run(context, {index}, (uint64_t[]){{{words}}})) return 1;\n"
         compile_c(code + "return 0;\n}\n", path, "-shared", "-fPIC")
         return path

@@ -1,10 +1,12 @@
 """Every op of the manifest against NumPy, on the CPU and through the doubles."""
 
 import itertools
+import json
+import os
 
 import numpy as np
 import pytest
-from runtime_support import DTYPES, Program, all_reduce_program, evaluate
+from runtime_support import DTYPES, Program, all_reduce_program, evaluate, succeed
 
 DEVICES = {
     "cpu": ("cpu", []),
@@ -79,6 +81,41 @@ class Case:
             "chunk_elements": chunk * self.program.max_batch,
         }
         self.program.add(kind, [operand, result], reduction=reduction, **keys)
+
+    def add_along_axes(self, kind, shape, split, concat, **keys):
+        """A collective that splits its input and joins its result along any dimensions."""
+        operand, values = self.argument("i32", *shape)
+
+        def receive(by_rank, rank):
+            group = next(group for group in self.groups if rank in group)
+            parts = by_rank[group]
+            if split is not None:
+                parts = np.split(parts, self.size, axis=1 + split)[group.index(rank)]
+            return parts.sum(axis=0) if concat is None else np.concatenate(parts, axis=concat)
+
+        ranks = range(self.program.ranks)
+        result = self.result("i32", [np.stack([receive(v, r) for r in ranks]) for v in values])
+        chunk = np.array([self.largest_rows(values), *shape[1:]])
+        if split is not None:
+            chunk[split] //= self.size
+        for key, axis in [("input_run", split), ("result_run", concat)]:
+            if axis is not None:
+                keys[key] = {"elements": int(chunk[axis:].prod()), "varies": axis == 0}
+        keys |= {"groups": self.groups, "type": "i32", "chunk_elements": int(chunk.prod())}
+        self.program.add(kind, [operand, result], reduction="sum", **keys)
+
+    def add_all_reduce(self, dtype, parts, algorithm, **keys):
+        inputs, values = zip(*(self.argument(dtype, part) for part in parts), strict=True)
+        results = [self.result(dtype, self.communicate("all_reduce", v, "sum")) for v in values]
+        parts = [part * self.program.max_batch for part in parts]
+        keys |= {"groups": self.groups, "type": dtype, "chunk_elements": sum(parts), "parts": parts}
+        keys |= {"reduction": "sum", "algorithm": algorithm}
+        self.program.add("all_reduce", [*inputs, *results], **keys)
+
+    def add_gemm(self):
+        lhs, values = self.argument("f32", 4, 9)
+        gemm, more, product = self.multiply(values, 5, "f32", "f32")
+        self.program.add("gemm", [lhs, *more, self.result("f32", product)], gemms=[gemm])
 
     def multiply(self, lhs, n, input_type, result_type, transposed=False, bias=False):
         """Returns the manifest's entry, the operands that it adds, and the product."""
@@ -190,16 +227,75 @@ def test_the_batch_differs_from_call_to_call(tmp_path, device, flags):
     case.add_collective("reduce_scatter", "i32", 5, "max")
     case.add_collective("all_gather", "i8", 1)
     case.add_collective("all_to_all", "f16", 3)
-    lhs, values = case.argument("f32", 4, 9)
-    gemm, more, product = case.multiply(values, 5, "f32", "f32")
-    case.program.add("gemm", [lhs, *more, case.result("f32", product)], gemms=[gemm])
+    case.add_gemm()
     case.check(tmp_path, "--delay-rank", 0, *flags)
 
 
-@pytest.mark.parametrize("count", [1, 20000])
-def test_cpu_sums_in_member_order(tmp_path, count):
+@pytest.mark.parametrize("device", DEVICES)
+def test_strided_layouts(tmp_path, device):
+    case = Case(device, GROUPS["3-shuffled"], batches=[2, 1, 4], max_batch=4)
+    for axis in range(3):
+        case.add_along_axes("all_gather", (2, 5, 3), None, axis)
+        case.add_along_axes("reduce_scatter", (3, 6, 9), axis, None)
+        for concat in range(3):
+            case.add_along_axes("all_to_all", (3, 6, 9), axis, concat)
+    case.check(tmp_path)
+
+
+@pytest.mark.parametrize("groups", GROUPS)
+@pytest.mark.parametrize("device", DEVICES)
+def test_all_reduces_of_several_parts(tmp_path, device, groups):
+    case = Case(device, GROUPS[groups], batches=[2, 1], max_batch=2)
+    for algorithm in ["library", "push", "one_shot", "two_shot"]:
+        # The parts straddle the CPU's segments and slices.
+        case.add_all_reduce("f32", [1, 33001, 7, 500], algorithm)
+        case.add_all_reduce("bf16", [3, 1], algorithm)
+    # On either side of a whole segment.
+    for count in [32767, 32768, 32769]:
+        case.add_all_reduce("f32", [count], "two_shot")
+    case.check(tmp_path)
+
+
+@pytest.mark.parametrize("flags", [[], ["--graph"]])
+@pytest.mark.parametrize("device", DEVICES)
+def test_async_ops_overlap_each_other_and_a_gemm(tmp_path, device, flags):
+    case = Case(device, [[0, 1, 2, 3]], batches=[1, 2, 1], max_batch=2)
+    started = {"async": True}
+    case.add_all_reduce("f32", [20000, 5], "two_shot", **started)
+    case.add_along_axes("all_to_all", (4, 8), 1, 0, **started)
+    case.groups, case.size = [[0, 2], [1, 3]], 2
+    case.add_along_axes("reduce_scatter", (3, 4), 1, None, **started)
+    case.add_gemm()
+    for op in range(3):
+        case.program.add("wait", [], op=op)
+    case.add_collective("all_gather", "i8", 3)
+    case.check(tmp_path, "--delay-rank", 2, *flags)
+
+    summary = succeed(tmp_path / "program.so", *DEVICES[device][1], "--json").stdout
+    assert json.loads(summary)["async"] == {"starts": 3, "waits": 3, "ops_between": 1}
+
+
+def test_a_cpu_start_waits_for_nobody(tmp_path):
+    """Rank 1 reaches its start only once rank 0 is past its own."""
+    program = all_reduce_program()
+    program.ops[0]["async"] = True
+    program.add("wait", [], op=0)
+    program.prologue = """
+        if (rank == 1) fclose(fopen("gate", "r"));
+        if (run(context, 0, buffers)) return 1;
+        if (rank == 0) fclose(fopen("gate", "w"));
+        return run(context, 1, 0);"""
+    os.mkfifo(tmp_path / "gate")
+    inputs = {"arg0": np.float32([1, 2, 3, 4])}
+    outputs = evaluate(program.build(tmp_path / "p.so"), inputs, cwd=tmp_path)
+    assert outputs["out0.1"].tolist() == [2, 4, 6, 8]
+
+
+@pytest.mark.parametrize("algorithm", ["one_shot", "two_shot"])
+@pytest.mark.parametrize("count", [1, 40000])
+def test_cpu_sums_in_member_order(tmp_path, count, algorithm):
     program = all_reduce_program(4, count=count)
-    program.ops[0]["groups"] = [[3, 1, 2, 0]]
+    program.ops[0] |= {"groups": [[3, 1, 2, 0]], "algorithm": algorithm}
     values = {3: 1e8, 1: 1, 2: -1e8, 0: 2}
     inputs = {f"arg0.{rank}": np.full(count, value, np.float32) for rank, value in values.items()}
     outputs = evaluate(program.build(tmp_path / "p.so"), inputs)

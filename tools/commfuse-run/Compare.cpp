@@ -76,9 +76,9 @@ double findError(double actual, double expected, double scale) {
 
 std::string describeIndex(size_t flat, const std::vector<int64_t> &shape) {
   std::string text;
-  for (auto extent = shape.rbegin(); extent != shape.rend(); ++extent) {
-    text = concat(flat % *extent, text.empty() ? "" : ", ", text);
-    flat /= *extent;
+  for (size_t dimension = shape.size(); dimension-- > 0;) {
+    text = concat(flat % shape[dimension], text.empty() ? "" : ", ", text);
+    flat /= shape[dimension];
   }
   return "[" + text + "]";
 }

@@ -45,17 +45,24 @@ CLI::Option *addNumber(CLI::App &app, const std::string &flag, T &value,
 }
 
 void addChoices(CLI::App &app, Options &options) {
+  static constexpr char kGroup[] = "Choices, passed to commfuse-compile";
   auto add = [&](const std::string &flag, const std::string &values) {
     auto pass = [&options, flag](const std::string &value) {
       options.choices.insert(options.choices.end(), {flag, value});
     };
-    app.add_option_function<std::string>(flag, pass, values)
-        ->group("Choices, passed to commfuse-compile");
+    app.add_option_function<std::string>(flag, pass, values)->group(kGroup);
   };
   add("--target", "a profile's name, or a JSON file");
   add("--fuse", "auto, always or never");
   add("--all-reduce", "auto, library, one-shot, two-shot or multimem");
   add("--gemm", "auto, library or generated");
+  add("--overlap", "auto, always or never");
+  add("--overlap-memory", "the bytes that overlap may add");
+  app.add_flag_callback(
+         "--deterministic",
+         [&] { options.choices.push_back("--deterministic"); },
+         "the same bits whatever the size of an all-reduce")
+      ->group(kGroup);
 }
 
 void addBasics(CLI::App &app, Options &options) {
@@ -136,7 +143,11 @@ std::vector<CLI::Option *> addSimOptions(CLI::App &app, Options &options) {
           {{"copies", COMMFUSE_SIM_COPIES},
            {"nccl", COMMFUSE_SIM_NCCL},
            {"nccl-no-windows", COMMFUSE_SIM_NCCL_NO_WINDOWS}},
-          "Peer copies (the default), or the double of NCCL")};
+          "Peer memory (the default), or the double of NCCL"),
+      app.add_flag_callback(
+          "--sim-no-multicast",
+          [&] { options.rank.simWithoutMulticast = true; },
+          "Simulate GPUs that have no multicast")};
   for (CLI::Option *option : added)
     option->group("Simulator");
   return added;

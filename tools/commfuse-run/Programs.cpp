@@ -64,7 +64,10 @@ OwnedProgram compileUnfused(const char *text) {
   std::string source = directory.path + "/reference.mlir";
   if (!(std::ofstream(source) << text << std::flush))
     failWithErrno("cannot write ", source);
-  return compile(source, {"--device", "cpu", "--fuse", "never"}, directory);
+  return compile(source,
+                 {"--device", "cpu", "--fuse", "never", "--all-reduce",
+                  "library", "--overlap", "never"},
+                 directory);
 }
 
 std::vector<VaryingType> typesOf(const CommfuseTensor *tensors,

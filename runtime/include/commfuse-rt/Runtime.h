@@ -113,7 +113,7 @@ typedef int32_t (*CommfuseAllGather)(void *context, const void *own, void *all,
 /// What carries library collectives on COMMFUSE_SIM.
 typedef int32_t CommfuseSimCollectives;
 enum {
-  /// Peer copies, as between virtual ranks.
+  /// Kernels over peer memory, as between virtual ranks.
   COMMFUSE_SIM_COPIES = 0,
   /// The double of NCCL, whose windows then give fused ops their peer memory.
   COMMFUSE_SIM_NCCL = 1,
@@ -149,6 +149,8 @@ typedef struct CommfuseRankOptions {
   /// if over a link of this many GB/s, which may be infinite. Their data is not
   /// theirs, so results mean nothing.
   double emulatedLinkGbPerS;
+  /// Not 0 for simulated GPUs that have no multicast.
+  int64_t simWithoutMulticast;
 } CommfuseRankOptions;
 
 typedef struct CommfuseRank CommfuseRank;

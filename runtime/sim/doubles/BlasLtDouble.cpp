@@ -225,10 +225,7 @@ Status matmul(Handle handle, Operation operation, const void *alpha,
           std::byte{0xff});
     compute(memory, *gemms, shape, operands);
   };
-  auto enqueue = [=] {
-    return sim::enqueueTaskPart(stream, std::make_shared<sim::HostTask>(task));
-  };
-  return doubles::enqueueOrCapture(stream, enqueue) == cu::Result::Success
+  return doubles::enqueueTask(stream, task) == cu::Result::Success
              ? Status::Success
              : Status::ExecutionFailed;
 }

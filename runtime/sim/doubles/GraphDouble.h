@@ -9,9 +9,7 @@
 #ifndef COMMFUSE_RUNTIME_SIM_DOUBLES_GRAPHDOUBLE_H
 #define COMMFUSE_RUNTIME_SIM_DOUBLES_GRAPHDOUBLE_H
 
-#include "cuda/Driver.h"
-
-#include <functional>
+#include "sim/Simulator.h"
 
 namespace commfuse::runtime::doubles {
 
@@ -22,6 +20,13 @@ const cu::Driver &getDriverWithGraphs();
 /// graph if the stream is being captured.
 cu::Result enqueueOrCapture(cu::Stream stream,
                             std::function<cu::Result()> enqueue);
+
+/// The same for a task of one part.
+inline cu::Result enqueueTask(cu::Stream stream, const sim::HostTask &task) {
+  return enqueueOrCapture(stream, [=] {
+    return sim::enqueueTaskPart(stream, std::make_shared<sim::HostTask>(task));
+  });
+}
 
 } // namespace commfuse::runtime::doubles
 

@@ -20,6 +20,7 @@ namespace commfuse::runtime::doubles {
 struct NcclModel {
   int version = nccl::makeVersion(2, 28, 9);
   bool symmetricMemory = true;
+  bool multicast = true;
   /// Windows reach only within a node. 0 puts all ranks in one.
   int ranksPerNode = 0;
   /// Two GPUs that cannot address each other.

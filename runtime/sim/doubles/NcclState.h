@@ -73,6 +73,8 @@ struct OpaqueComm {
   bool finalized = false;
   /// Of each window, its header in device memory and its offset.
   std::map<Window, size_t> windows;
+  /// Set if a device communicator of 2.28 has asked for multicast.
+  Address multicastBase = 0;
 };
 
 /// A call that is bound for a stream.

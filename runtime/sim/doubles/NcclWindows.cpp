@@ -70,10 +70,29 @@ Result memFree(void *memory) {
   });
 }
 
+/// Stands for the memory at `offset` on all of the team.
+Address createMulticast(Comm comm, size_t offset) {
+  Team team = findTeam(comm);
+  std::vector<cu::DevicePtr> members;
+  for (int place = 0; place < team.ranks; ++place)
+    members.push_back(placeOf(comm->rank - team.rank + place, offset));
+  cu::DevicePtr address;
+  size_t bytes = getWorld().allocations.at(placeOf(comm->gpu, offset));
+  require(sim::createMulticast(&address, members, bytes) ==
+                  cu::Result::Success &&
+              address % kWindowAlignment == 0,
+          UnhandledCudaError, "cannot bind memory for multicast");
+  return address;
+}
+
 /// The header lives in device memory, as NCCL's does.
 Window createWindow(Comm comm, size_t offset) {
   WindowHeader header{0, findTeamBase(comm, offset), findTeam(comm).rank,
                       comm->rank, static_cast<uint32_t>(kGpuStride >> 32)};
+  if (comm->multicastBase)
+    header.multicastOffset =
+        (createMulticast(comm, offset) - comm->multicastBase) /
+        kWindowAlignment;
   // From 2.29, the layout is none of the caller's business.
   if (hasGetters())
     header = {};
@@ -122,18 +141,35 @@ Result windowDeregister(Comm comm, Window window) {
   });
 }
 
-Result devCommCreate(Comm comm, const Blank *, Blank *) {
+Result devCommCreate(Comm comm, const DeviceRequirements *requirements,
+                     DeviceComm *created) {
   return atSurface(comm, [&] {
     requireReady(comm);
     require(!hasGetters(), InvalidUsage,
             "from 2.29, the requirements carry a version");
     require(isSymmetric(), InvalidUsage,
             "the communicator has no symmetric memory");
-    return beginOnHost(comm, "a device communicator");
+    return beginOnHost(comm, "a device communicator",
+                       [=, multicast = requirements->multicast] {
+                         if (!multicast)
+                           return;
+                         // This comes late, and the communicator keeps it as
+                         // its state.
+                         if (!getWorld().model.multicast)
+                           throw Refusal{comm->state = InvalidArgument,
+                                         "there is no multicast"};
+                         // Windows lie at offsets from here, so it must precede
+                         // their addresses.
+                         cu::DevicePtr earlier = 0;
+                         sim::getDriver().memAlloc(&earlier, 1);
+                         sim::getDriver().memFree(earlier);
+                         created->multicastBase = comm->multicastBase =
+                             earlier - earlier % kWindowAlignment;
+                       });
   });
 }
 
-Result devCommDestroy(Comm comm, const Blank *) {
+Result devCommDestroy(Comm comm, const DeviceComm *) {
   return atSurface(comm, [&] {
     requireReady(comm);
     return Success;
@@ -153,6 +189,7 @@ Result commQueryProperties(Comm comm, Properties *properties) {
     properties->rank = comm->rank;
     properties->ranks = comm->size();
     properties->deviceApiSupport = isSymmetric();
+    properties->multimemSupport = getWorld().model.multicast;
     return Success;
   });
 }
@@ -183,6 +220,17 @@ Result getPeerDevicePointer(Window window, size_t offset, int peer,
   });
 }
 
+Result getMulticastPointer(Window window, size_t offset, void **pointer) {
+  return atSurface(nullptr, [&] {
+    Comm comm = findOwner(window);
+    *pointer =
+        getWorld().model.multicast
+            ? toPointer(createMulticast(comm, comm->windows[window]) + offset)
+            : nullptr;
+    return Success;
+  });
+}
+
 } // namespace
 
 void addWindows(Api &api, int version) {
@@ -199,6 +247,7 @@ void addWindows(Api &api, int version) {
     return;
   api.commQueryProperties = commQueryProperties;
   api.getPeerDevicePointer = getPeerDevicePointer;
+  api.getMulticastPointer = getMulticastPointer;
 }
 
 } // namespace commfuse::runtime::nccl

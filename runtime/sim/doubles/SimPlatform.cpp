@@ -8,6 +8,34 @@
 #include "sim/doubles/NcclDouble.h"
 
 namespace commfuse::runtime::doubles {
+namespace {
+
+cu::Result copyRows(const cu::StridedCopy *given, cu::Stream stream) {
+  cu::StridedCopy copy = *given;
+  if (copy.depth != 1 ||
+      copy.rowBytes > std::min(copy.from.pitch, copy.to.pitch))
+    return cu::Result::InvalidValue;
+  sim::HostTask task{.name = "strided memcpy"};
+  task.run = [=](sim::TaskMemory &memory) {
+    for (size_t row = 0; row < copy.rows; ++row)
+      std::ranges::copy(
+          memory.read(copy.from.start + row * copy.from.pitch, copy.rowBytes),
+          memory.write(copy.to.start + row * copy.to.pitch, copy.rowBytes)
+              .begin());
+  };
+  return enqueueTask(stream, task);
+}
+
+const cu::Driver &getWholeDriver() {
+  static const cu::Driver whole = [] {
+    cu::Driver driver = getDriverWithGraphs();
+    driver.memcpy3DAsync = copyRows;
+    return driver;
+  }();
+  return whole;
+}
+
+} // namespace
 
 cuda::Platform createSimPlatform(const RankSetup &setup) {
   const CommfuseRankOptions &options = setup.options;
@@ -24,16 +52,19 @@ cuda::Platform createSimPlatform(const RankSetup &setup) {
       blocks = std::max(blocks, op.kernel ? op.kernel->cluster : 0);
     machine.multiprocessors = (ranks + ranks / 8 + 1) * blocks;
   }
-  cuda::Platform platform{.driver = getDriverWithGraphs(),
+  cuda::Platform platform{.driver = getWholeDriver(),
                           .gpu = options.shareGpu ? 0 : options.rank,
                           .loadBlasLt = getBlasLt,
                           .blasWorkspaceBytes = 4096,
                           .simulator = sim::acquire(machine),
                           .describeWaits = sim::describeWaits,
                           .countersAsJson = sim::countersAsJson};
+  if (!options.shareGpu && !options.simWithoutMulticast)
+    platform.createMulticast = sim::createMulticast;
   if (options.simCollectives != COMMFUSE_SIM_COPIES && !setup.emulatesPeers()) {
     NcclModel model = defaultNcclModel;
     model.symmetricMemory &= options.simCollectives == COMMFUSE_SIM_NCCL;
+    model.multicast &= !options.simWithoutMulticast;
     platform.loadNccl = [&api = startNccl(model)]() -> auto & { return api; };
   }
   return platform;

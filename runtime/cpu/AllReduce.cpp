@@ -1,0 +1,119 @@
+//===- AllReduce.cpp - All-reduces over shared memory ---------------------===//
+
+#include "cpu/AllReduce.h"
+
+#include "cpu/Arithmetic.h"
+
+namespace commfuse::runtime::cpu {
+namespace {
+
+constexpr size_t kSegmentBytes = 128 << 10;
+/// From here on, reading every input on every member costs more than a second
+/// exchange does.
+constexpr size_t kTwoShotBytes = 32 << 10;
+
+size_t segmentStride(const Op &op) {
+  return std::min(kSegmentBytes, alignUp(op.chunkBytes(), Layout::kAlignment));
+}
+
+bool takesTwoShots(const OpCall &call) {
+  if (call.op.algorithm == Algorithm::Library)
+    return call.op.groupSize() > 2 && call.chunkBytes() >= kTwoShotBytes;
+  return call.op.algorithm == Algorithm::TwoShot ||
+         call.op.algorithm == Algorithm::Multimem;
+}
+
+} // namespace
+
+size_t AllReduce::slotBytesFor(const Op &op) {
+  return segmentStride(op) * op.groupSize();
+}
+
+AllReduce::AllReduce(const OpCall &call, Channel &channel,
+                     std::span<const std::byte *> sources)
+    : call(call), channel(channel), sources(sources),
+      index(channel.group.index), bytes(call.chunkBytes()),
+      inTwoShots(takesTwoShots(call)) {}
+
+auto AllReduce::segmentAt(size_t begin) const -> Range {
+  return {begin, std::min(begin + kSegmentBytes, bytes)};
+}
+
+auto AllReduce::sliceOf(Range segment, size_t member) const -> Range {
+  if (!inTwoShots)
+    return segment;
+  size_t members = sources.size();
+  size_t length = alignUp((segment.end - segment.begin + members - 1) / members,
+                          Layout::kAlignment);
+  size_t begin = std::min(segment.begin + member * length, segment.end);
+  return {begin, std::min(begin + length, segment.end)};
+}
+
+std::byte *AllReduce::findInSlot(std::byte *slot, size_t member,
+                                 size_t offset) const {
+  return slot + member * segmentStride(call.op) + offset % kSegmentBytes;
+}
+
+/// Calls fn(offset, length, input, result) for each part's share of `range`.
+template <typename Fn>
+void AllReduce::forEachPiece(Range range, Fn fn) const {
+  const Op &op = call.op;
+  size_t start = 0;
+  for (size_t part = 0; part < op.parts.size() && start < range.end; ++part) {
+    size_t next = start + call.scale(op.parts[part]) * sizeOf(op.type);
+    size_t begin = std::max(start, range.begin),
+           end = std::min(next, range.end);
+    if (begin < end)
+      fn(begin, end - begin, toPointer(call.peek(part) + begin - start),
+         toPointer(call.sumOf(part) + begin - start));
+    start = next;
+  }
+}
+
+void AllReduce::publish(Range segment) {
+  auto copy = [&](size_t offset, size_t length, std::byte *input, std::byte *) {
+    std::memcpy(findInSlot(channel.nextSlot(), index, offset), input, length);
+  };
+  // No other member reads this one's slice.
+  Range kept =
+      inTwoShots ? sliceOf(segment, index) : Range{segment.end, segment.end};
+  forEachPiece({segment.begin, kept.begin}, copy);
+  forEachPiece({kept.end, segment.end}, copy);
+  channel.announce(call);
+}
+
+void AllReduce::complete(Range segment) {
+  const Op &op = call.op;
+  channel.await(call);
+  forEachPiece(sliceOf(segment, index), [&](size_t offset, size_t length,
+                                            std::byte *input,
+                                            std::byte *result) {
+    for (size_t member = 0; member < sources.size(); ++member)
+      sources[member] =
+          member == index ? input : findInSlot(channel.slot(), member, offset);
+    reduce(op.type, op.reduction, sources, result, length / sizeOf(op.type));
+    if (inTwoShots)
+      std::memcpy(findInSlot(channel.nextSlot(), index, offset), result,
+                  length);
+  });
+  if (!inTwoShots)
+    return;
+  channel.exchange(call);
+  for (size_t member = 0; member < sources.size(); ++member)
+    if (member != index)
+      forEachPiece(sliceOf(segment, member), [&](size_t offset, size_t length,
+                                                 std::byte *,
+                                                 std::byte *result) {
+        std::memcpy(result, findInSlot(channel.slot(), member, offset), length);
+      });
+}
+
+void AllReduce::finish() {
+  complete(segmentAt(0));
+  for (size_t begin = kSegmentBytes; begin < bytes; begin += kSegmentBytes) {
+    publish(segmentAt(begin));
+    complete(segmentAt(begin));
+  }
+}
+
+} // namespace commfuse::runtime::cpu

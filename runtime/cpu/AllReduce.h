@@ -1,0 +1,50 @@
+//===- AllReduce.h - All-reduces over shared memory -------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CPU_ALLREDUCE_H
+#define COMMFUSE_RUNTIME_CPU_ALLREDUCE_H
+
+#include "cpu/Channel.h"
+
+namespace commfuse::runtime::cpu {
+
+/// One call. The parts count as one tensor, which passes through the slots in
+/// segments that stay in the caches. In one shot, each member reduces all of a
+/// segment. In two, each reduces one slice, and then they gather the slices.
+/// Both sum in member order, so they give the same bits.
+class AllReduce {
+public:
+  static size_t slotBytesFor(const Op &op);
+
+  /// `sources` is space for a pointer to each member.
+  AllReduce(const OpCall &call, Channel &channel,
+            std::span<const std::byte *> sources);
+
+  /// Publishes the first segment, and waits for nobody.
+  void start() { publish(segmentAt(0)); }
+  void finish();
+
+private:
+  /// In bytes of the whole tensor.
+  struct Range {
+    size_t begin, end;
+  };
+
+  Range segmentAt(size_t begin) const;
+  /// What `member` reduces.
+  Range sliceOf(Range segment, size_t member) const;
+  std::byte *findInSlot(std::byte *slot, size_t member, size_t offset) const;
+  template <typename Fn>
+  void forEachPiece(Range range, Fn fn) const;
+  void publish(Range segment);
+  void complete(Range segment);
+
+  const OpCall &call;
+  Channel &channel;
+  std::span<const std::byte *> sources;
+  size_t index, bytes;
+  bool inTwoShots;
+};
+
+} // namespace commfuse::runtime::cpu
+
+#endif // COMMFUSE_RUNTIME_CPU_ALLREDUCE_H
