@@ -35,6 +35,7 @@ add_library(commfuse_runtime_objects OBJECT
   cpu/CpuDevice.cpp
   cpu/Gemms.cpp
   cpu/Ops.cpp
+  cpu/RemoteMemory.cpp
   cpu/Roster.cpp
   cpu/SharedMemory.cpp
   cuda/Channels.cpp

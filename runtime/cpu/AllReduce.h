@@ -4,23 +4,28 @@
 #define COMMFUSE_RUNTIME_CPU_ALLREDUCE_H
 
 #include "cpu/Channel.h"
+#include "cpu/RemoteMemory.h"
 
 namespace commfuse::runtime::cpu {
 
 /// One call. The parts count as one tensor, which passes through the slots in
 /// segments that stay in the caches. In one shot, each member reduces all of a
 /// segment. In two, each reduces one slice, and then they gather the slices.
-/// Both sum in member order, so they give the same bits.
+/// A large tensor in two shots skips the slots, if the members can read each
+/// other's memory. All three sum in member order, so they give the same bits.
 class AllReduce {
 public:
   static size_t slotBytesFor(const Op &op);
 
-  /// `sources` is space for a pointer to each member.
-  AllReduce(const OpCall &call, Channel &channel,
+  /// Whether a call with this batch would use a RemoteMemory.
+  static bool readsRemotely(const OpCall &call);
+
+  /// `remote` may be null. `sources` is space for a pointer to each member.
+  AllReduce(const OpCall &call, Channel &channel, const RemoteMemory *remote,
             std::span<const std::byte *> sources);
 
-  /// Publishes the first segment, and waits for nobody.
-  void start() { publish(segmentAt(0)); }
+  /// Waits for nobody.
+  void start();
   void finish();
 
 private:
@@ -37,9 +42,12 @@ private:
   void forEachPiece(Range range, Fn fn) const;
   void publish(Range segment);
   void complete(Range segment);
+  void finishRemotely();
 
   const OpCall &call;
   Channel &channel;
+  /// Null if the data passes through the slots.
+  const RemoteMemory *remote;
   std::span<const std::byte *> sources;
   size_t index, bytes;
   bool inTwoShots;

@@ -10,31 +10,32 @@ namespace {
 /// Small enough that partial results stay in the first-level cache.
 constexpr size_t kBlock = 1024;
 
-template <typename From, typename To>
-[[gnu::always_inline]] inline void convertEach(const void *from, void *to,
-                                               size_t count) {
-  for (size_t i = 0; i < count; ++i)
-    static_cast<To *>(to)[i] =
-        static_cast<To>(static_cast<const From *>(from)[i]);
-}
-
 #ifdef __x86_64__
 /// Without F16C, every conversion of an f16 is a call into a library.
-template <typename From, typename To>
-[[gnu::target("avx2,f16c")]] void convertWithAvx2(const void *from, void *to,
-                                                  size_t count) {
-  convertEach<From, To>(from, to, count);
+template <typename Loop>
+[[gnu::target("avx2,f16c"), gnu::flatten]] void runWithAvx2(Loop loop) {
+  loop();
 }
 #endif
 
-template <typename From, typename To>
-void convert(const void *from, void *to, size_t count) {
+/// Runs `loop` as compiled for AVX2, if this CPU has it.
+template <typename Loop>
+void runVectorized(Loop loop) {
 #ifdef __x86_64__
   // Every CPU with AVX2 has F16C.
   if (__builtin_cpu_supports("avx2"))
-    return convertWithAvx2<From, To>(from, to, count);
+    return runWithAvx2(loop);
 #endif
-  convertEach<From, To>(from, to, count);
+  loop();
+}
+
+template <typename From, typename To>
+void convert(const void *from, void *to, size_t count) {
+  runVectorized([=] {
+    for (size_t i = 0; i < count; ++i)
+      static_cast<To *>(to)[i] =
+          static_cast<To>(static_cast<const From *>(from)[i]);
+  });
 }
 
 template <typename T>
@@ -57,7 +58,10 @@ template <typename T>
 void combine(Reduction reduction, const T *left, const T *right, T *result,
              size_t count) {
   auto apply = [&](auto fn) {
-    std::transform(left, left + count, right, result, fn);
+    runVectorized([=] {
+      for (size_t i = 0; i < count; ++i)
+        result[i] = fn(left[i], right[i]);
+    });
   };
   if (reduction == Reduction::Min)
     apply([](T a, T b) { return b < a || isNan(b) ? b : a; });

@@ -2,6 +2,7 @@
 
 #include "cpu/CpuDevice.h"
 
+#include "cpu/AllReduce.h"
 #include "cpu/HostBuffer.h"
 #include "cpu/Ops.h"
 #include "cpu/SharedMemory.h"
@@ -58,7 +59,9 @@ public:
   void abandon() noexcept override { roster->leave(); }
 
   void report(nlohmann::json &object) override {
-    object = {{"device", "cpu"}, {"threads", threads}};
+    object = {{"device", "cpu"},
+              {"threads", threads},
+              {"reads_remotely", remote.has_value()}};
   }
 
 private:
@@ -99,14 +102,19 @@ private:
                           ranks * setup.program.manifest.scratchBytes(),
                       "the ranks' working buffers");
 
+    if (std::ranges::any_of(setup.program.manifest.ops, [](const Op &op) {
+          return AllReduce::readsRemotely({op, op.maxBatch, nullptr});
+        }))
+      remote = RemoteMemory::connect(setup.bootstrap);
     shared = mapSharedMemory(setup.bootstrap, layout.size());
     roster.emplace(setup, reinterpret_cast<Roster::Entry *>(shared.data()),
                    /*hasOwnCore=*/ranks <= sysconf(_SC_NPROCESSORS_ONLN));
     for (const auto &[groups, bytes] : slotBytes) {
       Membership group(groups, setup.bootstrap.rank);
       std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
-      channels.try_emplace(
-          groups, Channel(setup, *roster, group, memory, bytes), gemms);
+      channels.try_emplace(groups,
+                           Channel(setup, *roster, group, memory, bytes), gemms,
+                           remote ? &*remote : nullptr);
     }
   }
 
@@ -114,6 +122,7 @@ private:
   Gemms gemms;
   Mapping shared;
   std::optional<Roster> roster;
+  std::optional<RemoteMemory> remote;
   std::map<Groups, ChannelOps> channels;
   std::vector<PreparedOp> ops;
   std::map<Address, Mapping> allocations;

@@ -87,7 +87,7 @@ void ChannelOps::finishPending() {
 
 void ChannelOps::start(const OpCall &call) {
   if (call.op.kind == OpKind::AllReduce)
-    return AllReduce(call, channel, sources).start();
+    return AllReduce(call, channel, remote, sources).start();
   size_t index = channel.group.index;
   for (size_t receiver = 0; receiver < sources.size(); ++receiver) {
     if (receiver == index)
@@ -104,7 +104,7 @@ void ChannelOps::start(const OpCall &call) {
 void ChannelOps::finish(const OpCall &call) {
   const Op &op = call.op;
   if (op.kind == OpKind::AllReduce)
-    return AllReduce(call, channel, sources).finish();
+    return AllReduce(call, channel, remote, sources).finish();
   channel.await(call);
   size_t index = channel.group.index, chunkBytes = call.chunkBytes();
   auto findChunkOf = [&](size_t sender) {

@@ -5,6 +5,7 @@
 
 #include "cpu/Channel.h"
 #include "cpu/Gemms.h"
+#include "cpu/RemoteMemory.h"
 
 namespace commfuse::runtime::cpu {
 
@@ -15,8 +16,8 @@ size_t slotBytesFor(const Op &op);
 /// an op finishes an async one that is still under way.
 class ChannelOps {
 public:
-  ChannelOps(Channel channel, Gemms &gemms)
-      : channel(std::move(channel)), gemms(gemms),
+  ChannelOps(Channel channel, Gemms &gemms, const RemoteMemory *remote)
+      : channel(std::move(channel)), gemms(gemms), remote(remote),
         sources(this->channel.group.size()) {}
 
   /// An async op only publishes its input.
@@ -32,6 +33,8 @@ private:
 
   Channel channel;
   Gemms &gemms;
+  /// May be null.
+  const RemoteMemory *remote;
   std::vector<const std::byte *> sources;
   std::optional<OpCall> pending;
   /// Generated code keeps an op's operands only until it has started.

@@ -6,7 +6,7 @@ import os
 
 import numpy as np
 import pytest
-from runtime_support import DTYPES, Program, all_reduce_program, evaluate, succeed
+from runtime_support import DTYPES, Program, all_reduce_program, compile_c, evaluate, succeed
 
 DEVICES = {
     "cpu": ("cpu", []),
@@ -153,9 +153,9 @@ class Case:
         keys = {"groups": self.groups, "gemms": [gemm], "reduction": reduction}
         self.program.add("gemm_reduce_scatter", [lhs, *more, result], **keys)
 
-    def check(self, directory, *flags):
+    def check(self, directory, *flags, **keys):
         program = self.program.build(directory / "program.so")
-        outputs = evaluate(program, self.inputs, *self.flags, *flags)
+        outputs = evaluate(program, self.inputs, *self.flags, *flags, **keys)
         assert outputs.keys() == self.expected.keys()
         for key, expected in self.expected.items():
             np.testing.assert_array_equal(outputs[key], expected, err_msg=key, strict=True)
@@ -248,10 +248,10 @@ def test_all_reduces_of_several_parts(tmp_path, device, groups):
     case = Case(device, GROUPS[groups], batches=[2, 1], max_batch=2)
     for algorithm in ["library", "push", "one_shot", "two_shot"]:
         # The parts straddle the CPU's segments and slices.
-        case.add_all_reduce("f32", [1, 33001, 7, 500], algorithm)
+        case.add_all_reduce("f32", [1, 66001, 7, 500], algorithm)
         case.add_all_reduce("bf16", [3, 1], algorithm)
     # On either side of a whole segment.
-    for count in [32767, 32768, 32769]:
+    for count in [65535, 65536, 65537]:
         case.add_all_reduce("f32", [count], "two_shot")
     case.check(tmp_path)
 
@@ -261,7 +261,7 @@ def test_all_reduces_of_several_parts(tmp_path, device, groups):
 def test_async_ops_overlap_each_other_and_a_gemm(tmp_path, device, flags):
     case = Case(device, [[0, 1, 2, 3]], batches=[1, 2, 1], max_batch=2)
     started = {"async": True}
-    case.add_all_reduce("f32", [20000, 5], "two_shot", **started)
+    case.add_all_reduce("f32", [40000, 5], "two_shot", **started)
     case.add_along_axes("all_to_all", (4, 8), 1, 0, **started)
     case.groups, case.size = [[0, 2], [1, 3]], 2
     case.add_along_axes("reduce_scatter", (3, 4), 1, None, **started)
@@ -273,6 +273,25 @@ def test_async_ops_overlap_each_other_and_a_gemm(tmp_path, device, flags):
 
     summary = succeed(tmp_path / "program.so", *DEVICES[device][1], "--json").stdout
     assert json.loads(summary)["async"] == {"starts": 3, "waits": 3, "ops_between": 1}
+
+
+@pytest.mark.parametrize("allowed", [True, False])
+def test_large_cpu_all_reduces_read_the_other_ranks_or_else_the_slots(tmp_path, allowed):
+    case = Case("cpu", GROUPS["3-shuffled"], batches=[2, 1, 2], max_batch=2)
+    # Only the larger batch is large enough.
+    case.add_all_reduce("bf16", [600001], "two_shot", **{"async": True})
+    case.program.add("wait", [], op=0)
+    case.add_all_reduce("f64", [140003], "library")
+    variables = dict(os.environ)
+    if not allowed:
+        compile_c("long process_vm_readv() { return -1; }", tmp_path / "deny.so", "-shared")
+        variables["LD_PRELOAD"] = str(tmp_path / "deny.so")
+    case.check(tmp_path, "--delay-rank", 1, env=variables)
+
+    summary = json.loads(succeed(tmp_path / "program.so", "--json", env=variables).stdout)
+    if allowed and not summary["reads_remotely"]:
+        pytest.skip("this system does not let a process read another's memory")
+    assert summary["reads_remotely"] == allowed
 
 
 def test_a_cpu_start_waits_for_nobody(tmp_path):
@@ -292,7 +311,7 @@ def test_a_cpu_start_waits_for_nobody(tmp_path):
 
 
 @pytest.mark.parametrize("algorithm", ["one_shot", "two_shot"])
-@pytest.mark.parametrize("count", [1, 40000])
+@pytest.mark.parametrize("count", [1, 70000, 600000])
 def test_cpu_sums_in_member_order(tmp_path, count, algorithm):
     program = all_reduce_program(4, count=count)
     program.ops[0] |= {"groups": [[3, 1, 2, 0]], "algorithm": algorithm}
@@ -300,7 +319,7 @@ def test_cpu_sums_in_member_order(tmp_path, count, algorithm):
     inputs = {f"arg0.{rank}": np.full(count, value, np.float32) for rank, value in values.items()}
     outputs = evaluate(program.build(tmp_path / "p.so"), inputs)
     # In f32, 1e8 + 1 is 1e8. Rank order would give 0.
-    assert [set(output) for output in outputs.values()] == [{2}] * 4
+    assert [set(np.unique(output)) for output in outputs.values()] == [{2}] * 4
 
 
 @pytest.mark.parametrize(

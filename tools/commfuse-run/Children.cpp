@@ -93,6 +93,8 @@ void Children::start(std::string name, const std::function<void()> &work) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent)
     _exit(1);
+  // Where Yama is on, this lets the ranks read each other's tensors.
+  prctl(PR_SET_PTRACER, parent);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
