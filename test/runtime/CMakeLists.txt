@@ -1,7 +1,7 @@
 function(commfuse_tiny_program name device plan_hash)
   add_library(tiny-${name} MODULE TinyProgram.c)
   target_compile_definitions(tiny-${name}
-    PRIVATE DEVICE="${device}" PLAN_HASH="${plan_hash}")
+    PRIVATE DEVICE="${device}" PLAN_HASH="${plan_hash}" ${ARGN})
   set_target_properties(tiny-${name} PROPERTIES
     PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR})
   add_dependencies(commfuse-runtime-tests tiny-${name})
@@ -30,6 +30,7 @@ target_compile_definitions(commfuse-runtime-tests
 commfuse_tiny_program(cpu cpu 01)
 commfuse_tiny_program(other cpu 02)
 commfuse_tiny_program(cuda cuda 03)
+commfuse_tiny_program(multicast cuda 04 WANTS_MULTICAST)
 
 find_package(CUDAToolkit 12 QUIET)
 if(NOT TARGET CUDA::cublasLt OR NOT TARGET CUDA::cuda_driver)

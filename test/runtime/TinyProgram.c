@@ -15,6 +15,18 @@
 #define KERNEL \
   {"name": "idle", "grid": [1, 1, 1], "block": [32, 1, 1], "shared_bytes": 0}
 
+// No function runs this. It only makes the ranks look for multicast.
+#ifdef WANTS_MULTICAST
+#define LAST_OP , { \
+  "kind": "all_reduce", "location": "tiny.mlir:2:1", \
+  "groups": [[3, 2, 1, 0]], \
+  "type": "f32", "chunk_elements": 4, "parts": [4], "reduction": "sum", \
+  "algorithm": "multimem", "peer": true, "channel": "sums", "data_bytes": 16, \
+  "kernel": KERNEL, "without_multicast": KERNEL}
+#else
+#define LAST_OP
+#endif
+
 // NOLINTBEGIN(readability-identifier-naming)
 const char commfuse_manifest[] = JSON({
   "abi_version": 1, "device": DEVICE, "ranks": 4, "target": "host",
@@ -29,7 +41,7 @@ const char commfuse_manifest[] = JSON({
     "groups": [[0, 1, 2, 3]], "returns_gathered": false, "acquire": KERNEL,
     "gemms": [{"m": 12, "n": 1, "k": 2, "input_type": "f32",
                "result_type": "f32", "transposed": false, "bias": false}],
-    "kernel": KERNEL}]});
+    "kernel": KERNEL} LAST_OP]});
 // clang-format on
 
 const char commfuse_source[] = "tiny";

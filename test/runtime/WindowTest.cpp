@@ -5,6 +5,7 @@
 #include "sim/doubles/NcclDouble.h"
 
 #include <gmock/gmock.h>
+#include <nlohmann/json.hpp>
 
 namespace commfuse::runtime {
 namespace {
@@ -14,10 +15,11 @@ using testing::HasSubstr;
 
 constexpr int kWithGetters = nccl::makeVersion(2, 29, 2);
 
-void runOn(const NcclModel &model,
-           const std::function<void(TinyRank &)> &body) {
+void runOn(const NcclModel &model, const std::function<void(TinyRank &)> &body,
+           const char *build = "cuda") {
   doubles::defaultNcclModel = model;
   TinyRank::forEach(COMMFUSE_SIM, [&](TinyRank &rank) {
+    rank.build = build;
     rank.options.simCollectives = COMMFUSE_SIM_NCCL;
     ASSERT_EQ(rank.create(), "");
     body(rank);
@@ -68,6 +70,29 @@ TEST(Window, AllFallBackIfOnePairLacksPeerAccess) {
 
 TEST(Window, FallsBackIfPointersLeadToTheWrongRank) {
   expectFallback({.misleadingWindows = true}, "leads elsewhere");
+}
+
+/// `reason` is empty if there must be multicast. Peer memory must remain.
+void expectMulticast(const NcclModel &model, const std::string &reason) {
+  auto check = [&](TinyRank &rank) {
+    auto report = nlohmann::json::parse(commfuseGetReport(rank.handle));
+    EXPECT_FALSE(report.contains("fallback"));
+    EXPECT_EQ(report.contains("multicast_fallback"), !reason.empty());
+    EXPECT_THAT(report.value("multicast_fallback", ""), HasSubstr(reason));
+  };
+  runOn(model, check, "multicast");
+}
+
+TEST(Window, GivesMulticastWithAndWithoutGetters) {
+  expectMulticast({}, "");
+  expectMulticast({.version = kWithGetters}, "");
+}
+
+TEST(Window, DoesWithoutMulticast) {
+  expectMulticast({.multicast = false}, "there is no multicast");
+  expectMulticast({.version = kWithGetters, .multicast = false},
+                  "NCCL has no multicast");
+  expectMulticast({.version = nccl::makeVersion(2, 28, 3)}, "need NCCL 2.28.9");
 }
 
 TEST(Communicator, ALinkThatFailsEndsTheCallOnEveryRank) {
