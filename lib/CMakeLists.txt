@@ -1,4 +1,6 @@
 commfuse_library(CommFuseDialect
+  Dialect/AllReduceOps.cpp
+  Dialect/AsyncOps.cpp
   Dialect/Batch.cpp
   Dialect/CollectiveOps.cpp
   Dialect/CommFuseAttrs.cpp
@@ -36,18 +38,27 @@ commfuse_library(CommFuseTransforms
   Transforms/Decision.cpp
   Transforms/FuseAllGatherGemm.cpp
   Transforms/FuseGemmReduceScatter.cpp
+  Transforms/FuseNorm.cpp
   Transforms/FusionPolicy.cpp
+  Transforms/OverlapCollectives.cpp
+  Transforms/RewriteAllReduces.cpp
+  Transforms/ScalarTrace.cpp
+  Transforms/Schedule.cpp
   Transforms/SeeThroughViews.cpp
   LINK CommFuseCostModel)
 
 commfuse_library(CommFuseConversion
   Conversion/Buffers/CommFuseToLaunches.cpp
+  Conversion/Buffers/ExpandSwitches.cpp
   Conversion/Buffers/LegalizeBuffers.cpp
+  Conversion/Buffers/LowerAllReduces.cpp
   Conversion/Buffers/PlanArenas.cpp
   Conversion/Buffers/PrepareBufferization.cpp
   Conversion/CommFuseToLLVM/CommFuseToLLVM.cpp
   Conversion/CommFuseToLLVM/ExpandMath.cpp
   Conversion/CommFuseToLLVM/Manifest.cpp
+  Conversion/CommFuseToNVVM/AllReduceData.cpp
+  Conversion/CommFuseToNVVM/AllReduceKernels.cpp
   Conversion/CommFuseToNVVM/AsyncProxy.cpp
   Conversion/CommFuseToNVVM/Channel.cpp
   Conversion/CommFuseToNVVM/CollectiveKernels.cpp
@@ -58,6 +69,7 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToNVVM/KernelBuilder.cpp
   Conversion/CommFuseToNVVM/MmaSyncGemm.cpp
   Conversion/CommFuseToNVVM/OutlineKernels.cpp
+  Conversion/CommFuseToNVVM/Reduce.cpp
   Conversion/CommFuseToNVVM/SwizzledTile.cpp
   Conversion/CommFuseToNVVM/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp

@@ -29,17 +29,20 @@ SmallVector<TileAttr> mlir::commfuse::getTiles(MLIRContext *context,
   auto wgmma = [&](int64_t m, int64_t n, int64_t stages, int64_t cluster) {
     return TileAttr::get(context, m, n, 64, stages, m / 16, 1, true, cluster);
   };
-  auto mmaSync = [&](int64_t side) {
-    return TileAttr::get(context, side, side, 32, 4, 2, 2, false, 1);
+  auto mmaSync = [&](int64_t side, int64_t warpsN) {
+    return TileAttr::get(context, side, side, 32, 4, 2, warpsN, false, 1);
   };
+  // Rows that take several accesses a chunk need registers that a warp with
+  // 64 x 64 sums does not have.
+  bool isLoose = llvm::any_of(products, [](ProductAttr product) {
+    return product.getK() % 8 != 0 || product.getN() % 8 != 0;
+  });
   // Each wgmma tile has as many stages as an H100 has room for.
-  SmallVector<TileAttr> tiles = {wgmma(128, 256, 3, 2),
-                                 wgmma(128, 256, 3, 1),
-                                 wgmma(128, 128, 5, 2),
-                                 wgmma(128, 128, 5, 1),
-                                 wgmma(64, 128, 8, 1),
-                                 mmaSync(128),
-                                 mmaSync(64)};
+  SmallVector<TileAttr> tiles = {
+      wgmma(128, 256, 3, 2), wgmma(128, 256, 3, 1),
+      wgmma(128, 128, 5, 2), wgmma(128, 128, 5, 1),
+      wgmma(64, 128, 8, 1),  mmaSync(128, isLoose ? 4 : 2),
+      mmaSync(64, 2)};
   llvm::erase_if(tiles, [&](TileAttr tile) {
     return !explainUnusableTile(profile, products, tile).empty();
   });

@@ -109,13 +109,20 @@ static Proportion traceShaped(OpResult result) {
           [&](auto view) { return bySize(view.getSizes()); })
       .Case<tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::CastOp,
             memref::CollapseShapeOp, memref::ExpandShapeOp, memref::CastOp,
-            bufferization::ToTensorOp, AllReduceOp, AllToAllOp>(
-          [&](auto) { return byElements(1, 1); })
+            bufferization::ToTensorOp, AllReduceOp, AllReduceNormOp,
+            AllToAllOp>([&](auto) { return byElements(1, 1); })
       .Case([&](AllGatherOp gather) {
         return byElements(gather.getGroups().getSize(), 1);
       })
       .Case([&](ReduceScatterOp scatter) {
         return byElements(1, scatter.getGroups().getSize());
+      })
+      .Case([&](AllReduceManyOp) {
+        return Proportion{op->getOperand(result.getResultNumber())};
+      })
+      .Case([&](WaitOp wait) {
+        return Proportion{
+            wait.getStart().getYielded()[result.getResultNumber()]};
       })
       .Case([](GemmOp gemm) { return Proportion{gemm.getLhs()}; })
       .Case([](AllGatherGemmOp fused) {

@@ -67,13 +67,13 @@ mlir::commfuse::verifyResult(Operation *op, Value result,
                            << result.getType();
 }
 
-template <typename OpTy>
-static LogicalResult verifyReduction(OpTy op) {
-  Type element = getElementTypeOrSelf(op.getType());
-  if (op.getReduction() != Reduction::Avg || isa<FloatType>(element))
+LogicalResult mlir::commfuse::verifyReduction(Operation *op,
+                                              Reduction reduction,
+                                              Type element) {
+  if (reduction != Reduction::Avg || isa<FloatType>(element))
     return success();
-  return op.emitOpError() << "can average only floating-point types, not "
-                          << element;
+  return op->emitOpError() << "can average only floating-point types, not "
+                           << element;
 }
 
 LogicalResult AllGatherOp::verify() {
@@ -86,16 +86,13 @@ LogicalResult AllGatherOp::verify() {
 
 LogicalResult ReduceScatterOp::verify() {
   // reduce_scatter_c3
-  if (failed(verifyGroups(*this)) || failed(verifyReduction(*this)))
+  if (failed(verifyGroups(*this)) ||
+      failed(
+          verifyReduction(*this, getReduction(), getType().getElementType())))
     return failure();
   // reduce_scatter_c1, reduce_scatter_c2
   return verifyResult(*this, getResult(),
                       verifySplit(*this, getInput().getType(), getDim()));
-}
-
-LogicalResult AllReduceOp::verify() {
-  // all_reduce_c1
-  return failure(failed(verifyGroups(*this)) || failed(verifyReduction(*this)));
 }
 
 LogicalResult AllToAllOp::verify() {

@@ -19,6 +19,9 @@ using namespace mlir::commfuse;
 #define GET_ATTRDEF_CLASSES
 #include "commfuse/Dialect/CommFuseAttrs.cpp.inc"
 
+#define GET_TYPEDEF_CLASSES
+#include "commfuse/Dialect/CommFuseTypes.cpp.inc"
+
 namespace {
 struct InlineEverywhere : DialectInlinerInterface {
   using DialectInlinerInterface::DialectInlinerInterface;
@@ -37,6 +40,7 @@ void CommFuseDialect::initialize() {
 #define GET_OP_LIST
 #include "commfuse/Dialect/CommFuseOps.cpp.inc"
       >();
+  addTypes<TokenType>();
   addInterfaces<InlineEverywhere>();
 }
 

@@ -9,18 +9,23 @@ using namespace mlir::commfuse;
 
 void LaunchOp::build(OpBuilder &builder, OperationState &state, LaunchKind kind,
                      ValueRange inputs, ValueRange outputs) {
-  auto tensors =
-      llvm::filter_to_vector(outputs.getTypes(), llvm::IsaPred<TensorType>);
-  build(builder, state, tensors, kind, inputs, outputs, /*groups=*/{},
-        /*reduction=*/{}, /*chunk=*/{}, /*products=*/{}, /*tile=*/{},
-        /*kernel=*/{},
-        /*acquire=*/{}, /*collect=*/{}, llvm::any_of(outputs, varies));
+  state.addTypes(
+      llvm::filter_to_vector(outputs.getTypes(), llvm::IsaPred<TensorType>));
+  state.addOperands(inputs);
+  state.addOperands(outputs);
+  auto &properties = state.getOrAddProperties<Properties>();
+  properties.kind = LaunchKindAttr::get(builder.getContext(), kind);
+  properties.operandSegmentSizes = {static_cast<int32_t>(inputs.size()),
+                                    static_cast<int32_t>(outputs.size())};
+  if (llvm::any_of(outputs, varies))
+    properties.varies = builder.getUnitAttr();
 }
 
 LogicalResult LaunchOp::verify() {
   using enum LaunchKind;
   // launch_c1
-  bool communicates = !llvm::is_contained({Gemm, Copy, Kernel}, getKind());
+  bool communicates =
+      !llvm::is_contained({Gemm, Copy, Kernel, Wait}, getKind());
   if (communicates != getGroups().has_value())
     return emitOpError(communicates ? "needs" : "cannot have") << " groups";
   // launch_c2
@@ -31,6 +36,10 @@ LogicalResult LaunchOp::verify() {
   // launch_c3
   if ((communicates || getKind() == Copy) && !getChunk())
     return emitOpError("needs a chunk");
+  // launch_c4
+  if (getKind() == AllReduce &&
+      !(getParts() && getAlgorithms() && getReduction()))
+    return emitOpError("needs parts, algorithms and a reduction");
   return success();
 }
 
@@ -47,7 +56,7 @@ bool LaunchOp::returnsGathered() {
 
 void LaunchOp::getEffects(
     SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
-  if (getGroups())
+  if (getGroups() || getToken())
     effects.emplace_back(MemoryEffects::Write::get(), CollectiveOrder::get());
   for (OpOperand &operand : getOperation()->getOpOperands()) {
     if (!isa<MemRefType>(operand.get().getType()))
@@ -66,7 +75,8 @@ struct LaunchBufferization
           LaunchBufferization, LaunchOp> {
   bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
                               const bufferization::AnalysisState &) const {
-    return cast<LaunchOp>(op).isDpsInput(&operand);
+    auto launch = cast<LaunchOp>(op);
+    return launch.isDpsInput(&operand) || launch.getKind() == LaunchKind::Wait;
   }
 
   LogicalResult bufferize(Operation *op, RewriterBase &rewriter,

@@ -9,6 +9,8 @@ namespace mlir::commfuse {
 
 LogicalResult verifyGroups(CollectiveOpInterface op);
 
+LogicalResult verifyReduction(Operation *op, Reduction reduction, Type element);
+
 /// The type of the members' tensors concatenated along `dim`.
 FailureOr<RankedTensorType> verifyConcat(CollectiveOpInterface op,
                                          RankedTensorType type, int64_t dim);

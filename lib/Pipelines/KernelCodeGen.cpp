@@ -57,8 +57,13 @@ static LogicalResult linkMathLibrary(Operation *kernels, llvm::Module &module) {
 }
 
 StringRef mlir::commfuse::getPtxArch(Operation *kernels) {
-  auto found = [](NVVM::WgmmaMmaAsyncOp) { return WalkResult::interrupt(); };
-  return kernels->walk(found).wasInterrupted() ? "sm_90a" : "sm_80";
+  StringRef arch = "sm_80";
+  kernels->walk([&](LLVM::InlineAsmOp op) {
+    if (op.getAsmString().starts_with("multimem"))
+      arch = "sm_90";
+  });
+  kernels->walk([&](NVVM::WgmmaMmaAsyncOp) { arch = "sm_90a"; });
+  return arch;
 }
 
 FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels,
@@ -67,7 +72,9 @@ FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels,
   std::unique_ptr<llvm::Module> module = translate(kernels, context);
   if (!module || failed(linkMathLibrary(kernels, *module)))
     return failure();
-  return emitCode(*module, {"nvptx64-nvidia-cuda", arch.str(), "+ptx80"},
+  return emitCode(*module,
+                  {"nvptx64-nvidia-cuda", arch.str(),
+                   arch == "sm_80" ? "+ptx80" : "+ptx82"},
                   llvm::CodeGenFileType::AssemblyFile, kernels->getLoc());
 }
 

@@ -41,23 +41,35 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   // Normalize.
   pm.addPass(createConvertElementwiseToLinalgPass());
   pm.addPass(createLinalgGeneralizeNamedOpsPass());
+  pm.addNestedPass<func::FuncOp>(createBoundSizes());
   addCleanup(pm);
   pm.addPass(createSeeThroughViews());
   addCleanup(pm);
+  // Before the elementwise ops merge, which would hide the residual.
+  bool keepsAllReduces =
+      choices.deterministic || choices.allReduce != AllReduceMode::Auto;
+  pm.addPass(
+      createRewriteAllReduces({choices.target, choices.fuse, keepsAllReduces}));
+
   // A GEMM that took in a narrow bias has left an arith op to widen it.
   pm.addPass(createConvertElementwiseToLinalgPass());
   pm.addPass(createLinalgElementwiseOpFusionPass());
+  // Upstream's passes ask tensors for their sizes, which would count as uses.
+  pm.addNestedPass<func::FuncOp>(createBoundSizes());
   addCleanup(pm);
 
   // Decide.
   pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse}));
   pm.addPass(createFuseGemmReduceScatter({choices.target, choices.fuse}));
-  pm.addPass(createChooseCollectives({choices.target, choices.allReduce}));
+  pm.addPass(createChooseCollectives({choices.target, choices.allReduce,
+                                      choices.deterministic, choices.fuse}));
   pm.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
+  pm.addPass(createOverlapCollectives(
+      {choices.target, choices.overlap, choices.overlapMemory}));
 }
 
 void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
-  pm.addPass(createConvertCommFuseToLaunches());
+  pm.addPass(createConvertCommFuseToLaunches({forGpu}));
   if (forGpu)
     pm.addPass(createFuseEpilogues());
   pm.addNestedPass<func::FuncOp>(createPrepareBufferization());
@@ -69,6 +81,7 @@ void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
   addCleanup(pm);
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createLegalizeBuffers());
+  pm.addPass(createExpandSwitches());
   pm.addPass(createPlanArenas());
   if (!forGpu)
     return;

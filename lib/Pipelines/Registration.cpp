@@ -103,6 +103,15 @@ struct OptimizeOptions : PassPipelineOptions<OptimizeOptions> {
   Option<GemmMode> gemm{*this, "gemm",
                         llvm::cl::desc("Who computes unfused GEMMs"),
                         getGemmModeValues()};
+  Option<OverlapMode> overlap{*this, "overlap",
+                              llvm::cl::desc("When to overlap"),
+                              getOverlapModeValues()};
+  Option<int64_t> overlapMemory{
+      *this, "overlap-memory",
+      llvm::cl::desc("The most bytes that overlap may add"),
+      llvm::cl::init(kDefaultOverlapMemory)};
+  Option<bool> deterministic{*this, "deterministic",
+                             llvm::cl::desc("All-reduces sum in rank order")};
 };
 
 struct LowerOptions : PassPipelineOptions<LowerOptions> {
@@ -117,8 +126,10 @@ void mlir::commfuse::registerPasses() {
   PassPipelineRegistration<OptimizeOptions>(
       "commfuse-optimize", "Import, normalize and decide",
       [](OpPassManager &pm, const OptimizeOptions &options) {
-        buildOptimizePipeline(pm, {options.target, options.fuse,
-                                   options.allReduce, options.gemm});
+        buildOptimizePipeline(pm,
+                              {options.target, options.fuse, options.allReduce,
+                               options.gemm, options.overlap,
+                               options.overlapMemory, options.deterministic});
       });
   PassPipelineRegistration<LowerOptions>(
       "commfuse-lower", "Lower an optimized program to launches on buffers",

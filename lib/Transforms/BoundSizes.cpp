@@ -77,6 +77,8 @@ static LogicalResult checkSizesAgree(Operation *op) {
     return success();
   if (auto structured = dyn_cast<linalg::LinalgOp>(op))
     return checkLoops(structured);
+  if (auto norm = dyn_cast<AllReduceNormOp>(op))
+    return checkSameShapes(op, {norm.getInput(), norm.getResidual()});
   if (auto concat = dyn_cast<tensor::ConcatOp>(op))
     return checkSameShapes(op, values, concat.getDim());
   if (op->hasTrait<OpTrait::Elementwise>() ||
@@ -111,7 +113,7 @@ namespace {
 struct BoundSizesPass : mlir::commfuse::impl::BoundSizesBase<BoundSizesPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
-    function.walk<WalkOrder::PostOrder>(replaceDimByExtent);
+    function.walk(replaceDimByExtent);
     auto check = [](Operation *op) { return WalkResult(checkSizesAgree(op)); };
     if (failed(verifyBounds(function)) || function.walk(check).wasInterrupted())
       return signalPassFailure();

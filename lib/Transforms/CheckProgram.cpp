@@ -29,6 +29,8 @@ static bool isStorable(Type type) {
 
 static LogicalResult checkType(Value value, Location loc) {
   Type type = value.getType();
+  if (value.getDefiningOp<StartOp>())
+    return success();
   auto tensor = dyn_cast<RankedTensorType>(type);
   Type element = tensor ? tensor.getElementType() : type;
   if (!isStorable(element) && !element.isIndex() &&
@@ -108,6 +110,8 @@ static Value findRankDependence(ValueRange values) {
 static LogicalResult checkReachedByAllRanks(Operation *collective) {
   for (Operation *parent = collective->getParentOp();
        !isa<func::FuncOp, ModuleOp>(parent); parent = parent->getParentOp()) {
+    if (isa<StartOp>(parent))
+      continue;
     if (!isa<scf::ForOp, scf::IfOp>(parent))
       return emitError(collective->getLoc())
              << "a collective cannot stand inside '" << parent->getName()

@@ -82,7 +82,8 @@ def test_no_bank_conflicts(tmp_path, tile, transposed, result):
     counters = tmp_path / "counters.json"
     gemm = Gemm("gemm", 1, 128, 256, 128, result=result, transposed=transposed, tile=tile)
     gemm.run_and_check(tmp_path, *DEVICES["h100-sxm"], "--sim-counters", counters)
-    (kernel,) = json.loads(counters.read_text())
+    (kernel,) = (row for row in json.loads(counters.read_text()) if "gemm" in row["kernel"])
+    assert kernel["shared_wavefronts"] > 0
     assert kernel["bank_conflict_sites"] == []
 
 

@@ -31,6 +31,18 @@ static cl::opt<AllReduceMode> allReduce("all-reduce",
                                         cl::cat(getToolCategory()));
 static cl::opt<GemmMode> gemm("gemm", cl::desc("Who computes unfused GEMMs"),
                               getGemmModeValues(), cl::cat(getToolCategory()));
+static cl::opt<OverlapMode>
+    overlap("overlap", cl::desc("When other work runs during a collective"),
+            getOverlapModeValues(), cl::cat(getToolCategory()));
+static cl::opt<uint64_t> overlapMemory(
+    "overlap-memory", cl::value_desc("BYTES"),
+    cl::desc("The most memory that overlap may add (default: 1 GiB)"),
+    cl::init(kDefaultOverlapMemory), cl::cat(getToolCategory()));
+static cl::opt<bool>
+    deterministic("deterministic",
+                  cl::desc("All-reduces give a row the same bits whatever the "
+                           "size, algorithm or rank"),
+                  cl::cat(getToolCategory()));
 
 static int fail(const Twine &message) {
   llvm::errs() << "error: " << message << "\n";
@@ -97,8 +109,11 @@ int mlir::commfuse::runFrontend(
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   if (!module)
     return EXIT_FAILURE;
-  FailureOr<std::string> output =
-      produce(*module, {target, fuse, allReduce, gemm});
+  FailureOr<std::string> output = produce(
+      *module,
+      {target, fuse, allReduce, gemm, overlap,
+       static_cast<int64_t>(std::min<uint64_t>(overlapMemory, INT64_MAX)),
+       deterministic});
   if (failed(output))
     return EXIT_FAILURE;
   if (llvm::Error error =

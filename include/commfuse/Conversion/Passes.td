@@ -29,10 +29,21 @@ def ConvertLinalgToCommFuse : Pass<"convert-linalg-to-commfuse"> {
 def ConvertCommFuseToLaunches : Pass<"convert-commfuse-to-launches"> {
   let summary = "Turn GEMMs and collectives into calls of the runtime";
   let description = [{
-    The runtime moves contiguous chunks, so a collective on an inner dimension
-    gets a transpose before or after it.
+    NCCL moves contiguous chunks, so on a GPU a collective on an inner dimension
+    gets a transpose before or after it, unless it is `peer`.
   }];
-  let dependentDialects = ["CommFuseDialect", "linalg::LinalgDialect"];
+  let options = [Option<"gpu", "gpu", "bool", "false", "Lower for a GPU">];
+  let dependentDialects = ["CommFuseDialect", "linalg::LinalgDialect",
+                           "math::MathDialect"];
+}
+
+def ExpandSwitches : Pass<"commfuse-expand-switches"> {
+  let summary = "Choose an all-reduce's algorithm by its size at run time";
+  let description = [{
+    Leaves a branch with one launch for each algorithm that some batch needs.
+    All ranks have one batch, so they take the same branch.
+  }];
+  let dependentDialects = ["arith::ArithDialect", "scf::SCFDialect"];
 }
 
 def FuseEpilogues : Pass<"commfuse-fuse-epilogues", "ModuleOp"> {
@@ -87,7 +98,7 @@ def OutlineKernels : Pass<"commfuse-outline-kernels", "ModuleOp"> {
 }
 
 def ConvertCommFuseToNVVM : Pass<"convert-commfuse-to-nvvm", "ModuleOp"> {
-  let summary = "Generate the GEMM and communication kernels";
+  let summary = "Generate the GEMM and collective kernels";
   let description = [{
     Gives each launch its kernels. Equal kernels are generated once.
   }];

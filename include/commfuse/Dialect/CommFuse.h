@@ -35,6 +35,9 @@ struct Weight {
 
 int64_t getNumRanks(ModuleOp module);
 
+/// Whether `op` is or holds a collective.
+bool communicates(Operation *op);
+
 /// "file:line:column", or "unknown".
 std::string describeLocation(Location loc);
 
@@ -74,9 +77,34 @@ void registerBufferizationModels(DialectRegistry &registry);
 #define GET_ATTRDEF_CLASSES
 #include "commfuse/Dialect/CommFuseAttrs.h.inc"
 
+#define GET_TYPEDEF_CLASSES
+#include "commfuse/Dialect/CommFuseTypes.h.inc"
+
 #include "commfuse/Dialect/CommFuseInterfaces.h.inc"
 
 #define GET_OP_CLASSES
 #include "commfuse/Dialect/CommFuseOps.h.inc"
+
+namespace mlir::commfuse {
+
+constexpr int64_t kMostPushBytes = 256 << 10;
+constexpr int64_t kMostPushMembers = 8;
+
+/// Empty if `algorithm` takes such an all-reduce, at some size.
+std::string explainUnsuitable(Algorithm algorithm, Reduction reduction,
+                              Type element, int64_t members);
+
+/// The size of an all-reduce of `tensors`, at the largest batch.
+int64_t getReducedBytes(ValueRange tensors);
+
+/// Of the generated kernel for a message of `bytes`; each takes one SM. The
+/// kernels of the other collectives count as one-shots.
+inline int64_t countCollectiveBlocks(Algorithm algorithm, int64_t bytes) {
+  constexpr int64_t kBytesAtOnce = 512 * 16;
+  return std::min<int64_t>(llvm::divideCeil(bytes, kBytesAtOnce),
+                           algorithm == Algorithm::Multimem ? 32 : 64);
+}
+
+} // namespace mlir::commfuse
 
 #endif // COMMFUSE_DIALECT_COMMFUSE_H

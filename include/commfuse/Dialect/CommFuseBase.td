@@ -6,6 +6,8 @@
 include "mlir/IR/AttrTypeBase.td"
 include "mlir/IR/EnumAttr.td"
 include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
 
 def CommFuse_Dialect : Dialect {
   let name = "commfuse";
@@ -28,6 +30,7 @@ def CommFuse_Dialect : Dialect {
   let dependentDialects = ["::mlir::arith::ArithDialect",
                            "::mlir::tensor::TensorDialect"];
   let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
   let hasOperationAttrVerify = 1;
   let hasRegionArgAttrVerify = 1;
   let discardableAttrs = (ins
@@ -59,7 +62,8 @@ def CommFuse_LaunchKind : I32EnumAttr<"LaunchKind", "an op of the runtime", [
     I32EnumAttrCase<"AllGatherGemm", 5, "all_gather_gemm">,
     I32EnumAttrCase<"GemmReduceScatter", 6, "gemm_reduce_scatter">,
     I32EnumAttrCase<"Copy", 7, "copy">,
-    I32EnumAttrCase<"Kernel", 8, "kernel">]> {
+    I32EnumAttrCase<"Kernel", 8, "kernel">,
+    I32EnumAttrCase<"Wait", 9, "wait">]> {
   let cppNamespace = "::mlir::commfuse";
 }
 
@@ -164,28 +168,41 @@ def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
   }];
 }
 
-def CommFuse_KernelAttr : CommFuse_Attr<"Kernel", "kernel"> {
-  let summary = "A GPU kernel and how to launch it";
-  let parameters = (ins "StringAttr":$symbol, "int64_t":$blocks,
-                        "int64_t":$threads, "int64_t":$sharedBytes,
-                        DefaultValuedParameter<"int64_t", "1">:$cluster,
-                        OptionalParameter<"ArrayAttr">:$tensorMaps);
-  let builders = [AttrBuilderWithInferredContext<
-      (ins "StringAttr":$symbol, "int64_t":$blocks, "int64_t":$threads), [{
-    return $_get(symbol.getContext(), symbol, blocks, threads, 0, 1, ArrayAttr());
-  }]>];
-  let assemblyFormat = "`<` struct(params) `>`";
+def CommFuse_Algorithm : I32EnumAttr<"Algorithm", "an all-reduce algorithm", [
+    I32EnumAttrCase<"Library", 0, "library">, I32EnumAttrCase<"Push", 1, "push">,
+    I32EnumAttrCase<"OneShot", 2, "one_shot">,
+    I32EnumAttrCase<"TwoShot", 3, "two_shot">,
+    I32EnumAttrCase<"Multimem", 4, "multimem">]> {
+  let cppNamespace = "::mlir::commfuse";
 }
 
-def CommFuse_TensorMapAttr : CommFuse_Attr<"TensorMap", "tensor_map"> {
-  let summary = "How a kernel's TMA loads see one of its operands";
+def CommFuse_AlgorithmsAttr : CommFuse_Attr<"Algorithms", "algorithms"> {
+  let summary = "The all-reduce algorithm for each size";
   let description = [{
-    docs/program-format.md describes the fields.
+    A call takes the first algorithm whose limit its bytes do not exceed. `push`
+    is a one-shot without barriers, for up to 256 KiB.
+
+    ```mlir
+    <push up_to 65536, two_shot up_to 8388608, library>
+    ```
+
+    - algorithms_c1: All but the last have a limit, and limits rise from above 0.
   }];
-  let parameters = (ins "StringAttr":$source, "int64_t":$gemm,
-                        "int64_t":$matrices, "int64_t":$rows, "int64_t":$columns,
-                        "int64_t":$boxRows, "int64_t":$boxColumns, "bool":$varies);
-  let assemblyFormat = "`<` struct(params) `>`";
+  let parameters = (ins ArrayRefParameter<"Algorithm">:$choices,
+                        ArrayRefParameter<"int64_t">:$limits);
+  let builders = [AttrBuilder<(ins "Algorithm":$only), [{
+    return $_get($_ctxt, ArrayRef(only), ArrayRef<int64_t>());
+  }]>];
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    Algorithm select(int64_t bytes) const;
+  }];
+}
+
+def CommFuse_TokenType : TypeDef<CommFuse_Dialect, "Token"> {
+  let mnemonic = "token";
+  let summary = "A collective that has been started";
 }
 
 def CommFuse_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
@@ -195,6 +212,36 @@ def CommFuse_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
     `CollectiveOrder` resource, so no general pass moves, merges or deletes it.
   }];
   let methods = [InterfaceMethod<"The groups.", "GroupsAttr", "getGroups">];
+}
+
+def CommFuse_AllReduceOpInterface : OpInterface<"AllReduceOpInterface"> {
+  let cppNamespace = "::mlir::commfuse";
+  let description = [{
+    An all-reduce of one or more tensors, perhaps with an epilogue.
+  }];
+  let methods = [
+    InterfaceMethod<"What is reduced.", "ValueRange", "getReduced">,
+    InterfaceMethod<"How.", "Reduction", "getReduction">,
+    InterfaceMethod<"Null if not chosen.", "AlgorithmsAttr", "getAlgorithmsAttr">,
+    InterfaceMethod<"Chooses.", "void", "setAlgorithmsAttr", (ins "AlgorithmsAttr":$value)>,
+    InterfaceMethod<"Whether it must not fall back.", "bool", "getRequired">,
+    InterfaceMethod<"Sets that.", "void", "setRequired", (ins "bool":$value)>];
+}
+
+class CommFuse_TensorOf<list<Type> types> : RankedTensorOf<types,
+    [CPred<"::llvm::cast<::mlir::ShapedType>($_self).getNumDynamicDims() <= 1">],
+    "tensor, with at most one dynamic size,">;
+def CommFuse_Tensor : CommFuse_TensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
+def CommFuse_GemmTensor : CommFuse_TensorOf<[F32, BF16, F16]>;
+
+def CommFuse_CollectiveOrder : Resource<"::mlir::commfuse::CollectiveOrder">;
+
+class CommFuse_CollectiveOp<string mnemonic, list<Trait> traits = []>
+    : CommFuse_Op<mnemonic, traits # [
+          CommFuse_CollectiveOpInterface,
+          MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>]> {
+  let hasVerifier = 1;
+  let hasCanonicalizeMethod = 1;
 }
 
 #endif // COMMFUSE_DIALECT_COMMFUSEBASE_TD

@@ -3,26 +3,10 @@
 #ifndef COMMFUSE_DIALECT_COMMFUSEOPS_TD
 #define COMMFUSE_DIALECT_COMMFUSEOPS_TD
 
+include "commfuse/Dialect/AllReduceOps.td"
+include "commfuse/Dialect/AsyncOps.td"
 include "commfuse/Dialect/CommFuseBase.td"
-include "mlir/Interfaces/DestinationStyleOpInterface.td"
-include "mlir/Interfaces/InferTypeOpInterface.td"
-include "mlir/Interfaces/SideEffectInterfaces.td"
-
-class CommFuse_TensorOf<list<Type> types> : RankedTensorOf<types,
-    [CPred<"::llvm::cast<::mlir::ShapedType>($_self).getNumDynamicDims() <= 1">],
-    "tensor, with at most one dynamic size,">;
-def CommFuse_Tensor : CommFuse_TensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
-def CommFuse_GemmTensor : CommFuse_TensorOf<[F32, BF16, F16]>;
-
-def CommFuse_CollectiveOrder : Resource<"::mlir::commfuse::CollectiveOrder">;
-
-class CommFuse_CollectiveOp<string mnemonic, list<Trait> traits = []>
-    : CommFuse_Op<mnemonic, traits # [
-          CommFuse_CollectiveOpInterface,
-          MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>]> {
-  let hasVerifier = 1;
-  let hasCanonicalizeMethod = 1;
-}
+include "commfuse/Dialect/LaunchOp.td"
 
 def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
   let summary = "The number of the rank that runs this";
@@ -57,6 +41,10 @@ def CommFuse_ExtentOp : CommFuse_Op<"extent", [Pure]> {
 def CommFuse_AllGatherOp : CommFuse_CollectiveOp<"all_gather"> {
   let summary = "Concatenates the members' tensors on every member";
   let description = [{
+    With `peer`, this op and the next two use a generated kernel on GPUs, which
+    reads and writes any `dim` in place. The library needs a copy for an inner
+    dimension.
+
     ```mlir
     %y = commfuse.all_gather %x dim 0 over [[0, 1]]
         : tensor<4x8xf32> -> tensor<8x8xf32>
@@ -66,11 +54,11 @@ def CommFuse_AllGatherOp : CommFuse_CollectiveOp<"all_gather"> {
     - all_gather_c2: The result is the input with `dim` W times as long.
   }];
   let arguments = (ins CommFuse_Tensor:$input, I64Attr:$dim,
-                       CommFuse_GroupsAttr:$groups);
+                       CommFuse_GroupsAttr:$groups, UnitAttr:$peer);
   let results = (outs CommFuse_Tensor:$result);
   let assemblyFormat = [{
-    $input `dim` $dim `over` $groups attr-dict `:` type($input) `->`
-    type($result)
+    $input `dim` $dim `over` $groups (`peer` $peer^)? attr-dict `:`
+    type($input) `->` type($result)
   }];
 }
 
@@ -87,29 +75,12 @@ def CommFuse_ReduceScatterOp : CommFuse_CollectiveOp<"reduce_scatter"> {
     - reduce_scatter_c3: `avg` needs a floating-point type.
   }];
   let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_Tensor:$input,
-                       I64Attr:$dim, CommFuse_GroupsAttr:$groups);
+                       I64Attr:$dim, CommFuse_GroupsAttr:$groups,
+                       UnitAttr:$peer);
   let results = (outs CommFuse_Tensor:$result);
   let assemblyFormat = [{
-    $reduction $input `dim` $dim `over` $groups attr-dict `:` type($input) `->`
-    type($result)
-  }];
-}
-
-def CommFuse_AllReduceOp
-    : CommFuse_CollectiveOp<"all_reduce", [SameOperandsAndResultType]> {
-  let summary = "Reduces the members' tensors on every member";
-  let description = [{
-    ```mlir
-    %y = commfuse.all_reduce max %x over [[0, 1]] : tensor<8xi32>
-    ```
-
-    - all_reduce_c1: `avg` needs a floating-point type.
-  }];
-  let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_Tensor:$input,
-                       CommFuse_GroupsAttr:$groups);
-  let results = (outs CommFuse_Tensor:$result);
-  let assemblyFormat = [{
-    $reduction $input `over` $groups attr-dict `:` type($result)
+    $reduction $input `dim` $dim `over` $groups (`peer` $peer^)? attr-dict `:`
+    type($input) `->` type($result)
   }];
 }
 
@@ -127,11 +98,12 @@ def CommFuse_AllToAllOp : CommFuse_CollectiveOp<"all_to_all"> {
       `concat` multiplied by W.
   }];
   let arguments = (ins CommFuse_Tensor:$input, I64Attr:$split_dim,
-                       I64Attr:$concat_dim, CommFuse_GroupsAttr:$groups);
+                       I64Attr:$concat_dim, CommFuse_GroupsAttr:$groups,
+                       UnitAttr:$peer);
   let results = (outs CommFuse_Tensor:$result);
   let assemblyFormat = [{
-    $input `split` $split_dim `concat` $concat_dim `over` $groups attr-dict `:`
-    type($input) `->` type($result)
+    $input `split` $split_dim `concat` $concat_dim `over` $groups
+    (`peer` $peer^)? attr-dict `:` type($input) `->` type($result)
   }];
 }
 
@@ -254,58 +226,6 @@ def CommFuse_GemmReduceScatterOp
     /// Replaces this with the separate ops.
     void unfuse(RewriterBase &rewriter);
   }];
-}
-
-//===----------------------------------------------------------------------===//
-// Lowered form
-//===----------------------------------------------------------------------===//
-
-def CommFuse_LaunchOp : CommFuse_Op<"launch", [
-    AttrSizedOperandSegments, DestinationStyleOpInterface,
-    DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
-  let summary = "One call of the runtime";
-  let description = [{
-    What the other ops become on the way to `program.so`: an entry of the
-    manifest's table with its operands, as tensors or buffers. It is not meant
-    as input. `chunk` is what a copy moves, or what one member passes to one
-    other; a collective's chunks lie one after another. With `varies`, `chunk`
-    and `products` are those of the largest batch.
-
-    ```mlir
-    commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
-        {chunk = tensor<8xf32>}
-    ```
-
-    - launch_c1: Exactly the kinds that communicate have `groups`.
-    - launch_c2: Exactly the kinds that multiply have `products`.
-    - launch_c3: Copies and the kinds that communicate have a `chunk`.
-  }];
-  let arguments = (ins CommFuse_LaunchKind:$kind,
-      Variadic<AnyType>:$inputs, Variadic<AnyShaped>:$outputs,
-      OptionalAttr<CommFuse_GroupsAttr>:$groups,
-      OptionalAttr<CommFuse_Reduction>:$reduction,
-      OptionalAttr<TypeAttrOf<AnyStaticShapeTensor>>:$chunk,
-      OptionalAttr<TypedArrayAttrBase<CommFuse_ProductAttr, "products">>:$products,
-      OptionalAttr<CommFuse_TileAttr>:$tile,
-      OptionalAttr<CommFuse_KernelAttr>:$kernel,
-      OptionalAttr<CommFuse_KernelAttr>:$acquire,
-      OptionalAttr<CommFuse_KernelAttr>:$collect,
-      UnitAttr:$varies);
-  let results = (outs Variadic<AnyRankedTensor>:$results);
-  let assemblyFormat = [{
-    $kind (`ins` `(` $inputs^ `:` type($inputs) `)`)?
-    (`outs` `(` $outputs^ `:` type($outputs) `)`)? attr-dict
-    (`->` type($results)^)?
-  }];
-  let builders = [OpBuilder<(ins "LaunchKind":$kind, "ValueRange":$inputs,
-                                 "ValueRange":$outputs)>];
-  let extraClassDeclaration = [{
-    MutableOperandRange getDpsInitsMutable() { return getOutputsMutable(); }
-    SmallVector<ProductAttr> getProductList();
-    RankedTensorType getChunkType() { return cast<RankedTensorType>(*getChunk()); }
-    bool returnsGathered();
-  }];
-  let hasVerifier = 1;
 }
 
 #endif // COMMFUSE_DIALECT_COMMFUSEOPS_TD

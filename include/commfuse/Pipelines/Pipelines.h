@@ -13,6 +13,10 @@ struct Choices {
   FuseMode fuse = FuseMode::Auto;
   AllReduceMode allReduce = AllReduceMode::Auto;
   GemmMode gemm = GemmMode::Auto;
+  OverlapMode overlap = OverlapMode::Auto;
+  int64_t overlapMemory = kDefaultOverlapMemory;
+  /// An all-reduce gives a row the same bits whatever the size and algorithm.
+  bool deterministic = false;
 };
 
 /// From any accepted input to the commfuse dialect with all decisions made.

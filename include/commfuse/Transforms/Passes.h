@@ -10,6 +10,9 @@ namespace mlir::commfuse {
 enum class FuseMode { Auto, Always, Never };
 enum class AllReduceMode { Auto, Library, OneShot, TwoShot, Multimem };
 enum class GemmMode { Auto, Library, Generated };
+enum class OverlapMode { Auto, Always, Never };
+
+constexpr int64_t kDefaultOverlapMemory = int64_t{1} << 30;
 
 inline llvm::cl::ValuesClass getFuseModeValues() {
   return llvm::cl::values(
@@ -23,9 +26,12 @@ inline llvm::cl::ValuesClass getAllReduceModeValues() {
   return llvm::cl::values(
       clEnumValN(AllReduceMode::Auto, "auto", "the fastest available"),
       clEnumValN(AllReduceMode::Library, "library", "NCCL, or shared memory"),
-      clEnumValN(AllReduceMode::OneShot, "one-shot", "not available"),
-      clEnumValN(AllReduceMode::TwoShot, "two-shot", "not available"),
-      clEnumValN(AllReduceMode::Multimem, "multimem", "not available"));
+      clEnumValN(AllReduceMode::OneShot, "one-shot",
+                 "every rank sums all inputs"),
+      clEnumValN(AllReduceMode::TwoShot, "two-shot",
+                 "every rank sums a slice, and shares it"),
+      clEnumValN(AllReduceMode::Multimem, "multimem",
+                 "NVSwitch sums and shares"));
 }
 
 inline llvm::cl::ValuesClass getGemmModeValues() {
@@ -34,6 +40,14 @@ inline llvm::cl::ValuesClass getGemmModeValues() {
       clEnumValN(GemmMode::Library, "library", "cuBLASLt or oneDNN"),
       clEnumValN(GemmMode::Generated, "generated",
                  "a generated kernel wherever the target can"));
+}
+
+inline llvm::cl::ValuesClass getOverlapModeValues() {
+  return llvm::cl::values(clEnumValN(OverlapMode::Auto, "auto",
+                                     "where the timeline predicts a gain"),
+                          clEnumValN(OverlapMode::Always, "always",
+                                     "wherever there is independent work"),
+                          clEnumValN(OverlapMode::Never, "never", "nowhere"));
 }
 
 #define GEN_PASS_DECL

@@ -42,6 +42,27 @@ def TargetOption : Option<"target", "target", "std::string",
 def FuseOption : Option<"fuse", "fuse", "FuseMode", "FuseMode::Auto",
                         "When to fuse", "getFuseModeValues()">;
 
+def RewriteAllReduces : Pass<"commfuse-rewrite-all-reduces", "ModuleOp"> {
+  let summary = "Replace all-reduces by cheaper forms, where the model agrees";
+  let description = [{
+    In this order, each with a remark, and none under `fuse=never`:
+
+    | Name | From | To |
+    |---|---|---|
+    | `sum` | a sum of two all-reduces | an all-reduce of the sum |
+    | `scatter` | each rank's own slice of an all-reduce | `reduce_scatter` |
+    | `split` | a GEMM and an all-reduce | `reduce_scatter`, to be fused, and `all_gather` |
+    | `norm` | all-reduce, residual and RMSNorm, on a GPU | `all_reduce_norm` |
+    | `joined` | independent all-reduces of up to 1 MiB | `all_reduce_many` |
+
+    `sum` and `norm` may move a rounding.
+  }];
+  let options = [TargetOption, FuseOption,
+    Option<"keepsAllReduces", "keep-all-reduces", "bool", "false",
+           "Leave out `scatter` and `split`">];
+  let dependentDialects = ["CommFuseDialect"];
+}
+
 def FuseAllGatherGemm : Pass<"commfuse-fuse-all-gather-gemm", "ModuleOp"> {
   let summary = "Fuse each all-gather with the GEMMs that read it, if it pays";
   let description = [{
@@ -70,7 +91,10 @@ def ChooseCollectives : Pass<"commfuse-choose-collectives", "ModuleOp"> {
   }];
   let options = [TargetOption,
     Option<"allReduce", "all-reduce", "AllReduceMode", "AllReduceMode::Auto",
-           "The all-reduce algorithm", "getAllReduceModeValues()">];
+           "The all-reduce algorithm", "getAllReduceModeValues()">,
+    Option<"deterministic", "deterministic", "bool", "false",
+           "Use only algorithms that sum in rank order">,
+    FuseOption];
 }
 
 def ChooseGemmKernels : Pass<"commfuse-choose-gemm-kernels", "ModuleOp"> {
@@ -82,6 +106,21 @@ def ChooseGemmKernels : Pass<"commfuse-choose-gemm-kernels", "ModuleOp"> {
   let options = [TargetOption,
     Option<"gemm", "gemm", "GemmMode", "GemmMode::Auto",
            "Who computes unfused GEMMs", "getGemmModeValues()">];
+}
+
+def OverlapCollectives : Pass<"commfuse-overlap-collectives", "ModuleOp"> {
+  let summary = "Split collectives into start and wait, with other work between";
+  let description = [{
+    Collectives keep their order, and at most two are started ahead of their
+    place. `auto` keeps a block's new order only if its timeline is shorter. A
+    block that already has a start is left as written, unless `overlap=never`.
+  }];
+  let options = [TargetOption,
+    Option<"overlap", "overlap", "OverlapMode", "OverlapMode::Auto",
+           "When to overlap", "getOverlapModeValues()">,
+    Option<"memory", "memory", "int64_t", "kDefaultOverlapMemory",
+           "The most bytes that the new order may add to those live">];
+  let dependentDialects = ["CommFuseDialect"];
 }
 
 #endif // COMMFUSE_TRANSFORMS_PASSES_TD

@@ -1,10 +1,12 @@
 //===- CommFuseToLaunches.cpp ---------------------------------------------===//
 
+#include "Launches.h"
+
 #include "commfuse/Conversion/Passes.h"
-#include "commfuse/Dialect/CommFuse.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Transforms/GreedyPatternRewriteDriver.h"
 
@@ -58,8 +60,8 @@ static RankedTensorType getChunkType(CollectiveOpInterface op) {
                                type.getElementType());
 }
 
-static LaunchOp createLaunch(OpBuilder &builder, Operation *op, LaunchKind kind,
-                             ValueRange inputs) {
+LaunchOp mlir::commfuse::createLaunch(OpBuilder &builder, Operation *op,
+                                      LaunchKind kind, ValueRange inputs) {
   SmallVector<Value> inits;
   for (Value result : op->getResults())
     inits.push_back(createEmptyLike(builder, op->getLoc(), result));
@@ -85,35 +87,65 @@ static LogicalResult replaceByJoinedParts(PatternRewriter &rewriter,
   return success();
 }
 
-static LogicalResult lowerAllGather(AllGatherOp op, PatternRewriter &rewriter) {
-  LaunchOp launch =
-      createLaunch(rewriter, op, LaunchKind::AllGather, op.getInput());
-  return replaceByJoinedParts(rewriter, op, launch, op.getDim());
+/// Null if the members' parts of `tensor` along `dim` lie one after another.
+static RunAttr describeRuns(Value tensor, int64_t dim,
+                            CollectiveOpInterface op) {
+  Parts parts(cast<RankedTensorType>(tensor.getType()), dim, op);
+  if (parts.outer == 1)
+    return nullptr;
+  return RunAttr::get(op.getContext(),
+                      Parts(getLargestType(tensor), dim, op).inner,
+                      ShapedType::isDynamic(parts.inner));
 }
 
-static LogicalResult lowerAllToAll(AllToAllOp op, PatternRewriter &rewriter) {
-  Value parts = separateParts(rewriter, op, op.getInput(), op.getSplitDim());
-  LaunchOp launch = createLaunch(rewriter, op, LaunchKind::AllToAll, parts);
-  return replaceByJoinedParts(rewriter, op, launch, op.getConcatDim());
+namespace {
+/// `split` and `concat` are absent where the op does not do so.
+struct Exchange {
+  LaunchKind kind;
+  std::optional<int64_t> split, concat;
+  std::optional<Reduction> reduction;
+};
+
+Exchange describe(AllGatherOp op) {
+  return {LaunchKind::AllGather, {}, op.getDim()};
+}
+Exchange describe(AllToAllOp op) {
+  return {LaunchKind::AllToAll, op.getSplitDim(), op.getConcatDim()};
+}
+Exchange describe(ReduceScatterOp op) {
+  return {LaunchKind::ReduceScatter, op.getDim(), {}, op.getReduction()};
 }
 
-static LogicalResult lowerReduceScatter(ReduceScatterOp op,
-                                        PatternRewriter &rewriter) {
-  Value parts = separateParts(rewriter, op, op.getInput(), op.getDim());
-  LaunchOp launch =
-      createLaunch(rewriter, op, LaunchKind::ReduceScatter, parts);
-  launch.setReduction(op.getReduction());
-  rewriter.replaceOp(op, launch);
-  return success();
-}
+template <typename OpTy>
+struct LowerExchange : OpRewritePattern<OpTy> {
+  LowerExchange(MLIRContext *context, bool forGpu)
+      : OpRewritePattern<OpTy>(context), forGpu(forGpu) {}
 
-static LogicalResult lowerAllReduce(AllReduceOp op, PatternRewriter &rewriter) {
-  LaunchOp launch =
-      createLaunch(rewriter, op, LaunchKind::AllReduce, op.getInput());
-  launch.setReduction(op.getReduction());
-  rewriter.replaceOp(op, launch);
-  return success();
-}
+  LogicalResult matchAndRewrite(OpTy op,
+                                PatternRewriter &rewriter) const override {
+    auto [kind, split, concat, reduction] = describe(op);
+    bool usesKernel = forGpu && op.getPeer() &&
+                      op.getGroups().getSize() <= abi::kMaxChannelMembers;
+    bool takesRuns = usesKernel || !forGpu;
+    Value input = op.getInput();
+    if (split && !takesRuns)
+      input = separateParts(rewriter, op, op.getInput(), *split);
+    LaunchOp launch = createLaunch(rewriter, op, kind, input);
+    launch.setReduction(reduction);
+    launch.setPeer(usesKernel);
+    if (concat && !takesRuns)
+      return replaceByJoinedParts(rewriter, op, launch, *concat);
+    if (split && takesRuns)
+      launch.setInputRunAttr(describeRuns(input, *split, op));
+    if (concat)
+      launch.setResultRunAttr(describeRuns(op, *concat, op));
+    rewriter.replaceOp(op, launch);
+    return success();
+  }
+
+  bool forGpu;
+};
+} // namespace
 
 template <typename OpTy>
 static LaunchOp
@@ -173,31 +205,62 @@ static LogicalResult lowerGemmReduceScatter(GemmReduceScatterOp op,
   return success();
 }
 
-/// Canonicalization goes first, as it removes what would have no peer or no
-/// bytes.
-template <typename OpTy>
-static void addLowering(RewritePatternSet &patterns,
-                        LogicalResult (*lower)(OpTy, PatternRewriter &)) {
-  patterns.add(&OpTy::canonicalize, /*benefit=*/2);
-  patterns.add(lower);
+/// What precedes the launch in the body runs at the start, and the rest after
+/// the wait.
+static void lowerStart(StartOp start, int64_t token) {
+  IRRewriter rewriter(start.getWait());
+  auto launches = start.getOps<LaunchOp>();
+  auto found = llvm::find_if(
+      launches, [](LaunchOp launch) { return launch.getGroups().has_value(); });
+  if (found == launches.end())
+    return start.unwrap(rewriter);
+  LaunchOp launch = *found;
+  auto wait = LaunchOp::create(rewriter, launch.getLoc(), LaunchKind::Wait,
+                               launch.getInputs(), launch.getResults());
+  launch.setToken(token);
+  wait.setToken(token);
+  for (auto [early, late] :
+       llvm::zip_equal(launch.getResults(), wait.getResults()))
+    rewriter.replaceAllUsesExcept(early, late, wait);
+  while (!isa<YieldOp>(launch->getNextNode()))
+    rewriter.moveOpBefore(launch->getNextNode(), start.getWait());
+  start.unwrap(rewriter);
 }
 
 namespace {
 struct ConvertCommFuseToLaunchesPass
     : mlir::commfuse::impl::ConvertCommFuseToLaunchesBase<
           ConvertCommFuseToLaunchesPass> {
+  using Base::Base;
+
   void runOnOperation() override {
-    RewritePatternSet patterns(&getContext());
-    patterns.add(lowerGemm);
-    addLowering(patterns, lowerAllGather);
-    addLowering(patterns, lowerAllToAll);
-    addLowering(patterns, lowerReduceScatter);
-    addLowering(patterns, lowerAllReduce);
-    addLowering(patterns, lowerAllGatherGemm);
-    addLowering(patterns, lowerGemmReduceScatter);
+    MLIRContext *context = &getContext();
+    RewritePatternSet patterns(context);
+    // These go first, as they remove what would have no peer or no bytes.
+    for (RegisteredOperationName name :
+         context->getRegisteredOperationsByDialect("commfuse"))
+      if (name.hasInterface<CollectiveOpInterface>())
+        name.getCanonicalizationPatterns(patterns, context);
     if (failed(verifyBounds(getOperation())) ||
         failed(applyPatternsGreedily(getOperation(), std::move(patterns))))
-      signalPassFailure();
+      return signalPassFailure();
+
+    RewritePatternSet lowerings(context);
+    lowerings.add(lowerGemm)
+        .add(lowerAllGatherGemm)
+        .add(lowerGemmReduceScatter);
+    lowerings.add<LowerExchange<AllGatherOp>, LowerExchange<AllToAllOp>,
+                  LowerExchange<ReduceScatterOp>>(context, gpu);
+    populateAllReduceLowering(lowerings, gpu);
+    // A norm that is taken apart may leave one.
+    lowerings.add(&AllReduceOp::canonicalize, /*benefit=*/2);
+    if (failed(applyPatternsGreedily(getOperation(), std::move(lowerings))))
+      return signalPassFailure();
+
+    SmallVector<StartOp> starts;
+    getOperation()->walk([&](StartOp start) { starts.push_back(start); });
+    for (auto [token, start] : llvm::enumerate(starts))
+      lowerStart(start, token);
   }
 };
 } // namespace

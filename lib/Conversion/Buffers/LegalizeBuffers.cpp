@@ -66,7 +66,8 @@ static bool isAligned(Value buffer) {
   return source && isAligned(source);
 }
 
-static void stageOperands(LaunchOp launch) {
+/// `end` is the launch itself, or its wait.
+static void stageOperands(LaunchOp launch, LaunchOp end) {
   Location loc = launch.getLoc();
   for (OpOperand &operand : launch->getOpOperands()) {
     Value buffer = operand.get();
@@ -80,9 +81,10 @@ static void stageOperands(LaunchOp launch) {
       linalg::CopyOp::create(builder, loc, buffer, staged);
       continue;
     }
-    builder.setInsertionPointAfter(launch);
+    builder.setInsertionPointAfter(end);
     linalg::CopyOp::create(builder, loc, staged, buffer);
   }
+  end->setOperands(llvm::to_vector(launch.getOperands()));
 }
 
 namespace {
@@ -92,7 +94,14 @@ struct LegalizeBuffersPass
     if (failed(verifyBounds(getOperation())))
       return signalPassFailure();
     getOperation().walk(pinCarriedBuffers);
-    getOperation().walk(stageOperands);
+    DenseMap<int64_t, LaunchOp> started;
+    getOperation().walk([&](LaunchOp launch) {
+      if (!launch.getToken())
+        return stageOperands(launch, launch);
+      auto [start, isNew] = started.try_emplace(*launch.getToken(), launch);
+      if (!isNew)
+        stageOperands(start->second, launch);
+    });
     getOperation().walk([](memref::CopyOp copy) {
       IRRewriter(copy).replaceOpWithNewOp<linalg::CopyOp>(
           copy, copy.getSource(), copy.getTarget());

@@ -21,6 +21,8 @@ using namespace mlir::commfuse;
 
 /// The runtime takes each GEMM's result right after its weight and bias.
 static SmallVector<Value> getRuntimeOperands(LaunchOp launch) {
+  if (launch.getKind() == LaunchKind::Wait)
+    return {};
   if (launch.getKind() != LaunchKind::AllGatherGemm)
     return launch.getOperands();
   ValueRange inputs = launch.getInputs().drop_front();

@@ -46,7 +46,9 @@ static json::Value describeGemm(ProductAttr product) {
   return gemm;
 }
 
-static json::Object describeLaunch(LaunchOp launch) {
+/// `starts` has the place in the table of each token's launch.
+static json::Object describeLaunch(LaunchOp launch,
+                                   const DenseMap<int64_t, int64_t> &starts) {
   json::Object op{
       {"kind", stringifyLaunchKind(launch.getKind())},
       {"location", json::fixUTF8(describeLocation(launch.getLoc()))}};
@@ -60,12 +62,32 @@ static json::Object describeLaunch(LaunchOp launch) {
     op["reduction"] = stringifyReduction(*launch.getReduction());
   if (launch.getVaries())
     op["max_batch"] = getMaxBatch(launch);
-  if (launch.getKernel())
-    op["kernel"] = describeKernel(launch.getKernelAttr());
-  if (launch.getAcquire())
-    op["acquire"] = describeKernel(launch.getAcquireAttr());
-  if (launch.getCollect())
-    op["collect"] = describeKernel(launch.getCollectAttr());
+  for (auto [key, kernel] :
+       {std::pair("kernel", launch.getKernelAttr()),
+        {"acquire", launch.getAcquireAttr()},
+        {"collect", launch.getCollectAttr()},
+        {"norm_alone", launch.getNormAloneAttr()},
+        {"without_multicast", launch.getWithoutMulticastAttr()}})
+    if (kernel)
+      op[key] = describeKernel(kernel);
+  for (auto [key, run] : {std::pair("input_run", launch.getInputRunAttr()),
+                          {"result_run", launch.getResultRunAttr()}})
+    if (run)
+      op[key] = json::Object{{"elements", run.getElements()},
+                             {"varies", run.getVaries()}};
+  ChannelAttr channel = launch.getChannelAttr();
+  if (channel) {
+    op["channel"] = channel.getFamily().str();
+    op["data_bytes"] = channel.getDataBytes();
+  }
+  for (auto [key, isSet] :
+       {std::pair("peer", launch.getPeer()),
+        {"required", launch.getRequired()},
+        {"norm", launch.getNorm().has_value()},
+        {"async", launch.getToken().has_value()},
+        {"symmetric_scratch", channel && channel.getSymmetricScratch()}})
+    if (isSet)
+      op[key] = true;
 
   switch (launch.getKind()) {
   case LaunchKind::AllGatherGemm:
@@ -76,9 +98,13 @@ static json::Object describeLaunch(LaunchOp launch) {
     op["gemms"] =
         json::Array(llvm::map_to_vector(launch.getProductList(), describeGemm));
     break;
+  case LaunchKind::AllReduce:
+    op["parts"] = json::Array(*launch.getParts());
+    op["algorithm"] =
+        stringifyAlgorithm(launch.getAlgorithms()->getChoices().front());
+    [[fallthrough]];
   case LaunchKind::AllGather:
   case LaunchKind::ReduceScatter:
-  case LaunchKind::AllReduce:
   case LaunchKind::AllToAll:
     op["type"] = llvm::to_string(launch.getChunkType().getElementType());
     op["chunk_elements"] = launch.getChunkType().getNumElements();
@@ -88,6 +114,11 @@ static json::Object describeLaunch(LaunchOp launch) {
     break;
   case LaunchKind::Kernel:
     op["operands"] = launch.getNumOperands();
+    break;
+  case LaunchKind::Wait:
+    op.erase("async");
+    op.erase("max_batch");
+    op["op"] = starts.lookup(*launch.getToken());
     break;
   }
   return op;
@@ -125,8 +156,12 @@ json::Object mlir::commfuse::describeHostCode(ModuleOp module) {
   json::Array functions, ops;
   for (auto [index, function] : llvm::enumerate(module.getOps<func::FuncOp>()))
     functions.push_back(describeFunction(function, index));
-  for (LaunchOp launch : getLaunches(module))
-    ops.push_back(describeLaunch(launch));
+  DenseMap<int64_t, int64_t> starts;
+  for (LaunchOp launch : getLaunches(module)) {
+    if (launch.getToken())
+      starts.try_emplace(*launch.getToken(), ops.size());
+    ops.push_back(describeLaunch(launch, starts));
+  }
   auto constants = module.lookupSymbol<memref::GlobalOp>(abi::kConstantsSymbol);
   return json::Object{
       {"functions", std::move(functions)},

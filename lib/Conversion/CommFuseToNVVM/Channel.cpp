@@ -53,42 +53,66 @@ Ptr Channel::getData(Int member) {
   return b.toGlobal(loadMemberField(member, offsetof(ChannelMember, data)));
 }
 
-Int Channel::awaitFlag(Ptr flag, Int target, Int member) {
+Int Channel::loadViewField(size_t offset) {
+  return b.wrap(b.loadInvariant(b.getI64Type(), view + offset));
+}
+
+Channel::Outcome Channel::await(TypeRange types, function_ref<Poll()> poll) {
   Type word = b.getI64Type();
   auto getFailureWord = [&](Int owner) {
     return b.toGlobal(loadMemberField(owner, offsetof(ChannelMember, failure)));
   };
   Ptr ownFailure = getFailureWord(index);
-  Int timeout =
-      b.wrap(b.loadInvariant(word, view + offsetof(ChannelView, timeoutNs)));
-  Int blame = (op + 1) * (int64_t{1} << abi::kFailedOpShift) |
-              loadMemberField(member, offsetof(ChannelMember, rank));
+  Int timeout = loadViewField(offsetof(ChannelView, timeoutNs));
   Int start = readClockNs(b);
 
-  auto poll = [&]() -> KernelBuilder::Carried {
+  SmallVector<Type> carried = {word, b.getI1Type(), b.getI32Type()};
+  llvm::append_range(carried, types);
+  KernelBuilder::Carried last = b.emitUntil(carried, [&] {
     Int earlier =
         loadSystemWide(b, word, ownFailure, AtomicOrdering::monotonic);
-    Int isSet = loadSystemWide(b, b.getI32Type(), flag, AtomicOrdering::acquire)
-                    .hasReached(target);
-    Int isLate = (!isSet) & (timeout < readClockNs(b) - start);
-    Int failure = earlier.differs(0).select(earlier, isLate.select(blame, 0));
-    Int isOver = isSet | failure.differs(0);
+    Poll seen = poll();
+    Int isLate = (!seen.isMet) & (timeout < readClockNs(b) - start);
+    Int isOver = seen.isMet | isLate | earlier.differs(0);
     b.emitIf(!isOver,
              [&] { NVVM::NanosleepOp::create(b, b.i32(kPollIntervalNs)); });
-    return {isOver, failure};
-  };
-  Int failure = b.wrap(b.emitUntil(word, poll).front());
+    KernelBuilder::Carried values = {isOver, earlier, isLate, seen.missing};
+    llvm::append_range(values, seen.values);
+    return values;
+  });
 
-  // An earlier failure is passed on too, even if the flag is set: it may have
+  // An earlier failure is passed on too, even if the wait is over: it may have
   // come from another group, and spoiled what this rank is about to send.
-  Int gaveUp = failure.differs(0);
+  Int earlier = b.wrap(last[0]), gaveUp = earlier.differs(0) | b.wrap(last[1]);
   b.emitIf(gaveUp, [&] {
+    Int blame = (op + 1) * (int64_t{1} << abi::kFailedOpShift) |
+                loadMemberField(b.wrap(last[2]), offsetof(ChannelMember, rank));
+    Int failure = earlier.differs(0).select(earlier, blame);
     b.emitFor(b.i32(0), b.i32(size), b.i32(1), [&](Int other) {
       storeSystemWide(b, failure, getFailureWord(other),
                       AtomicOrdering::monotonic);
     });
   });
-  return gaveUp;
+  return {gaveUp, llvm::to_vector(ArrayRef(last).take_back(types.size()))};
+}
+
+Int Channel::passOnFailure() {
+  return await({}, [&] { return Poll{b.i1(true), index}; }).gaveUp;
+}
+
+Int Channel::awaitFlag(size_t flagsOffset, Int target, Int member) {
+  Ptr flag = control + flagsOffset + member * kFlagBytes;
+  auto poll = [&] {
+    Int seen = loadSystemWide(b, b.getI32Type(), flag, AtomicOrdering::acquire);
+    return Poll{seen.hasReached(target), member};
+  };
+  return await({}, poll).gaveUp;
+}
+
+void Channel::signal(size_t flagsOffset, Int member) {
+  storeSystemWide(b, epoch,
+                  getControl(member) + flagsOffset + index * kFlagBytes,
+                  AtomicOrdering::release);
 }
 
 Int Channel::awaitFlags(Int first, Int last, size_t flagsOffset, Int target) {
@@ -97,8 +121,7 @@ Int Channel::awaitFlags(Int first, Int last, size_t flagsOffset, Int target) {
   Int end = skipsSelf.select(last, last + 1);
   auto wait = [&](Int place, ValueRange gaveUp) -> KernelBuilder::Carried {
     Int member = (skipsSelf & !(place < index)).select(place + 1, place);
-    Ptr flag = control + flagsOffset + member * kFlagBytes;
-    return {b.wrap(gaveUp.front()) | awaitFlag(flag, target, member)};
+    return {b.wrap(gaveUp.front()) | awaitFlag(flagsOffset, target, member)};
   };
   Value no = b.i1(false);
   return b.wrap(
@@ -133,11 +156,8 @@ Int Channel::countDown(Ptr counter, Int total) {
 void Channel::noteTileSent(Int member, Int tiles) {
   Ptr counter =
       control + offsetof(ChannelControl, sentTiles) + member * kFlagBytes;
-  b.emitIf(countDown(counter, tiles), [&] {
-    Ptr flag = getControl(member) + offsetof(ChannelControl, arrived) +
-               index * kFlagBytes;
-    storeSystemWide(b, epoch, flag, AtomicOrdering::release);
-  });
+  b.emitIf(countDown(counter, tiles),
+           [&] { signal(offsetof(ChannelControl, arrived), member); });
 }
 
 void Channel::writeStamp() {
@@ -145,18 +165,36 @@ void Channel::writeStamp() {
            [&] { b.store(epoch, control + offsetof(ChannelControl, stamp)); });
 }
 
-void Channel::finishEpoch() {
+Int Channel::isLastBlock(size_t counterOffset) {
   b.syncTeam();
-  Int isLast = b.wrap(b.emitIfOrZero(b.thread().equals(0), b.getI1Type(), [&] {
-    return countDown(control + offsetof(ChannelControl, finishedBlocks),
-                     b.numBlocks());
-  }));
-  b.emitIf(b.syncTeamAny(isLast), [&] {
-    forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
-      Ptr flag = getControl(member) + offsetof(ChannelControl, released) +
-                 index * kFlagBytes;
-      storeSystemWide(b, epoch, flag, AtomicOrdering::release);
-    });
+  return b.syncTeamAny(
+      b.wrap(b.emitIfOrZero(b.thread().equals(0), b.getI1Type(), [&] {
+        return countDown(control + counterOffset, b.numBlocks());
+      })));
+}
+
+void Channel::whenAllReleased(function_ref<void()> body) {
+  b.emitIf(!b.syncTeamAny(awaitReleases(b.i32(0), b.i32(size - 1))), body);
+}
+
+void Channel::whenAllMet(size_t flagsOffset, function_ref<void()> body) {
+  assert(b.numThreads() >= size && "a thread serves one member");
+  Int serves = b.thread() < size;
+  // No block can count again until all have passed this barrier.
+  b.emitIf(isLastBlock(offsetof(ChannelControl, sentTiles)) & serves,
+           [&] { signal(flagsOffset, b.thread()); });
+  Value gaveUp = b.emitIfOrZero(serves, b.getI1Type(), [&] {
+    return awaitFlag(flagsOffset, epoch, b.thread());
+  });
+  b.emitIf(!b.syncTeamAny(b.wrap(gaveUp)), body);
+}
+
+void Channel::finishEpoch(bool releases) {
+  b.emitIf(isLastBlock(offsetof(ChannelControl, finishedBlocks)), [&] {
+    if (releases)
+      forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
+        signal(offsetof(ChannelControl, released), member);
+      });
     b.emitIf(b.thread().equals(0), [&] {
       b.store(epoch, control + offsetof(ChannelControl, completed));
     });

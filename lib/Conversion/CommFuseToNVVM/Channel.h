@@ -20,13 +20,46 @@ public:
   int64_t getSize() const { return size; }
   /// This GPU's place in the group.
   Int getIndex() const { return index; }
+  Int getEpoch() const { return epoch; }
   Ptr getData(Int member);
+  /// A 64-bit field of abi::ChannelView.
+  Int loadViewField(size_t offset);
+
+  /// The members from the next one round to this one, so that all links are
+  /// busy at each step.
+  Int getMemberAt(int64_t step) { return (index + (step + 1)) % size; }
+  void forEachMember(function_ref<void(Int)> body) {
+    for (int64_t step : llvm::seq(size))
+      body(getMemberAt(step));
+  }
+
+  struct Poll {
+    Int isMet;
+    /// The member to blame otherwise.
+    Int missing;
+    SmallVector<Value> values;
+  };
+  struct Outcome {
+    Int gaveUp;
+    SmallVector<Value> values;
+  };
+  /// The bounded wait of one thread. Gives the values of the last poll.
+  Outcome await(TypeRange types, function_ref<Poll()> poll);
+  /// Whether this rank has failed before, which the members then learn too.
+  Int passOnFailure();
 
   /// Waits for the chunks of the members `first` to `last`, which the team's
   /// threads share out. True in a thread that gave up.
   Int awaitArrivals(Int first, Int last);
   /// Likewise, until those members' data areas may be overwritten.
   Int awaitReleases(Int first, Int last);
+
+  /// These two are for all threads of the grid, and skip `body` in a block that
+  /// gave up. The first waits until every data area may be overwritten.
+  void whenAllReleased(function_ref<void()> body);
+  /// A barrier over the grids of all members, on the flags at that offset of
+  /// abi::ChannelControl.
+  void whenAllMet(size_t flagsOffset, function_ref<void()> body);
 
   /// Calls `body` once for each peer from `first` to `last`, on some thread.
   void forEachPeer(Int first, Int last, function_ref<void(Int)> body);
@@ -40,13 +73,16 @@ public:
 
   /// For a team of every block, after the block's reads.
   /// The last block to get here releases the data area and ends the epoch.
-  void finishEpoch();
+  void finishEpoch(bool releases = true);
 
 private:
   Int loadMemberField(Int member, size_t offset);
   Ptr getControl(Int member);
   Int awaitFlags(Int first, Int last, size_t flagsOffset, Int target);
-  Int awaitFlag(Ptr flag, Int target, Int member);
+  Int awaitFlag(size_t flagsOffset, Int target, Int member);
+  void signal(size_t flagsOffset, Int member);
+  /// For a team of every block, and true in the last to call it.
+  Int isLastBlock(size_t counterOffset);
   /// Counts to `total` and starts again. True for the one that completes it,
   /// which then follows all that came before the others.
   Int countDown(Ptr counter, Int total);

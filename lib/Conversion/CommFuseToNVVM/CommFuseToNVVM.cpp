@@ -1,5 +1,6 @@
 //===- CommFuseToNVVM.cpp - Which kernels each launch needs ---------------===//
 
+#include "../Buffers/Views.h"
 #include "Kernels.h"
 
 #include "commfuse/Conversion/Passes.h"
@@ -42,11 +43,48 @@ static std::string getKernelName(const kernel::GemmSpec &spec) {
   return name;
 }
 
-static std::string getKernelName(const kernel::CollectSpec &spec) {
-  return formatv("collect_w{0}_{1}_{2}x{3}{4}", spec.members,
-                 spec.reduction ? stringifyReduction(*spec.reduction) : "join",
-                 spec.chunk.getNumElements(), spec.chunk.getElementType(),
-                 describeBatch(spec.maxBatch));
+static std::string getKernelName(const kernel::ChunkSpec &spec) {
+  bool isFused = spec.kind == LaunchKind::AllGatherGemm ||
+                 spec.kind == LaunchKind::GemmReduceScatter;
+  std::string name = formatv(
+      "{0}_w{1}_{2}_{3}x{4}{5}",
+      isFused ? "collect" : stringifyLaunchKind(spec.kind), spec.members,
+      spec.reduction ? stringifyReduction(*spec.reduction) : "join",
+      spec.chunk.getNumElements(), spec.chunk.getElementType(),
+      describeBatch(spec.maxBatch));
+  for (auto [side, run] :
+       {std::pair("in", spec.inputRun), {"out", spec.resultRun}})
+    if (run)
+      name += formatv("_{0}{1}{2}", side, run.getElements(),
+                      run.getVaries() ? "v" : "");
+  return name;
+}
+
+static std::string getKernelName(const kernel::AllReduceSpec &spec) {
+  std::string name = formatv(
+      "{0}_w{1}_{2}_{3:$[_]}x{4}{5}{6}{7}", stringifyAlgorithm(spec.algorithm),
+      spec.members, stringifyReduction(spec.reduction),
+      llvm::iterator_range(spec.parts), spec.element,
+      describeBatch(spec.maxBatch), spec.readsScratch ? "_in" : "",
+      spec.writesScratch ? "_out" : "");
+  if (spec.getLargestBatch() < spec.maxBatch)
+    name += formatv("_upto{0}", spec.getLargestBatch());
+  if (spec.norm)
+    name += formatv(
+        "_norm{0}_{1:x-}", spec.norm.getColumns(),
+        spec.norm.getEpsilon().getValue().bitcastToAPInt().getZExtValue());
+  return name;
+}
+
+/// Whether `buffer` is a whole temporary, which has one place on all ranks and
+/// is padded to whole vectors.
+static bool isInScratch(Value buffer) {
+  while (getViewedBuffer(buffer) && !buffer.getDefiningOp<memref::SubViewOp>())
+    buffer = getViewedBuffer(buffer);
+  auto view = buffer.getDefiningOp<memref::ViewOp>();
+  auto arena = view ? dyn_cast<BlockArgument>(view.getSource()) : nullptr;
+  return arena &&
+         arena.getArgNumber() + 2 == arena.getOwner()->getNumArguments();
 }
 
 static std::string getKernelName(int64_t members) {
@@ -91,18 +129,84 @@ struct ConvertCommFuseToNVVMPass
                                             : kernel::generateMmaSyncGemm,
                                         spec));
     }
-    if (!fitsChannel)
-      return success();
-    if (launch.getKind() != LaunchKind::GemmReduceScatter)
+    if (launch.getKind() == LaunchKind::AllReduce && fitsChannel)
+      return addAllReduceKernels(launch, maxBatch);
+    if (fitsChannel)
+      addChunkKernels(launch, maxBatch);
+    return success();
+  }
+
+  void addChunkKernels(LaunchOp launch, int64_t maxBatch) {
+    int64_t members = launch.getGroupsAttr().getSize();
+    kernel::ChunkSpec spec{launch.getKind(),
+                           launch.getChunkType(),
+                           launch.getReduction(),
+                           members,
+                           maxBatch,
+                           launch.getInputRunAttr(),
+                           launch.getResultRunAttr()};
+    if (!launch.getProducts()) {
+      launch.setKernelAttr(
+          generateOnce(launch, kernel::generateExchange, spec));
+      return setChannel(launch, "exchange",
+                        members * getSizeInBytes(spec.chunk));
+    }
+    if (launch.getKind() == LaunchKind::AllGatherGemm)
       launch.setAcquireAttr(
           generateOnce(launch, kernel::generateAcquire, members));
-    if (launch.getKind() != LaunchKind::AllGatherGemm ||
+    if (launch.getKind() == LaunchKind::GemmReduceScatter ||
         launch.returnsGathered())
-      launch.setCollectAttr(generateOnce(
-          launch, kernel::generateCollect,
-          kernel::CollectSpec{launch.getChunkType(), launch.getReduction(),
-                              members, maxBatch}));
+      launch.setCollectAttr(
+          generateOnce(launch, kernel::generateCollect, spec));
+  }
+
+  LogicalResult addAllReduceKernels(LaunchOp launch, int64_t maxBatch) {
+    AlgorithmsAttr chosen = launch.getAlgorithmsAttr();
+    if (chosen.getChoices().size() != 1)
+      return launch.emitOpError() << "needs its switch expanded first";
+    Algorithm algorithm = chosen.getChoices().front();
+    int64_t bytes = getSizeInBytes(launch.getChunkType());
+    kernel::AllReduceSpec spec{
+        algorithm,
+        *launch.getReduction(),
+        launch.getChunkType().getElementType(),
+        *launch.getParts(),
+        launch.getGroupsAttr().getSize(),
+        maxBatch,
+        chosen.getLimits().empty() ? bytes : chosen.getLimits().front(),
+        launch.getNormAttr()};
+    if (algorithm == Algorithm::Push && spec.mostBytes > kMostPushBytes)
+      return emitError(launch.getLoc())
+             << "the push all-reduce takes up to " << kMostPushBytes
+             << " bytes, not " << spec.mostBytes;
+    auto generate = [&](Algorithm variant) {
+      spec.algorithm = variant;
+      return generateOnce(launch, kernel::generateAllReduce, spec);
+    };
+    if (spec.norm)
+      launch.setNormAloneAttr(generate(Algorithm::Library));
+    if (algorithm == Algorithm::Multimem) {
+      launch.setWithoutMulticastAttr(generate(Algorithm::TwoShot));
+      spec.readsScratch =
+          spec.parts.size() == 1 && isInScratch(launch.getInputs()[0]);
+      spec.writesScratch = launch.getOutputs().size() == 1 &&
+                           isInScratch(launch.getOutputs()[0]);
+    }
+    // Where there is no NCCL, two shots stand in for it.
+    launch.setKernelAttr(generate(
+        algorithm == Algorithm::Library ? Algorithm::TwoShot : algorithm));
+    launch.setPeer(algorithm != Algorithm::Library);
+    // Each algorithm has a channel, as a flag must move in every epoch.
+    setChannel(launch, stringifyAlgorithm(spec.algorithm), spec.getDataBytes(),
+               spec.readsScratch || spec.writesScratch);
     return success();
+  }
+
+  void setChannel(LaunchOp launch, StringRef name, int64_t dataBytes,
+                  bool symmetricScratch = false) {
+    launch.setChannelAttr(ChannelAttr::get(&getContext(),
+                                           StringAttr::get(&getContext(), name),
+                                           dataBytes, symmetricScratch));
   }
 
   template <typename Generator, typename Spec>

@@ -17,9 +17,7 @@ Ptr Tile::getOperand(KernelBuilder &b, size_t offset) const {
 GemmTraffic::GemmTraffic(KernelBuilder &b, const GemmSpec &spec)
     : b(b), spec(spec),
       parts(spec.tile.tilesEachMember(spec.kind) ? spec.members : 1) {
-  Int batch = spec.maxBatch == 1
-                  ? b.i32(1)
-                  : b.parameter(offsetof(GemmParameters, batch)).narrow();
+  Int batch = b.batch(offsetof(GemmParameters, batch), spec.maxBatch).narrow();
   rows = batch * spec.getFewestRowsPerMember();
   m = rows * spec.members;
   tileRowsPerPart = (m / parts).divideCeil(spec.tile.getM());

@@ -129,12 +129,10 @@ Int KernelBuilder::thread() {
          team.firstThread;
 }
 
-Int KernelBuilder::uniformWarp() {
-  Int own = warp(), allLanes = i32(-1), firstLane = i32(0),
-      lastLane = i32(kWarpSize - 1);
-  return wrap(NVVM::ShflOp::create(*this, getI32Type(), allLanes, own,
-                                   firstLane, lastLane, NVVM::ShflKind::idx,
-                                   UnitAttr()));
+Value KernelBuilder::shuffle(NVVM::ShflKind kind, Value value, int64_t lane) {
+  Int allLanes = i32(-1), other = i32(lane), lastLane = i32(kWarpSize - 1);
+  return NVVM::ShflOp::create(*this, value.getType(), allLanes, value, other,
+                              lastLane, kind, UnitAttr());
 }
 
 Int KernelBuilder::block() {
@@ -238,14 +236,21 @@ void KernelBuilder::emitIf(Int condition, function_ref<void()> body,
 
 Value KernelBuilder::emitIfOrZero(Int condition, Type type,
                                   function_ref<Value()> body) {
-  Value zero = LLVM::ZeroOp::create(*this, type);
+  return emitChoice(condition, type, body, [&]() -> Value {
+    return LLVM::ZeroOp::create(*this, type);
+  });
+}
+
+Value KernelBuilder::emitChoice(Int condition, Type type,
+                                function_ref<Value()> body,
+                                function_ref<Value()> otherwise) {
   auto branch =
       scf::IfOp::create(*this, type, condition, /*withElseRegion=*/true);
   InsertionGuard guard(*this);
   setInsertionPointToStart(branch.thenBlock());
   scf::YieldOp::create(*this, body());
   setInsertionPointToStart(branch.elseBlock());
-  scf::YieldOp::create(*this, zero);
+  scf::YieldOp::create(*this, otherwise());
   return branch.getResult(0);
 }
 
@@ -255,6 +260,11 @@ void KernelBuilder::emitFor(Int from, Int to, Int step,
     body(index);
     return Carried();
   });
+}
+
+void KernelBuilder::forEachInGrid(Int count, function_ref<void(Int)> body) {
+  Int first = block().wide() * numThreads() + thread().wide();
+  emitFor(first, count, numBlocks().wide() * numThreads(), body);
 }
 
 KernelBuilder::Carried

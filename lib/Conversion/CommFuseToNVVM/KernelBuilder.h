@@ -104,6 +104,10 @@ public:
   /// `offset` is that of the field.
   Int parameter(size_t offset);
   Ptr pointerParameter(size_t offset) { return toGlobal(parameter(offset)); }
+  /// The parameter at `offset`, or a constant if it can only be 1.
+  Int batch(size_t offset, int64_t maxBatch) {
+    return maxBatch == 1 ? i64(1) : parameter(offset);
+  }
   Value tensorMap(size_t index);
   Ptr toGlobal(Int address);
   /// The start of dynamic shared memory.
@@ -122,7 +126,7 @@ public:
   Int lane() { return thread() % kWarpSize; }
   Int warp() { return thread() / kWarpSize; }
   /// The same, in a form that ptxas knows to be equal in all lanes.
-  Int uniformWarp();
+  Int uniformWarp() { return wrap(shuffle(NVVM::ShflKind::idx, warp(), 0)); }
   Int block();
   Int numBlocks();
 
@@ -140,20 +144,27 @@ public:
   Value createVector(ArrayRef<Value> elements);
   SmallVector<Value> unpackStruct(Value aggregate);
 
+  /// `value` as the lane that `kind` and `lane` name has it.
+  Value shuffle(NVVM::ShflKind kind, Value value, int64_t lane);
   void syncWarp();
   void syncTeam();
   /// A barrier that also tells whether `condition` held in any thread.
   Int syncTeamAny(Int condition);
 
   /// For what NVVM has no op. It keeps its place among the kernel's effects.
+  /// `result` may be null.
   Value emitAssembly(Type result, ValueRange operands, StringRef text,
                      StringRef constraints);
 
   void emitIf(Int condition, function_ref<void()> body,
               function_ref<void()> otherwise = {});
+  Value emitChoice(Int condition, Type type, function_ref<Value()> body,
+                   function_ref<Value()> otherwise);
   /// The value of `body`, or zero where it does not run.
   Value emitIfOrZero(Int condition, Type type, function_ref<Value()> body);
   void emitFor(Int from, Int to, Int step, function_ref<void(Int)> body);
+  /// Shares out the 64-bit numbers below `count` among all threads of the grid.
+  void forEachInGrid(Int count, function_ref<void(Int)> body);
   using Carried = SmallVector<Value>;
   Carried emitFor(Int from, Int to, Int step, ValueRange initial,
                   function_ref<Carried(Int, ValueRange)> body);

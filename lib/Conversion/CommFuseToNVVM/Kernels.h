@@ -54,19 +54,49 @@ struct GemmSpec {
   }
 };
 
-struct CollectSpec {
+/// The collective of a launch, whether fused or not.
+struct ChunkSpec {
+  LaunchKind kind;
   RankedTensorType chunk;
   /// None to join the chunks.
   std::optional<Reduction> reduction;
   int64_t members;
   /// 1 unless the chunk varies.
   int64_t maxBatch;
+  /// Null where the chunks are consecutive.
+  RunAttr inputRun, resultRun;
+};
+
+struct AllReduceSpec {
+  /// Library stands for the kernel that only applies the norm.
+  Algorithm algorithm;
+  Reduction reduction;
+  Type element;
+  /// The elements of each tensor.
+  ArrayRef<int64_t> parts;
+  int64_t members;
+  /// 1 unless the parts vary.
+  int64_t maxBatch;
+  /// No call with more bytes comes to this kernel.
+  int64_t mostBytes;
+  NormAttr norm;
+  /// For multimem: whether the one input or result is a buffer of the arena.
+  bool readsScratch = false, writesScratch = false;
+
+  int64_t getLargestBatch() const {
+    int64_t fewestBytes =
+        llvm::sum_of(parts) / maxBatch * getElementBytes(element);
+    return std::clamp<int64_t>(mostBytes / fewestBytes, 1, maxBatch);
+  }
+  int64_t getDataBytes() const;
 };
 
 KernelAttr generateMmaSyncGemm(const Destination &to, const GemmSpec &spec);
 KernelAttr generateWgmmaGemm(const Destination &to, const GemmSpec &spec);
 KernelAttr generateAcquire(const Destination &to, int64_t members);
-KernelAttr generateCollect(const Destination &to, const CollectSpec &spec);
+KernelAttr generateCollect(const Destination &to, const ChunkSpec &spec);
+KernelAttr generateExchange(const Destination &to, const ChunkSpec &spec);
+KernelAttr generateAllReduce(const Destination &to, const AllReduceSpec &spec);
 
 } // namespace mlir::commfuse::kernel
 

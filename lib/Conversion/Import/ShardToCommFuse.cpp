@@ -102,7 +102,8 @@ public:
       return failure();
     return replace(op, AllReduceOp::create(builder, op.getType(), *reduction,
                                            castInput(op),
-                                           getGroups(grid, op.getGridAxes())));
+                                           getGroups(grid, op.getGridAxes()),
+                                           AlgorithmsAttr()));
   }
 
   LogicalResult convert(shard::ReduceScatterOp op) {

@@ -53,13 +53,15 @@ using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
 //   4. When it has read all chunks, it sets released[receiver] = e on every
 //      peer, and its own completed = e.
 //
-// A member never signals or waits for itself. chunkBytes is that of the call's
-// batch, so the chunks always lie one after another.
+// chunkBytes is that of the call's batch, so the chunks always lie one after
+// another. Only the fused GEMMs leave any step to the runtime. The kernels of
+// the other ops do all steps, and lay out their data area as they like.
 
 constexpr int kMaxChannelMembers = 64;
 
-/// Starts with `completed`, `arrived` and `released` all at one value, the same
-/// on every member, and the rest at zero.
+/// Starts with `completed`, `arrived`, `reduced` and `released` all at one value,
+/// the same on every member, and the rest at zero. The data area of the channel
+/// named "push" starts with that value in every 32-bit word.
 struct ChannelControl {
   uint32_t completed;
   /// The current epoch, for copy engines to forward as a signal.
@@ -68,6 +70,8 @@ struct ChannelControl {
   uint32_t finishedBlocks;
   uint32_t sentTiles[kMaxChannelMembers];
   uint32_t arrived[kMaxChannelMembers];
+  /// A second round of arrivals, for all-reduces in two shots.
+  uint32_t reduced[kMaxChannelMembers];
   uint32_t released[kMaxChannelMembers];
 };
 
@@ -86,6 +90,9 @@ struct ChannelView {
   uint32_t index;
   uint32_t size;
   uint64_t timeoutNs;
+  /// For multimem kernels: the multicast address of the members' data areas,
+  /// and what to add to an address in the scratch arena to get its own.
+  uint64_t multicastData, scratchToMulticast;
   ChannelMember members[kMaxChannelMembers];
 };
 
@@ -113,6 +120,13 @@ struct GemmParameters {
 
 struct GemmOperands {
   uint64_t weight, bias, result;
+};
+
+/// For the kernels of the four collectives, and followed by the op's operands.
+/// Any number of blocks up to the manifest's will do if all are resident
+/// together, and members may differ in it.
+struct CollectiveParameters {
+  uint64_t view, op, batch;
 };
 
 /// One block. Does step 1 for all receivers and sets `stamp`, so that copies

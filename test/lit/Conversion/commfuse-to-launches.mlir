@@ -1,4 +1,4 @@
-// RUN: commfuse-opt %s --convert-commfuse-to-launches | FileCheck %s
+// RUN: commfuse-opt %s --convert-commfuse-to-launches=gpu | FileCheck %s
 
 // CHECK-LABEL: @outer_dimension
 // CHECK-NOT: linalg.transpose

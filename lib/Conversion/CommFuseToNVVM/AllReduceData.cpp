@@ -1,0 +1,163 @@
+//===- AllReduceData.cpp - An all-reduce kernel's operands ----------------===//
+
+#include "AllReduceData.h"
+#include "Reduce.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+using namespace mlir::commfuse::kernel;
+using ::commfuse::abi::CollectiveParameters;
+
+int64_t AllReduceData::countMostVectors(const AllReduceSpec &spec) {
+  int64_t bytes = getElementBytes(spec.element);
+  int64_t vectors = 0;
+  for (int64_t part : spec.parts)
+    vectors += llvm::divideCeil(
+        part / spec.maxBatch * spec.getLargestBatch() * bytes, kVectorBytes);
+  return vectors;
+}
+
+AllReduceData::AllReduceData(KernelBuilder &b, const AllReduceSpec &spec)
+    : b(b), spec(spec),
+      type(VectorType::get({kVectorBytes / getElementBytes(spec.element)},
+                           spec.element)),
+      firstVectors{b.i64(0)} {
+  Int batch = b.batch(offsetof(CollectiveParameters, batch), spec.maxBatch);
+  for (int64_t part : spec.parts) {
+    elements.push_back(batch * (part / spec.maxBatch));
+    firstVectors.push_back(firstVectors.back() +
+                           elements.back().divideCeil(type.getNumElements()));
+  }
+}
+
+Ptr AllReduceData::getOperand(size_t index) {
+  return b.pointerParameter(sizeof(CollectiveParameters) +
+                            index * sizeof(uint64_t));
+}
+
+bool AllReduceData::hasWholeVectors() const {
+  return llvm::all_of(spec.parts, [&](int64_t part) {
+    return part / spec.maxBatch % type.getNumElements() == 0;
+  });
+}
+
+std::pair<Ptr, Int> AllReduceData::locate(size_t firstOperand, Int vector) {
+  Ptr tensor = getOperand(firstOperand);
+  Int first = firstVectors[0], size = elements[0];
+  for (size_t part : llvm::seq<size_t>(1, elements.size())) {
+    Int isEarlier = vector < firstVectors[part];
+    tensor = b.select(isEarlier, tensor, getOperand(firstOperand + part));
+    first = isEarlier.select(first, firstVectors[part]);
+    size = isEarlier.select(size, elements[part]);
+  }
+  return {tensor + (vector - first) * kVectorBytes,
+          size - (vector - first) * type.getNumElements()};
+}
+
+Value AllReduceData::loadInput(Int vector) {
+  auto [from, left] = locate(0, vector);
+  if (hasWholeVectors())
+    return b.load(type, from);
+  return b.emitChoice(
+      left < type.getNumElements(), type,
+      [&] {
+        SmallVector<Value> scalars;
+        for (int64_t index : llvm::seq(type.getNumElements()))
+          scalars.push_back(b.loadOrZero(
+              spec.element, from + index * getElementBytes(spec.element),
+              b.i64(index) < left));
+        return b.createVector(scalars);
+      },
+      [&] { return b.load(type, from); });
+}
+
+void AllReduceData::storeResult(Int vector, Value value) {
+  auto [to, left] = locate(spec.parts.size(), vector);
+  auto storeSome = [&] {
+    for (int64_t index : llvm::seq(type.getNumElements()))
+      b.emitIf(b.i64(index) < left, [&] {
+        b.store(LLVM::ExtractElementOp::create(b, value, Value(b.i32(index))),
+                to + index * getElementBytes(spec.element));
+      });
+  };
+  if (hasWholeVectors())
+    return b.store(value, to);
+  b.emitIf(left < type.getNumElements(), storeSome,
+           [&] { b.store(value, to); });
+}
+
+void AllReduceData::storeResults(function_ref<Value(Int)> getReduced) {
+  if (!spec.norm)
+    return b.forEachInGrid(countVectors(), [&](Int vector) {
+      storeResult(vector, getReduced(vector));
+    });
+  b.emitFor(b.block().wide(), elements[0] / spec.norm.getColumns(),
+            b.numBlocks().wide(),
+            [&](Int row) { normalizeRow(row, getReduced); });
+}
+
+/// Every thread adds the same terms in the same order.
+Value AllReduceData::sumOverBlock(Value value) {
+  Type f32 = b.getF32Type();
+  for (int64_t distance = kWarpSize / 2; distance > 0; distance /= 2)
+    value = LLVM::FAddOp::create(
+        b, value, b.shuffle(NVVM::ShflKind::bfly, value, distance));
+  int64_t bytes = getElementBytes(f32);
+  b.emitIf(b.lane().equals(0),
+           [&] { b.store(value, b.sharedMemory() + b.warp() * bytes); });
+  b.syncTeam();
+  Value total =
+      reduce(b, Reduction::Sum, b.numThreads() / kWarpSize, [&](int64_t warp) {
+        return b.load(f32, b.sharedMemory() + warp * bytes);
+      });
+  b.syncTeam();
+  return total;
+}
+
+void AllReduceData::normalizeRow(Int row, function_ref<Value(Int)> getReduced) {
+  enum Operand { Residual = 1, Weight, Sum, Normalized };
+  int64_t columns = spec.norm.getColumns(),
+          perRow = columns / type.getNumElements();
+  auto inRow = [&](Operand operand, Int column) {
+    return getOperand(operand) + (row * perRow + column) * kVectorBytes;
+  };
+  auto real = [&](double value) -> Value {
+    return LLVM::ConstantOp::create(b, b.getF32FloatAttr(value));
+  };
+
+  SmallVector<std::pair<Int, Value>> held;
+  Value squares = real(0);
+  for (int64_t first = 0; first < perRow; first += b.numThreads()) {
+    Int column = b.thread().wide() + first;
+    Value sum = widen(b, b.emitIfOrZero(column < perRow, type, [&] {
+      Value residual = widen(b, b.load(type, inRow(Residual, column)));
+      Value reduced = widen(b, getReduced(row * perRow + column));
+      Value rounded =
+          narrow(b, LLVM::FAddOp::create(b, reduced, residual), type);
+      b.store(rounded, inRow(Sum, column));
+      return rounded;
+    }));
+    held.emplace_back(column, sum);
+    squares = LLVM::vector_reduce_fadd::create(
+        b, b.getF32Type(), squares, LLVM::FMulOp::create(b, sum, sum));
+  }
+
+  Value total = sumOverBlock(squares);
+  Value mean = LLVM::FMulOp::create(b, total, real(1.0 / columns));
+  Value padded = LLVM::FAddOp::create(
+      b, mean, real(spec.norm.getEpsilon().getValueAsDouble()));
+  Value factor = LLVM::CallIntrinsicOp::create(
+                     b, b.getF32Type(),
+                     b.getStringAttr("llvm.nvvm.rsqrt.approx.f"), padded)
+                     .getResult(0);
+  Value factors =
+      b.createVector(SmallVector<Value>(type.getNumElements(), factor));
+  for (auto [column, sum] : held)
+    b.emitIf(column < perRow, [&] {
+      Value weight = widen(
+          b, b.loadInvariant(type, getOperand(Weight) + column * kVectorBytes));
+      Value scaled = LLVM::FMulOp::create(
+          b, LLVM::FMulOp::create(b, sum, factors), weight);
+      b.store(narrow(b, scaled, type), inRow(Normalized, column));
+    });
+}
