@@ -3,6 +3,7 @@
 #include "AllReduceRewrites.h"
 #include "ScalarTrace.h"
 
+#include "commfuse/Dialect/LinalgMatchers.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -181,6 +182,15 @@ static NormRegion findRegion(AllReduceOp op, NormMatcher &matcher) {
           reached.push_back(result);
       }
     }
+  }
+  // The weight may follow what is already a norm without one.
+  if (Operation *user =
+          region.normalized ? getOnlyUser(region.normalized) : nullptr;
+      user && user->getBlock() == op->getBlock() &&
+      user->getNumResults() == 1 &&
+      matcher.matchesNormalized(user->getResult(0))) {
+    region.ops.insert(user);
+    region.normalized = user->getResult(0);
   }
   region.sums = llvm::filter_to_vector(
       reached, [&](Value value) { return matcher.matchesSum(value); });

@@ -1,5 +1,6 @@
 """Writes programs as text, runs them, and compares the results with NumPy's."""
 
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -93,3 +94,10 @@ def output_of(name, *arguments, **keys):
     done = tool(name, *arguments, **keys)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def manifest_of(text, *options):
+    """For an H100, unless `options` say otherwise."""
+    defaults = [] if options else ["--device", "cuda", "--target", "h100-sxm"]
+    flags = [*defaults, *options, "--emit", "manifest", "-o", "-"]
+    return json.loads(output_of("commfuse-compile", "-", *flags, input=text))

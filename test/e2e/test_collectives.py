@@ -13,7 +13,12 @@ from e2e_support import (
 )
 
 GROUPS = [[3, 0, 4], [1, 5, 2]]
-on_cpu_and_sim = pytest.mark.parametrize("device", ["cpu", "h100-sxm"])
+WAYS = {
+    "cpu": DEVICES["cpu"],
+    "library": [*DEVICES["h100-sxm"], "--fuse", "never"],
+    "peer": [*DEVICES["h100-sxm"], "--fuse", "always", "--sim-collectives", "nccl"],
+}
+on_cpu_and_sim = pytest.mark.parametrize("device", WAYS)
 static_and_dynamic = pytest.mark.parametrize("dynamic", [None, 0, 1])
 
 
@@ -30,11 +35,10 @@ def run_in_groups(directory, device, op, dtype, shape, compute, dynamic=None):
         for sizes in (shape, expected[0].shape)
     )
     bound = "" if dynamic is None else f" {{commfuse.max_size = {5 * shape[dynamic]}}}"
+    over = f"over {GROUPS}" + " peer" * (device == "peer" and "all_reduce" not in op)
     types = given if op.startswith("all_reduce") else f"{given} -> {made}"
-    text = function(
-        {"x": given + bound}, f"%y = commfuse.{op} over {GROUPS} : {types}", {"y": made}
-    )
-    (outputs,) = execute(directory, text, [inputs], *DEVICES[device])
+    text = function({"x": given + bound}, f"%y = commfuse.{op} {over} : {types}", {"y": made})
+    (outputs,) = execute(directory, text, [inputs], *WAYS[device])
     assert_equal(outputs, [expected[rank] for rank in range(6)])
 
 

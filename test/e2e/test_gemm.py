@@ -1,7 +1,5 @@
 """The inputs are small integers, so every result has one right bit pattern."""
 
-import json
-
 import numpy as np
 import pytest
 from e2e_gemm import KINDS, REDUCTIONS, Gemm, tile_name, tiles_of
@@ -13,8 +11,8 @@ from e2e_support import (
     execute,
     function,
     keyed,
+    manifest_of,
     one_group,
-    output_of,
     rounded,
     small_integers,
     tensor,
@@ -138,9 +136,7 @@ def test_several_weights_with_epilogues(tmp_path, options):
     assert_equal(outputs[2], [np.maximum(rounded(whole @ exact(w), "bf16"), 0) for w in v])
     assert_equal(outputs[3], [whole] * 3)
 
-    flags = ["--device", "cuda", "--emit", "manifest", "-o", "-"]
-    manifest = json.loads(output_of("commfuse-compile", "-", *flags, input=text))
-    assert [op["kind"] for op in manifest["ops"]] == ["all_gather_gemm"]
+    assert [op["kind"] for op in manifest_of(text)["ops"]] == ["all_gather_gemm"]
 
 
 @on_every_device

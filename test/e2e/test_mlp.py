@@ -1,10 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 from e2e_mlp import Mlp
-from e2e_support import DEVICES, EXAMPLES, execute, keyed, output_of
-from runtime_support import evaluate
+from e2e_support import DEVICES, EXAMPLES, execute, keyed, manifest_of
+from runtime_support import evaluate, succeed
 
 on_every_device = pytest.mark.parametrize("device", DEVICES)
 fused_and_not = pytest.mark.parametrize("fuse", ["always", "never"])
@@ -32,8 +30,8 @@ def test_example(tmp_path, device, fuse):
     ],
 )
 def test_the_flag_decides_what_runs(device, fuse, kinds):
-    options = ["--device", device, "--fuse", fuse, "--emit", "manifest", "-o", "-"]
-    manifest = json.loads(output_of("commfuse-compile", EXAMPLES / "sp_mlp.mlir", *options))
+    text = (EXAMPLES / "sp_mlp.mlir").read_text()
+    manifest = manifest_of(text, "--device", device, "--fuse", fuse)
     assert [op["kind"] for op in manifest["ops"] if op["kind"] != "kernel"] == kinds
 
 
@@ -73,3 +71,16 @@ def test_100_calls_with_a_slow_rank(tmp_path, device, fuse):
     outputs = evaluate(program, inputs, *DEVICES[device], "--fuse", fuse, *stress)
     for call, arguments in enumerate(calls):
         mlp.check(arguments, [outputs[f"call{call}.out0.{rank}"] for rank in range(3)])
+
+
+@on_every_device
+def test_any_batch_example(device):
+    path = EXAMPLES / "any_batch.mlir"
+    options = ["--fuse", "always", "--check", "--calls", 3, "--batch", "256,1,77"]
+    assert "check passed" in succeed(path, *DEVICES[device], *options).stdout
+
+
+def test_the_activation_is_an_epilogue_at_any_batch():
+    text = (EXAMPLES / "any_batch.mlir").read_text()
+    manifest = manifest_of(text, "--device", "cuda", "--fuse", "always")
+    assert [op["kind"] for op in manifest["ops"]] == ["all_gather_gemm", "gemm_reduce_scatter"]

@@ -32,3 +32,28 @@ func.func @sum_of_no_terms(%x: tensor<4x0xf32>, %w: tensor<0x2xf32>, %b: tensor<
   %0 = commfuse.gemm %x, %w bias %b : (tensor<4x0xf32>, tensor<0x2xf32>, tensor<2xf32>) -> tensor<4x2xf32>
   return %0 : tensor<4x2xf32>
 }
+
+// CHECK-LABEL: @in_place
+// CHECK-NOT: linalg.transpose
+// CHECK: commfuse.launch all_to_all {{.*}}input_run = #commfuse.run<elements = 12, varies = false>, peer, result_run = #commfuse.run<elements = 3, varies = false>
+// CHECK-NOT: linalg.transpose
+func.func @in_place(%x: tensor<5x8x3xf32>) -> tensor<5x4x6xf32> {
+  %0 = commfuse.all_to_all %x split 1 concat 2 over [[0, 1]] peer : tensor<5x8x3xf32> -> tensor<5x4x6xf32>
+  return %0 : tensor<5x4x6xf32>
+}
+
+// The copy that joins the parts comes after the wait.
+// CHECK-LABEL: @started
+// CHECK: %[[EARLY:.*]] = commfuse.launch all_gather {{.*}}token = 0
+// CHECK: arith.negf
+// CHECK: commfuse.launch wait ins(%arg0 : {{.*}}) outs(%[[EARLY]] : {{.*}}token = 0
+// CHECK: linalg.transpose
+func.func @started(%x: tensor<3x4xf32>) -> (tensor<3x8xf32>, tensor<3x4xf32>) {
+  %token = commfuse.start {
+    %0 = commfuse.all_gather %x dim 1 over [[0, 1]] : tensor<3x4xf32> -> tensor<3x8xf32>
+    commfuse.yield %0 : tensor<3x8xf32>
+  }
+  %1 = arith.negf %x : tensor<3x4xf32>
+  %2 = commfuse.wait %token : tensor<3x8xf32>
+  return %2, %1 : tensor<3x8xf32>, tensor<3x4xf32>
+}
