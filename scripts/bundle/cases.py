@@ -5,8 +5,11 @@ from typing import Any
 
 # Choices of commfuse-compile.
 FUSED = ["--fuse", "always"]
-LIBRARIES = ["--fuse", "never", "--gemm", "library"]
+LIBRARIES = ["--fuse", "never", "--gemm", "library", "--overlap", "never"]
 GENERATED = ["--gemm", "generated"]
+
+MULTIMEM = ("sm_90", "sm_100")
+MOST_PUSHED_BYTES = 256 << 10
 
 
 @dataclass
@@ -18,6 +21,11 @@ class Setting:
     tiles: list[str]
     # Whether sizes must suit the simulator.
     small: bool
+
+    def all_reduce_groups(self) -> dict[str, list[str]]:
+        """Algorithms, in groups that a machine can run either all or none of."""
+        groups = {"all-reduce": ["push", "one_shot", "two_shot"]}
+        return groups | {"multimem": ["multimem"]} if self.profile["arch"] in MULTIMEM else groups
 
 
 @dataclass

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import programs
-from cases import FUSED, GENERATED, LIBRARIES, Check, Setting, Variant
+from cases import FUSED, GENERATED, LIBRARIES, MOST_PUSHED_BYTES, Check, Setting, Variant
 from programs import Matrix, Weight
 
 
@@ -55,6 +55,21 @@ def other_ops(setting: Setting) -> Iterator[Check]:
         yield Check(f"collectives-{ranks}", source, {"library": Variant(source, [])})
 
 
+def all_reduces(setting: Setting) -> Iterator[Check]:
+    shapes = [(3, 5, "bf16"), (2, 5000, "f32"), (8, 999, "f16"), (4, 400_000, "bf16")]
+    for ranks, rows, dtype in shapes[:1] if setting.small else shapes:
+        x = Matrix(rows, 13, dtype, varies=True)
+        flags = ["--calls", "6", "--batch", f"1,{rows},3", "--delay-rank", "1"]
+        for group, algorithms in setting.all_reduce_groups().items():
+            variants = {
+                algorithm: Variant(programs.all_reduce(ranks, x, algorithm), [])
+                for algorithm in algorithms
+                if algorithm != "push" or x.bytes <= MOST_PUSHED_BYTES
+            }
+            reference = programs.all_reduce(ranks, x, "library")
+            yield Check(f"{group}-{ranks}x{rows}-{dtype}", reference, variants, flags)
+
+
 def stress(setting: Setting) -> Iterator[Check]:
     rows, hidden, ffn = (9, 24, 16) if setting.small else (1024, 520, 264)
     calls = ["--calls", "4" if setting.small else "100", "--batch", f"{rows // 8},{rows},3"]
@@ -73,4 +88,10 @@ def stress(setting: Setting) -> Iterator[Check]:
 
 
 def list_checks(setting: Setting) -> list[Check]:
-    return [*mlps(setting), check_every_tile(setting), *other_ops(setting), *stress(setting)]
+    return [
+        *mlps(setting),
+        check_every_tile(setting),
+        *other_ops(setting),
+        *all_reduces(setting),
+        *stress(setting),
+    ]

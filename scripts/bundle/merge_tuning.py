@@ -28,6 +28,13 @@ def merge(results: dict[str, Any], profile: dict[str, Any]) -> dict[str, Any]:
     return profile | {"tuned_gemms": list(tuned.values())}
 
 
+def read(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from None
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("results", type=Path, help="from a bundle that was packed with --tune")
@@ -35,7 +42,7 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     options = parser.parse_args()
     try:
-        merged = merge(*(json.loads(p.read_bytes()) for p in (options.results, options.profile)))
+        merged = merge(read(options.results), read(options.profile))
         options.output.write_text(json.dumps(merged, indent=2) + "\n")
     except (KeyError, TypeError) as error:
         sys.exit(f"error: give the results of a run and then a profile ({error!r})")

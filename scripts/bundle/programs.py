@@ -13,6 +13,10 @@ class Matrix:
     name: str = ""
 
     @property
+    def bytes(self) -> int:
+        return self.rows * self.columns * (4 if self.dtype == "f32" else 2)
+
+    @property
     def type(self) -> str:
         return f"tensor<{'?' if self.varies else self.rows}x{self.columns}x{self.dtype}>"
 
@@ -70,8 +74,9 @@ class Function:
         op = f"commfuse.reduce_scatter sum {x.name} dim 0 {self.over} : {x.type} ->"
         return self._add(op, replace(x, rows=x.rows // self.ranks))
 
-    def all_reduce(self, x: Matrix) -> Matrix:
-        return self._add(f"commfuse.all_reduce sum {x.name} {self.over} :", x)
+    def all_reduce(self, x: Matrix, algorithm: str = "library") -> Matrix:
+        op = f"commfuse.all_reduce sum {x.name} {self.over} using <{algorithm}> required :"
+        return self._add(op, x)
 
     def all_to_all(self, x: Matrix) -> Matrix:
         op = f"commfuse.all_to_all {x.name} split 0 concat 0 {self.over} : {x.type} ->"
@@ -118,6 +123,11 @@ def collectives(ranks: int, x: Matrix) -> str:
     f = Function(ranks)
     x = f.input(x)
     return f.returning(f.all_gather(x), f.reduce_scatter(x), f.all_reduce(x), f.all_to_all(x))
+
+
+def all_reduce(ranks: int, x: Matrix, algorithm: str, name: str = "main") -> str:
+    f = Function(ranks, name)
+    return f.returning(f.all_reduce(f.input(x), algorithm))
 
 
 @dataclass(frozen=True)

@@ -27,6 +27,10 @@ class RunError(Exception):
     """A tool failed, with this message."""
 
 
+class UnsupportedError(Exception):
+    """The machine lacks what a forced algorithm needs, such as multicast."""
+
+
 def expose_libraries() -> None:
     """Restarts with the bundle's libraries in view, and NVIDIA's if pip installed them."""
     paths = [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path]
@@ -75,6 +79,8 @@ class Runner:
             )
         except subprocess.TimeoutExpired:
             raise RunError(f"stopped after {seconds:.0f} s") from None
+        if lack := re.search("was compiled to (need .*)", done.stderr):
+            raise UnsupportedError(f"the programs {lack[1]}")
         if done.returncode != 0:
             raise RunError(done.stderr.strip() or f"ended with status {done.returncode}")
         # NCCL_DEBUG makes NCCL print here too.
@@ -113,7 +119,10 @@ class Runner:
     def run(self, case: Json) -> Json:
         if self.device == "cuda" and self.gpus < case["gpus"]:
             return {"status": "skipped", "reason": f"needs {case['gpus']} GPUs"}
-        return self.check(case) if "reference" in case else self.benchmark(case)
+        try:
+            return self.check(case) if "reference" in case else self.benchmark(case)
+        except UnsupportedError as error:
+            return {"status": "skipped", "reason": str(error)}
 
 
 def add_ratios(case: Json, measured: Json) -> Json:
@@ -122,14 +131,16 @@ def add_ratios(case: Json, measured: Json) -> Json:
     functions = {}
     for name, facts in case["facts"].items():
         times = measured["median_us"][name]
-        speeds = {variant: times[baseline] / times[variant] for variant in others}
+        speeds = {
+            variant: times[baseline] / times[variant] for variant in others if variant in times
+        }
         functions[name] = facts | {"median_us": times, "speed": speeds}
         if link_us := facts.get("emulated_link_us"):
             exposed_us = times[others[0]] - times[baseline]
             functions[name]["hidden_share_of_emulated_link"] = 1 - exposed_us / link_us
     variants = measured["variants"]
     for variant in others:
-        ratios = [function["speed"][variant] for function in functions.values()]
+        ratios = [f["speed"][variant] for f in functions.values() if variant in f["speed"]]
         variants[variant]["geomean_speed"] = statistics.geometric_mean(ratios)
     return {"baseline": baseline, "variants": variants, "functions": functions}
 

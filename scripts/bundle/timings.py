@@ -3,8 +3,9 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from cases import FUSED, GENERATED, LIBRARIES, Benchmark, Setting, Variant
-from programs import Projection
+import programs
+from cases import FUSED, GENERATED, LIBRARIES, MOST_PUSHED_BYTES, Benchmark, Setting, Variant
+from programs import Matrix, Projection
 
 GATHER, SCATTER = "all_gather_gemm", "gemm_reduce_scatter"
 
@@ -79,8 +80,27 @@ def on_several_ranks(setting: Setting) -> Iterator[Benchmark]:
         yield compare(f"time-{ranks}-ranks", llama("llama8b", ranks, 4096), gpus=1)
 
 
+def all_reduces(setting: Setting) -> Iterator[Benchmark]:
+    kibs = [1] if setting.small else [8**power for power in range(7)]
+    inputs = {f"kib_{kib}": Matrix(kib, 512, "bf16") for kib in kibs}
+    about = {name: {"kind": "all_reduce", "bytes": x.bytes} for name, x in inputs.items()}
+
+    def using(algorithm: str, ranks: int) -> Variant:
+        functions = [
+            programs.all_reduce(ranks, x, algorithm, name)
+            for name, x in inputs.items()
+            if algorithm != "push" or x.bytes <= MOST_PUSHED_BYTES
+        ]
+        return Variant("".join(functions), [])
+
+    for ranks in [2] if setting.small else [2, 8]:
+        for group, algorithms in setting.all_reduce_groups().items():
+            variants = {name: using(name, ranks) for name in ["library", *algorithms]}
+            yield Benchmark(f"time-{group}-{ranks}", variants, about)
+
+
 def list_benchmarks(setting: Setting) -> list[Benchmark]:
-    return [*on_one_gpu(setting), *on_several_ranks(setting)]
+    return [*on_one_gpu(setting), *on_several_ranks(setting), *all_reduces(setting)]
 
 
 def list_tuning_runs(setting: Setting) -> list[Benchmark]:

@@ -45,7 +45,8 @@ TEST(Api, RefusesNullPointers) {
   CommfuseProgram *program;
   CommfuseRank *rank;
   EXPECT_EQ(errorOf(commfuseOpenProgram(nullptr, &program)), "'path' is null");
-  EXPECT_EQ(errorOf(commfuseCreateRank(nullptr, nullptr, &rank)),
+  CommfuseRankOptions options{.structSize = sizeof(options)};
+  EXPECT_EQ(errorOf(commfuseCreateRank(nullptr, &options, &rank)),
             "'program' is null");
   EXPECT_EQ(errorOf(commfuseWait(nullptr)), "'rank' is null");
   EXPECT_EQ(commfuseGetReport(nullptr), nullptr);

@@ -77,6 +77,7 @@ def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
     index = json.loads((bundle / "cases.json").read_text())
     packed = index["targets"]["h100-sxm"]
     case = next(case for case in packed["cases"] if case["name"] == "1-queues-2")
+    multimem = next(case for case in packed["cases"] if case["name"].startswith("multimem"))
     # The same signature, and another function.
     source = (bundle / case["reference"].replace("-fuse-never.so", ".mlir")).read_text()
     (tmp_path / "wrong.mlir").write_text(source.replace("math.absf", "arith.negf"))
@@ -85,6 +86,7 @@ def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
         case | {"name": "wrong", "reference": str(tmp_path / "wrong.so")},
         case | {"name": "unnoticed", "error": "timed out"},
         case | {"name": "right"},
+        multimem | {"name": "unsupported", "flags": ["--virtual-ranks"]},
     ]
     shutil.copytree(bundle, tmp_path / "copy")
     (tmp_path / "copy" / "cases.json").write_text(json.dumps(index))
@@ -94,6 +96,10 @@ def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
     assert "check failed" in results["cases"]["wrong"]["reason"]
     assert results["cases"]["unnoticed"]["reason"] == "fused: did not fail with 'timed out'"
     assert results["cases"]["right"]["status"] == "passed"
+    assert results["cases"]["unsupported"] == {
+        "status": "skipped",
+        "reason": "the programs need multicast, but the ranks share one GPU",
+    }
 
 
 def test_running_out_of_time_is_a_failure(bundle, tmp_path):
