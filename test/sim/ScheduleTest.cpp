@@ -59,6 +59,23 @@ TEST(Schedule, RanksRunInAnyOrder) {
               allOrders);
 }
 
+TEST(Schedule, ElectionNeedNotPickTheFirstLane) {
+  std::set<uint32_t> leaders;
+  for (uint64_t seed : kSeeds) {
+    Bench bench({.seed = seed});
+    // Two leaders, of one election or of both, would race on the store.
+    ASSERT_EQ(bench.run(R"(
+      elect.sync %r0|%p0, -1; @%p0 st.global.u32 [%a], 0;
+      elect.sync %r0|%p0, -1; @%p0 st.global.v2.u32 [%a], {%t, %r0};)",
+                        threads(32)),
+              "");
+    std::vector<uint32_t> stored = bench.download(bench.a, 2);
+    EXPECT_EQ(stored[0], stored[1]);
+    leaders.insert(stored[0]);
+  }
+  EXPECT_GT(leaders.size(), 1u);
+}
+
 TEST(Schedule, FreshMemoryAndRegistersArePoisoned) {
   Bench bench;
   bench.a = bench.allocate(0, 4);

@@ -77,7 +77,10 @@ static Action decodeElect(Decoder &decoder) {
   Reg members = takeMembers(decoder);
   return [=](Warp &warp, LaneMask lanes) {
     forEachLane(lanes, [&](unsigned lane) {
-      unsigned leader = firstLane(warp[members][lane] & lanes);
+      // The manual promises only that the same members elect the same leader.
+      LaneMask group = warp[members][lane] & lanes;
+      unsigned leader = warp.world.options.seed % 2 ? std::bit_width(group) - 1
+                                                    : firstLane(group);
       warp[targets.first][lane] = leader;
       warp[targets.second][lane] = leader == lane;
     });
