@@ -63,6 +63,7 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToNVVM/Channel.cpp
   Conversion/CommFuseToNVVM/CollectiveKernels.cpp
   Conversion/CommFuseToNVVM/CommFuseToNVVM.cpp
+  Conversion/CommFuseToNVVM/Distribution.cpp
   Conversion/CommFuseToNVVM/Epilogue.cpp
   Conversion/CommFuseToNVVM/FuseEpilogues.cpp
   Conversion/CommFuseToNVVM/GemmTraffic.cpp

@@ -80,7 +80,7 @@ def test_programs_as_editors_save_them(tmp_path, saved):
 
 
 def test_utf16_is_named(tmp_path):
-    assert "UTF-16" in refusal(tmp_path, MLP.encode("utf-16"))
+    assert "not UTF-8" in refusal(tmp_path, MLP.encode("utf-16"))
 
 
 def test_without_a_cuda_toolkit(tmp_path):

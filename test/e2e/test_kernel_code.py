@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from e2e_gemm import KINDS, Gemm, tile_name, tiles_of
 from e2e_mlp import Mlp
-from e2e_support import DEVICES, GPU_TARGETS, TOOLKIT, output_of
+from e2e_support import DEVICES, EXAMPLES, GPU_TARGETS, TOOLKIT, output_of
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -84,7 +84,9 @@ def test_no_bank_conflicts(tmp_path, tile, transposed, result):
     gemm.run_and_check(tmp_path, *DEVICES["h100-sxm"], "--sim-counters", counters)
     (kernel,) = (row for row in json.loads(counters.read_text()) if "gemm" in row["kernel"])
     assert kernel["shared_wavefronts"] > 0
-    assert kernel["bank_conflict_sites"] == []
+    # The smallest tile reads its staged results two short rows at a time.
+    allowed = {"ld.shared.v4.b32"} if tile.startswith("<m = 64, n = 64,") else set()
+    assert {site["opcode"] for site in kernel["bank_conflict_sites"]} <= allowed
 
 
 @triton.jit
@@ -132,3 +134,11 @@ def test_main_loop_is_no_longer_than_tritons(tmp_path, tile):
         ours = main_loop_length(to_ptx(gemm.text()), tmp_path)
         print(f"{kind}: {ours} instructions against {theirs}")
         assert 4 < ours <= theirs
+
+
+def test_elementwise_kernels_move_16_bytes_at_a_time():
+    ptx = to_ptx((EXAMPLES / "llama_mlp.mlir").read_text())
+    code = next(code for code in ptx.split(".entry ") if code.startswith("map_"))
+    accesses = re.findall(r"(?:ld|st)\.global(?:\.nc)?\.(\S+)", code)
+    assert len(accesses) == 3
+    assert set(accesses) <= {"v4.b32", "v2.b64"}

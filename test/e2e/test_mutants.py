@@ -46,13 +46,13 @@ MUTATIONS = [
 ]
 
 # For each mutation: at most how many survive in one kernel, and why those do no harm.
+HARMLESS_IN_A_GATHER = {
+    "no barrier": (1, "the last tile's own barriers already precede the epoch's count"),
+}
 HARMLESS_WITH_MMA = {
-    "no barrier": (1, "the one before the epoch's count follows the last tile's"),
     "no warp barrier": (1, "the last of a tile is followed by a block barrier"),
 }
 HARMLESS_WITH_WGMMA = {
-    "no barrier": (1, "the mbarriers already order the loads before the epoch's count"),
-    "no voting barrier": (1, "lane 0 makes the tile's one wait, and elect.sync picks it here"),
     "no wgmma fence": (2, "only a tile's first slice follows plain writes of the sums"),
     "later wgmma wait": (1, "the first slice, which LLVM peels off, hands no stage back"),
     "no proxy fence": (1, "CUDA's guide has one after mbarrier.init, but the ISA asks for none"),
@@ -89,7 +89,8 @@ class Trial:
         output_of("commfuse-compile", "-", *options, input=self.gemm.text())
         # The runtime may use fewer blocks than this says, which gives each several tiles.
         grid = rb'(?<="grid": \[)\s*(\d\d+|[5-9])(?=,)'
-        return re.sub(grid, lambda found: b"4".rjust(len(found[0])), path.read_bytes())
+        blocks = b"4" if "cluster" in self.gemm.tile else b"2"
+        return re.sub(grid, lambda found: blocks.rjust(len(found[0])), path.read_bytes())
 
     def passes(self, program, seed):
         (self.directory / "program.so").write_bytes(program)
@@ -114,8 +115,8 @@ class Trial:
 @pytest.mark.parametrize("family", TILES)
 def test_mutants_are_caught(tmp_path, family, kind):
     # Blocks have several tiles, owners several senders' blocks, and the ring goes round.
-    rows, n = (136, 264) if family == "cluster" else (72, 136)
-    trial = Trial(tmp_path, Gemm(kind, 2, rows, n, 136, tile=TILES[family]))
+    rows = 136 if family == "cluster" else 72
+    trial = Trial(tmp_path, Gemm(kind, 2, rows, 136, 136, tile=TILES[family]))
     intact = trial.compile()
     assert all(trial.passes(intact, seed) for seed in SEEDS)
 
@@ -127,5 +128,6 @@ def test_mutants_are_caught(tmp_path, family, kind):
     print(f"{tried} mutants, of which these survive: {survivors}")
     assert tried >= 20
     harmless = HARMLESS_WITH_MMA if family == "mma" else HARMLESS_WITH_WGMMA
+    harmless = harmless | (HARMLESS_IN_A_GATHER if kind == "all_gather_gemm" else {})
     excused = {(kind, mutation): count for mutation, (count, _) in harmless.items()}
     assert not Counter(what for what, _ in survivors) - Counter(excused), survivors

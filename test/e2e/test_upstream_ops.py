@@ -92,19 +92,60 @@ def test_rounding(tmp_path, device, wide, narrow):
 
 
 @pytest.mark.parametrize("rows", ["5", "?"])
-def test_reductions_and_softmax(tmp_path, device, rows):
-    matrix, row = tensor("f32", rows, 7), tensor("f32", 7)
+@pytest.mark.parametrize("width", [7, 40, 77])
+def test_reductions_and_softmax(tmp_path, device, rows, width):
+    matrix, row = tensor("f32", rows, width), tensor("f32", width)
     body = f"""
       %zero = arith.constant dense<0.0> : {row}
       %sums = linalg.reduce {{arith.addf}} ins(%x : {matrix}) outs(%zero : {row}) dimensions = [0]
       %soft = linalg.softmax dimension(1) ins(%x : {matrix}) outs(%x : {matrix}) -> {matrix}"""
-    x = normal(np.random.default_rng(11), "f32", 5, 7)
+    x = normal(np.random.default_rng(11), "f32", 5, width)
     arguments = {"x": matrix + " {commfuse.max_size = 900}" * (rows == "?")}
     sums, soft = run_on_one_rank(
         tmp_path, device, arguments, body, {"sums": row, "soft": matrix}, x
     )
     assert_close(sums, exact(x).sum(0), "f32", 8)
     assert_close(soft, np.exp(exact(x)) / np.exp(exact(x)).sum(1, keepdims=True), "f32", 8)
+
+
+@pytest.mark.parametrize("combine", ["addi", "maxsi", "xori"])
+def test_a_row_reduction_counts_its_start_once(tmp_path, device, combine):
+    matrix, column = tensor("i32", 3, 70), tensor("i32", 3)
+    body = f"""%y = linalg.reduce {{arith.{combine}}} ins(%x : {matrix}) outs(%start : {column})
+        dimensions = [1]"""
+    x = np.random.default_rng(27).integers(-99, -9, (3, 70), np.int32)
+    start = np.array([-200, 5, -11], np.int32)
+    arguments = {"x": matrix, "start": column}
+    (y,) = run_on_one_rank(tmp_path, device, arguments, body, {"y": column}, x, start)
+    op = {"addi": np.add, "maxsi": np.maximum, "xori": np.bitwise_xor}[combine]
+    assert_equal(y, op(op.reduce(x, 1), start))
+
+
+@pytest.mark.parametrize("width", [6, 12, 16])
+def test_an_elementwise_op_with_every_kind_of_operand(tmp_path, device, width):
+    matrix, turned = tensor("i16", 3, width), tensor("i16", width, 3)
+    wider, column = tensor("i16", 3, width + 1), tensor("i16", 3)
+    maps = ", ".join(f"affine_map<(i, j) -> ({at})>" for at in ["i,j", "j,i", "i", "i,j", "i,j"])
+    body = f"""
+      %cut = tensor.extract_slice %w[0, 1] [3, {width}] [1, 1] : {wider} to {matrix}
+      %y = linalg.generic {{indexing_maps = [{maps}], iterator_types = ["parallel", "parallel"]}}
+          ins(%x, %t, %c, %cut : {matrix}, {turned}, {column}, {matrix}) outs(%x : {matrix}) {{
+      ^bb0(%a: i16, %b: i16, %d: i16, %e: i16, %old: i16):
+        %j = linalg.index 1 : index
+        %place = arith.index_cast %j : index to i16
+        %0 = arith.muli %a, %b : i16
+        %1 = arith.muli %d, %e : i16
+        %2 = arith.muli %old, %place : i16
+        %3 = arith.addi %0, %1 : i16
+        %4 = arith.addi %3, %2 : i16
+        linalg.yield %4 : i16
+      }} -> {matrix}"""
+    rng = np.random.default_rng(28)
+    shapes = [(3, width), (width, 3), (3,), (3, width + 1)]
+    x, t, c, w = inputs = [small_integers(rng, "i16", *shape) for shape in shapes]
+    arguments = {"x": matrix, "t": turned, "c": column, "w": wider}
+    (y,) = run_on_one_rank(tmp_path, device, arguments, body, {"y": matrix}, *inputs)
+    assert_equal(y, x * t.T + c[:, None] * w[:, 1:] + x * np.arange(width))
 
 
 def test_views_constants_and_repeated_results(tmp_path, device):

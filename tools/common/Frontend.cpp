@@ -6,6 +6,7 @@
 #include "mlir/Parser/Parser.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/JSON.h"
 #include "llvm/Support/SourceMgr.h"
 
 using namespace mlir;
@@ -49,13 +50,13 @@ static int fail(const Twine &message) {
   return EXIT_FAILURE;
 }
 
-/// The parser recurses, and would overflow the stack. Empty if all is well.
+/// Empty if all is well. Deep nesting would overflow the parser's stack.
 static std::string explainUnparsable(StringRef text) {
   constexpr int kDeepest = 256;
-  if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF"))
-    return "it is saved as UTF-16, not UTF-8";
   if (isBytecode(llvm::MemoryBufferRef(text, "")))
     return "";
+  if (!llvm::json::isUTF8(text))
+    return "it is not UTF-8 text";
   int depth = 0;
   for (size_t at = 0; at < text.size(); ++at) {
     if (text.substr(at).starts_with("//"))

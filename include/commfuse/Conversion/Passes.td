@@ -90,11 +90,13 @@ def PlanArenas : Pass<"commfuse-plan-arenas", "ModuleOp"> {
 def OutlineKernels : Pass<"commfuse-outline-kernels", "ModuleOp"> {
   let summary = "Move linalg ops on buffers into GPU kernels";
   let description = [{
-    One thread takes each point of an op's parallel loops. Equal kernels are
-    kept once.
+    A thread takes up to eight neighbouring points of an elementwise op, a warp
+    each point of a reduction along rows, and otherwise a thread each point.
+    Equal kernels are kept once.
   }];
   let dependentDialects = ["CommFuseDialect", "affine::AffineDialect",
-                           "gpu::GPUDialect", "scf::SCFDialect"];
+                           "gpu::GPUDialect", "scf::SCFDialect",
+                           "vector::VectorDialect"];
 }
 
 def ConvertCommFuseToNVVM : Pass<"convert-commfuse-to-nvvm", "ModuleOp"> {

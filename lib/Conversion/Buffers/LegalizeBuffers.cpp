@@ -46,26 +46,6 @@ static void pinCarriedBuffers(scf::ForOp loop) {
   }
 }
 
-static bool isAligned(Value buffer) {
-  auto type = cast<MemRefType>(buffer.getType());
-  auto isAlignedStep = [&](int64_t elements) {
-    return ShapedType::isStatic(elements) &&
-           elements * getElementBytes(type.getElementType()) %
-                   abi::kTensorAlignment ==
-               0;
-  };
-  if (isAlignedStep(type.getStridesAndOffset().second))
-    return true;
-  if (auto slice = buffer.getDefiningOp<memref::SubViewOp>())
-    for (auto [offset, stride] :
-         llvm::zip_equal(slice.getStaticOffsets(),
-                         slice.getSourceType().getStridesAndOffset().first))
-      if (offset != 0 && !isAlignedStep(stride))
-        return false;
-  Value source = getViewedBuffer(buffer);
-  return source && isAligned(source);
-}
-
 /// `end` is the launch itself, or its wait.
 static void stageOperands(LaunchOp launch, LaunchOp end) {
   Location loc = launch.getLoc();

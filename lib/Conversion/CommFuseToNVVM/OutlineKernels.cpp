@@ -1,6 +1,7 @@
 //===- OutlineKernels.cpp -------------------------------------------------===//
 
 #include "../Buffers/Views.h"
+#include "Distribution.h"
 
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse.h"
@@ -11,7 +12,7 @@
 #include "mlir/Dialect/GPU/Utils/GPUUtils.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::commfuse {
@@ -74,26 +75,6 @@ static void rebuildViewsInside(gpu::LaunchOp launch) {
   }
 }
 
-/// Replaces `op`, whose first loops have the given `sizes`, by the point
-/// `thread` of those loops.
-static void lowerOnePoint(RewriterBase &rewriter, linalg::LinalgOp op,
-                          ArrayRef<OpFoldResult> sizes, Value thread) {
-  rewriter.setInsertionPoint(op);
-  Location loc = op.getLoc();
-  ValueRange point = sizes.empty() ? ValueRange()
-                                   : affine::AffineDelinearizeIndexOp::create(
-                                         rewriter, loc, thread, sizes)
-                                         .getResults();
-  linalg::LinalgLoops loops = *linalg::linalgOpToLoops(rewriter, op);
-  rewriter.eraseOp(op);
-  for (auto [loop, index] : llvm::zip(loops, point)) {
-    Block *body = cast<scf::ForOp>(loop).getBody();
-    rewriter.eraseOp(body->getTerminator());
-    rewriter.inlineBlockBefore(body, loop, index);
-    rewriter.eraseOp(loop);
-  }
-}
-
 namespace {
 class KernelOutliner {
 public:
@@ -116,10 +97,14 @@ public:
       return success();
     }
 
-    op = putParallelLoopsFirst(op);
+    return outlineLoops(putParallelLoopsFirst(op));
+  }
+
+  LogicalResult outlineLoops(linalg::GenericOp op) {
+    auto distribution = Distribution::choose(op);
     rewriter.setInsertionPoint(op);
     SmallVector<OpFoldResult> sizes;
-    int64_t threads = 1;
+    int64_t threads = distribution.threadsPerPoint;
     for (unsigned loop : llvm::seq(op.getNumParallelLoops())) {
       Value operand;
       unsigned dim;
@@ -136,8 +121,9 @@ public:
                << "this op needs more threads than a GPU grid has";
     }
     moveIntoKernel(
-        op, threads, llvm::any_of(sizes, llvm::IsaPred<Value>),
-        [&](Value thread) { lowerOnePoint(rewriter, op, sizes, thread); });
+        op, threads / distribution.pointsPerThread,
+        llvm::any_of(sizes, llvm::IsaPred<Value>),
+        [&](Value thread) { distribution.lower(rewriter, op, sizes, thread); });
     return success();
   }
 

@@ -1,7 +1,7 @@
 // RUN: commfuse-opt %s --split-input-file --verify-diagnostics --commfuse-outline-kernels | FileCheck %s
 
 // CHECK-LABEL: @f
-// CHECK: commfuse.launch kernel ins(%arg0 {{.*}}symbol = "map_1", blocks = 2, threads = 256
+// CHECK: commfuse.launch kernel ins(%arg0 {{.*}}symbol = "map_1", blocks = 1, threads = 75
 // CHECK: commfuse.launch kernel ins(%arg1 {{.*}}symbol = "map_1"
 // CHECK: commfuse.launch copy ins(%arg0
 // CHECK: gpu.func @map_1
@@ -19,5 +19,15 @@ func.func @f(%x: memref<3x100xf32>, %y: memref<3x100xf32>) {
 func.func @host_read(%x: memref<f32>) {
   // expected-error @+1 {{on GPUs, a tensor's elements can be read only inside}}
   %0 = memref.load %x[] : memref<f32>
+  return
+}
+
+// -----
+
+// CHECK-LABEL: @rows
+// CHECK: blocks = 1, threads = 96
+// CHECK-COUNT-5: gpu.shuffle xor
+func.func @rows(%x: memref<3x100xf32>, %y: memref<3xf32>) {
+  linalg.reduce {arith.addf} ins(%x : memref<3x100xf32>) outs(%y : memref<3xf32>) dimensions = [1]
   return
 }
