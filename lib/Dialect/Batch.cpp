@@ -131,6 +131,11 @@ static Proportion traceShaped(OpResult result) {
       .Case([](GemmReduceScatterOp fused) {
         return Proportion{fused.getLhs(), 1, fused.getGroups().getSize()};
       })
+      .Case([&](tensor::PadOp pad) {
+        int64_t dim = getDynamicDim(pad.getResultType());
+        return pad.getPaddedDims().test(dim) ? Proportion()
+                                             : Proportion{pad.getSource()};
+      })
       .Case([&](tensor::ConcatOp concat) {
         bool isAlong = concat.getResultType().isDynamicDim(concat.getDim());
         return isAlong ? Proportion() : Proportion{op->getOperand(0)};

@@ -103,6 +103,35 @@ static int64_t getCommonDivisor(Value size) {
   return divisor;
 }
 
+/// As far as it is known, a slice must lie within its tensor at batch 1, and
+/// then does at every batch.
+static LogicalResult checkSliceFits(OffsetSizeAndStrideOpInterface slice) {
+  Value whole = slice->getOperand(isa<tensor::InsertSliceOp>(slice) ? 1 : 0);
+  if (!varies(whole))
+    return success();
+  int64_t dim = getDynamicDim(cast<ShapedType>(whole.getType()));
+  int64_t maxBatch = getMaxBatch(slice);
+  auto atFirstBatch = [&](OpFoldResult size, int64_t unknown) {
+    if (std::optional<int64_t> constant = getConstantIntValue(size))
+      return static_cast<double>(*constant);
+    return static_cast<double>(
+               findBound(cast<Value>(size)).value_or(unknown * maxBatch)) /
+           maxBatch;
+  };
+  double offset = atFirstBatch(slice.getMixedOffsets()[dim], 0);
+  double size = atFirstBatch(slice.getMixedSizes()[dim], 1);
+  double stride = atFirstBatch(slice.getMixedStrides()[dim], 1);
+  // A size that grows takes whole strides with it.
+  double end = offset + (slice.isDynamicSize(dim) ? size * stride
+                                                  : (size - 1) * stride + 1);
+  int64_t fewest = *findBound(whole) / maxBatch;
+  if (end <= fewest)
+    return success();
+  return emitError(slice.getLoc()) << "this slice reaches past its tensor, "
+                                      "whose dynamic size can be as small as "
+                                   << fewest;
+}
+
 /// Keeps the way from each size to its bound short.
 static void replaceDimByExtent(tensor::DimOp dim) {
   if (std::optional<int64_t> bound = findBound(dim))
@@ -137,6 +166,11 @@ struct BoundSizesPass : mlir::commfuse::impl::BoundSizesBase<BoundSizesPass> {
     }
     function->setAttr(kMaxBatchAttr,
                       Builder(function).getI64IntegerAttr(maxBatch));
+    auto checkSlice = [](OffsetSizeAndStrideOpInterface slice) {
+      return WalkResult(checkSliceFits(slice));
+    };
+    if (function.walk(checkSlice).wasInterrupted())
+      signalPassFailure();
   }
 };
 } // namespace

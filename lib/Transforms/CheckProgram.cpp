@@ -101,7 +101,7 @@ static Value findRankDependence(ValueRange values) {
     else if (!producer || isa<RankOp>(producer) || !isPure(producer) ||
              producer->getNumRegions() != 0)
       return value;
-    else
+    else if (!isa<tensor::DimOp>(producer)) // All ranks have one batch.
       sources.insert_range(producer->getOperands());
   }
   return nullptr;

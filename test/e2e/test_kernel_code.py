@@ -10,7 +10,16 @@ import triton
 import triton.language as tl
 from e2e_gemm import KINDS, Gemm, tile_name, tiles_of
 from e2e_mlp import Mlp
-from e2e_support import DEVICES, EXAMPLES, GPU_TARGETS, TOOLKIT, output_of
+from e2e_support import (
+    DEVICES,
+    EXAMPLES,
+    GPU_TARGETS,
+    TOOLKIT,
+    function,
+    one_group,
+    output_of,
+    tensor,
+)
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -62,6 +71,20 @@ def test_no_spills_or_warnings(tmp_path, tile, kind, variant):
 @pytest.mark.parametrize("mlp", [Mlp((8,), 1024, 8192, 3584), Mlp((3,), 1001, 4099, 1027)], ids=str)
 def test_no_spills_with_an_epilogue(tmp_path, target, mlp):
     assert_assembles_cleanly(to_ptx(mlp.text(), target), tmp_path)
+
+
+@needs_ptxas
+@pytest.mark.parametrize("algorithm", ["push", "one_shot", "two_shot", "multimem"])
+@pytest.mark.parametrize("dtype", ["bf16", "f32"])
+def test_no_spills_in_all_reduces(tmp_path, algorithm, dtype):
+    rows, weight, odd = tensor(dtype, 4, 16384), tensor(dtype, 16384), tensor(dtype, 1001)
+    choice = f"over {one_group(8)} using <{algorithm}>"
+    body = f"""
+      %a:2 = commfuse.all_reduce_norm %x residual %x weight %w epsilon 0.5 {choice}
+          : {rows}, {weight}
+      %b:2 = commfuse.all_reduce_many sum %w, %odd {choice} : {weight}, {odd}"""
+    text = function({"x": rows, "w": weight, "odd": odd}, body, {"a#1": rows, "b#1": odd})
+    assert_assembles_cleanly(to_ptx(text), tmp_path)
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)

@@ -148,6 +148,36 @@ def test_an_elementwise_op_with_every_kind_of_operand(tmp_path, device, width):
     assert_equal(y, x * t.T + c[:, None] * w[:, 1:] + x * np.arange(width))
 
 
+def test_views_and_branches_that_follow_the_batch(tmp_path, device):
+    kind, half, padded = tensor("f32", "?", 8), tensor("f32", "?", 4), tensor("f32", "?", 5)
+    body = f"""
+      %c0 = arith.constant 0 : index
+      %c4 = arith.constant 4 : index
+      %one = arith.constant 1.0 : f32
+      %rows = tensor.dim %x, %c0 : {kind}
+      %right = tensor.extract_slice %x[0, 4] [%rows, 4] [1, 1] : {kind} to {half}
+      %few = arith.cmpi ult, %rows, %c4 : index
+      %chosen = scf.if %few -> {half} {{
+        %sum = commfuse.all_reduce sum %right over [[0, 1]] : {half}
+        scf.yield %sum : {half}
+      }} else {{
+        scf.yield %right : {half}
+      }}
+      %put = tensor.insert_slice %chosen into %x[0, 0] [%rows, 4] [1, 1] : {half} into {kind}
+      %padded = tensor.pad %chosen low[0, 1] high[0, 0] {{
+      ^bb0(%i: index, %j: index):
+        tensor.yield %one : f32
+      }} : {half} to {padded}"""
+    results = {"put": kind, "padded": padded}
+    text = function({"x": kind + " {commfuse.max_size = 6}"}, body, results)
+    for rows in (3, 5):
+        x = small_integers(np.random.default_rng(rows), "f32", 2, rows, 8)
+        put, with_ones = execute(tmp_path, text, [x], *DEVICES[device])
+        chosen = x[..., 4:] + (x[::-1, :, 4:] if rows < 4 else 0)
+        assert_equal(put, np.concatenate([chosen, x[..., 4:]], 2))
+        assert_equal(with_ones, np.pad(chosen, [(0, 0), (0, 0), (1, 0)], constant_values=1))
+
+
 def test_views_constants_and_repeated_results(tmp_path, device):
     given, cut, padded = tensor("i32", 4, 6), tensor("i32", 2, 3), tensor("i32", 3, 5)
     joined = tensor("i32", 2, 6)

@@ -65,3 +65,12 @@ func.func @growing(%x: tensor<?xf32> {commfuse.max_size = 8}, %n: index) {
   }
   return
 }
+
+// -----
+
+func.func @a_row_that_small_batches_lack(%x: tensor<?x4xf32> {commfuse.max_size = 6}) {
+  %0 = tensor.extract_slice %x[0, 0] [1, 4] [1, 1] : tensor<?x4xf32> to tensor<4xf32>
+  // expected-error @+1 {{this slice reaches past its tensor, whose dynamic size can be as small as 1}}
+  %1 = tensor.extract_slice %x[1, 0] [1, 4] [1, 1] : tensor<?x4xf32> to tensor<4xf32>
+  return
+}
