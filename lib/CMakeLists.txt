@@ -24,10 +24,13 @@ file(CONFIGURE CONTENT "@table@" @ONLY
   OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/CostModel/BuiltInProfiles.inc)
 
 commfuse_library(CommFuseCostModel
+  CostModel/Collectives.cpp
   CostModel/CostModel.cpp
-  CostModel/ProgramTime.cpp
+  CostModel/Kernels.cpp
+  CostModel/Layout.cpp
   CostModel/TargetProfile.cpp
   CostModel/Tiles.cpp
+  CostModel/Timeline.cpp
   LINK CommFuseDialect)
 
 commfuse_library(CommFuseTransforms

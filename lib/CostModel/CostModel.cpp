@@ -1,24 +1,14 @@
-//===- CostModel.cpp - The times of GEMMs and collectives -----------------===//
+//===- CostModel.cpp - The times of ops, fused and not --------------------===//
 
 #include "commfuse/CostModel/CostModel.h"
+#include "commfuse/CostModel/Kernels.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
-
-static double transferUs(double bytes, double gbPerS) {
-  return bytes / (gbPerS * 1e3);
-}
-
-static double computeUs(double m, double n, double k, double tflops) {
-  return 2 * m * n * k / (tflops * 1e6);
-}
-
-/// Each operand and the result cross the memory bus at least once.
-static double trafficBytes(ProductAttr product) {
-  double m = product.getM(), n = product.getN(), k = product.getK();
-  return (m + n) * k * getElementBytes(product.getInputType()) +
-         m * n * getElementBytes(product.getResultType());
-}
 
 Fusion Fusion::of(AllGatherGemmOp op) {
   return {LaunchKind::AllGatherGemm, op.getGroups(), op.getProducts(),
@@ -30,122 +20,169 @@ Fusion Fusion::of(GemmReduceScatterOp op) {
 }
 
 double Fusion::getChunkBytes() const {
-  ProductAttr product = products.front();
-  double rows = static_cast<double>(product.getM()) / groups.getSize();
-  if (kind == LaunchKind::AllGatherGemm)
-    return rows * product.getK() * getElementBytes(product.getInputType());
-  return rows * product.getN() * getElementBytes(product.getResultType());
+  GemmSize size = GemmSize::of(products.front());
+  return size.m / groups.getSize() *
+         (kind == LaunchKind::AllGatherGemm ? size.k * size.inputBytes
+                                            : size.n * size.resultBytes);
 }
 
-bool CostModel::spansNodes(GroupsAttr groups) const {
-  auto nodeOf = [&](int64_t rank) { return rank / profile.ranksPerNode; };
-  return llvm::any_of(llvm::seq(groups.getNumGroups()), [&](int64_t index) {
-    return !llvm::all_equal(llvm::map_range(groups.getGroup(index), nodeOf));
-  });
+int64_t CostModel::countNodes(GroupsAttr groups) const {
+  int64_t most = 1;
+  for (int64_t index : llvm::seq(groups.getNumGroups())) {
+    llvm::SmallDenseSet<int64_t> nodes;
+    for (int64_t rank : groups.getGroup(index))
+      nodes.insert(rank / profile.ranksPerNode);
+    most = std::max<int64_t>(most, nodes.size());
+  }
+  return most;
 }
 
 double CostModel::streamingUs(double bytes) const {
-  return profile.launchUs + transferUs(bytes, profile.memoryGbPerS);
+  return commfuse::streamingUs(profile, bytes);
 }
 
 double CostModel::libraryGemmUs(ProductAttr product) const {
-  double peak =
-      product.getInputType().isF32() ? profile.f32Tflops : profile.tensorTflops;
-  return std::max(streamingUs(trafficBytes(product)),
-                  profile.launchUs +
-                      computeUs(product.getM(), product.getN(), product.getK(),
-                                peak * profile.libraryGemmEfficiency));
-}
-
-double CostModel::tileUs(ProductAttr product, TileAttr tile) const {
-  double m = tile.getM(), n = tile.getN();
-  double k = llvm::alignTo(product.getK(), tile.getK());
-  // Below a 128x128 tile's reuse of each loaded value, loads set the pace.
-  constexpr double kFullReuse = 64;
-  double pace = std::min(1.0, std::sqrt(m * n / (m + n) / kFullReuse));
-  // The goal of the wgmma kernel, which no GPU has confirmed.
-  constexpr double kShareOfLibrary = 0.95;
-  double tflops = profile.tensorTflops * (tile.getWgmma() ? profile.libraryGemmEfficiency * kShareOfLibrary : profile.generatedGemmEfficiency);
-  return computeUs(m, n, k, pace * tflops / profile.multiprocessors);
+  return commfuse::libraryGemmUs(profile, GemmSize::of(product));
 }
 
 double CostModel::generatedGemmUs(ProductAttr product, TileAttr tile) const {
-  double tiles = std::ceil(static_cast<double>(product.getM()) / tile.getM()) *
-                 std::ceil(static_cast<double>(product.getN()) / tile.getN());
-  double waves = tiles / profile.multiprocessors;
-  // Idle multiprocessors take their share of the bandwidth with them.
-  double bandwidth = profile.memoryGbPerS * std::clamp(waves, 1e-9, 1.0);
-  return profile.launchUs +
-         std::max(std::ceil(waves) * tileUs(product, tile),
-                  transferUs(trafficBytes(product), bandwidth));
+  return profile.launchUs + TiledGemm(profile, product, tile).us;
 }
 
-double CostModel::libraryCollectiveUs(LaunchKind kind, GroupsAttr groups,
-                                      double chunkBytes) const {
-  double members = groups.getSize();
-  double sent = chunkBytes * (members - 1);
-  // A reduce-scatter and then an all-gather, of a W-th each.
-  if (kind == LaunchKind::AllReduce)
-    sent *= 2 / members;
-  double us =
-      spansNodes(groups)
-          ? profile.networkLatencyUs + transferUs(sent, profile.networkGbPerS)
-          : profile.linkLatencyUs + transferUs(sent, profile.linkGbPerS);
-  // CPUs first copy what they send into shared memory.
-  if (!profile.isGpu())
-    us += transferUs(sent, profile.memoryGbPerS);
-  return us;
+static double bytesOf(Value value) {
+  return isa<ShapedType>(value.getType()) ? getSizeInBytes(value) : 0;
+}
+
+/// The scalar ops that `op` carries out at the largest batch.
+static double countScalarOps(linalg::LinalgOp op) {
+  SmallVector<int64_t> trips(op.getNumLoops(), 1);
+  for (OpOperand &operand : op->getOpOperands()) {
+    if (!isa<ShapedType>(operand.get().getType()))
+      continue;
+    for (auto [index, size] :
+         llvm::zip_equal(op.getMatchingIndexingMap(&operand).getResults(),
+                         getLargestType(operand.get()).getShape()))
+      if (auto loop = dyn_cast<AffineDimExpr>(index))
+        trips[loop.getPosition()] = size;
+  }
+  double body = op.getBlock()->getOperations().size() - 1;
+  return llvm::accumulate(trips, body, std::multiplies<double>());
+}
+
+double CostModel::localOpUs(Operation *op) const {
+  return TypeSwitch<Operation *, double>(op)
+      .Case([&](linalg::LinalgOp structured) {
+        llvm::SmallDenseSet<Value> touched;
+        touched.insert_range(op->getResults());
+        for (OpOperand &operand : op->getOpOperands())
+          if (structured.payloadUsesValueFromOperand(&operand))
+            touched.insert(operand.get());
+        double bytes = llvm::sum_of(llvm::map_range(touched, bytesOf), 0.0);
+        return std::max(streamingUs(bytes),
+                        profile.launchUs + countScalarOps(structured) /
+                                               (profile.f32Tflops * 1e6));
+      })
+      .Case([&](linalg::SoftmaxOp softmax) {
+        // The maximum, the exponentials, their sum and the quotients.
+        double bytes = bytesOf(softmax.getInput());
+        return 2 * (streamingUs(bytes) + streamingUs(2 * bytes));
+      })
+      .Case<tensor::InsertSliceOp, tensor::PadOp, tensor::ConcatOp>([&](auto) {
+        Value moved = isa<tensor::InsertSliceOp>(op) ? op->getOperand(0)
+                                                     : op->getResult(0);
+        return streamingUs(2 * bytesOf(moved));
+      })
+      .Default(0.0);
+}
+
+std::optional<Collective> CostModel::getCollective(Operation *op) const {
+  auto plain = [&](LaunchKind kind) -> Collective {
+    GroupsAttr groups = cast<CollectiveOpInterface>(op).getGroups();
+    return {kind, groups.getSize(), countNodes(groups),
+            std::max(bytesOf(op->getOperand(0)), bytesOf(op->getResult(0)))};
+  };
+  return TypeSwitch<Operation *, std::optional<Collective>>(op)
+      .Case([&](AllGatherOp) { return plain(LaunchKind::AllGather); })
+      .Case([&](ReduceScatterOp) { return plain(LaunchKind::ReduceScatter); })
+      .Case([&](AllReduceOp) { return plain(LaunchKind::AllReduce); })
+      .Case([&](AllToAllOp) { return plain(LaunchKind::AllToAll); })
+      .Case<AllGatherGemmOp, GemmReduceScatterOp>(
+          [&](auto fused) { return getCollective(Fusion::of(fused)); })
+      .Default(std::nullopt);
+}
+
+Collective CostModel::getCollective(const Fusion &fusion) const {
+  int64_t members = fusion.groups.getSize();
+  return {fusion.kind == LaunchKind::AllGatherGemm ? LaunchKind::AllGather
+                                                   : LaunchKind::ReduceScatter,
+          members, countNodes(fusion.groups), members * fusion.getChunkBytes()};
 }
 
 double CostModel::unfusedUs(const Fusion &fusion) const {
-  LaunchKind collective = fusion.kind == LaunchKind::AllGatherGemm
-                              ? LaunchKind::AllGather
-                              : LaunchKind::ReduceScatter;
-  double us =
-      libraryCollectiveUs(collective, fusion.groups, fusion.getChunkBytes());
+  double us = libraryUs(profile, getCollective(fusion));
   for (ProductAttr product : fusion.products)
     us += libraryGemmUs(product);
   return us;
 }
 
-double CostModel::fusedUs(const Fusion &fusion, TileAttr tile) const {
-  if (profile.isGpu())
-    return fusion.kind == LaunchKind::AllGatherGemm
-               ? allGatherGemmUs(fusion, tile)
-               : gemmReduceScatterUs(fusion, tile);
+FusedTimes CostModel::timeFused(const Fusion &fusion, TileAttr tile) const {
+  bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
+  if (profile.isGpu() && tile)
+    return gathers ? timeAllGatherGemm(fusion, tile)
+                   : timeGemmReduceScatter(fusion, tile);
   // Nothing overlaps on CPUs, but the GEMM works in shared memory, which saves
   // a copy unless the gathered value is wanted too.
+  double library = libraryUs(profile, getCollective(fusion));
   double sent = fusion.getChunkBytes() * (fusion.groups.getSize() - 1);
-  return unfusedUs(fusion) -
-         (fusion.returnsGathered ? 0 : transferUs(sent, profile.memoryGbPerS));
+  double saved =
+      fusion.returnsGathered
+          ? 0
+          : std::min(library / 2, transferUs(2 * sent, profile.memoryGbPerS));
+  double end = unfusedUs(fusion) - saved, exchange = library - saved;
+  double start = gathers ? 0 : end - exchange;
+  return {end, start, start + exchange, end, /*hostCalls=*/1};
 }
 
-double CostModel::allGatherGemmUs(const Fusion &fusion, TileAttr tile) const {
+FusedTimes CostModel::timeAllGatherGemm(const Fusion &fusion,
+                                        TileAttr tile) const {
   int64_t members = fusion.groups.getSize();
-  ProductAttr first = fusion.products.front();
-  double gemm = generatedGemmUs(first, tile);
+  TiledGemm gemm(profile, fusion.products, tile, fusion.kind, members);
+  // A kernel of its own checks that the peers have done with their buffers.
+  double start = profile.fusedStartUs + profile.launchUs;
   // Two copies a shard: its rows, and the signal.
-  double shard = 2 * profile.peerCopyUs +
-                 transferUs(fusion.getChunkBytes(), profile.linkGbPerS);
-  // Once the last shard is in, its tiles remain.
-  double tail = std::max(gemm / members, tileUs(first, tile));
-  double us = profile.launchUs +
-              std::max(gemm, (members - 1) * shard + profile.signalUs + tail);
-  for (ProductAttr product : ArrayRef(fusion.products).drop_front())
-    us += generatedGemmUs(product, tile);
-  if (fusion.returnsGathered)
-    us += streamingUs(2 * members * fusion.getChunkBytes());
-  return us;
+  double shard =
+      2 * profile.peerCopyUs +
+      transferUs(fusion.getChunkBytes(),
+                 getLinkGbPerS(profile, members) * profile.copyEngineShare);
+  double arrived = start + (members - 1) * shard;
+  // The tiles that read the last shard cannot begin before it is in.
+  double tail = std::max(gemm.us * std::ceil(gemm.tileRows / members) /
+                             std::max(gemm.tileRows, 1.0),
+                         gemm.getWaveUs());
+  double gemmEnd = std::max(start + profile.launchUs + gemm.us,
+                            arrived + profile.signalUs + tail);
+  double collecting = fusion.returnsGathered
+                          ? streamingUs(2 * members * fusion.getChunkBytes())
+                          : 0;
+  return {gemmEnd, start, arrived, gemmEnd + collecting,
+          /*hostCalls=*/2 * members + fusion.returnsGathered};
 }
 
-double CostModel::gemmReduceScatterUs(const Fusion &fusion,
-                                      TileAttr tile) const {
+FusedTimes CostModel::timeGemmReduceScatter(const Fusion &fusion,
+                                            TileAttr tile) const {
   int64_t members = fusion.groups.getSize();
-  ProductAttr product = fusion.products.front();
+  TiledGemm gemm(profile, fusion.products, tile, fusion.kind, members);
+  double start = profile.fusedStartUs + profile.launchUs;
   double chunk = fusion.getChunkBytes();
-  // The links start once the first tiles are done.
-  double sending = profile.launchUs + tileUs(product, tile) +
-                   transferUs(chunk * (members - 1), profile.linkGbPerS);
-  return std::max(generatedGemmUs(product, tile), sending) + profile.signalUs +
-         streamingUs(chunk * (members + 1));
+  double sending =
+      transferUs((members - 1) * chunk,
+                 getLinkGbPerS(profile, members) * profile.peerShare);
+  // The links idle during the first wave, and the last wave's results leave
+  // after it. Blocks stall while the links are full.
+  double firstSent = start + gemm.getWaveUs();
+  double sent = std::max(firstSent + sending,
+                         start + gemm.us + sending / std::max(gemm.waves, 1.0));
+  double gemmEnd = sent + (members - 1) * profile.fenceUs + profile.signalUs;
+  return {gemmEnd, firstSent, sent,
+          gemmEnd + streamingUs((members + 1) * chunk), /*hostCalls=*/2};
 }

@@ -1,8 +1,9 @@
-//===- TargetProfile.cpp - Reading profiles -------------------------------===//
+//===- TargetProfile.cpp - Reading and writing profiles -------------------===//
 
 #include "commfuse/CostModel/TargetProfile.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
 #include "llvm/Support/MemoryBuffer.h"
@@ -11,6 +12,7 @@
 
 using namespace llvm;
 using mlir::commfuse::TargetProfile;
+using mlir::commfuse::TunedGemm;
 
 namespace {
 struct BuiltInProfile {
@@ -18,31 +20,144 @@ struct BuiltInProfile {
   StringRef json;
 };
 
+struct Limits {
+  double least, most;
+};
+} // namespace
+
+static constexpr BuiltInProfile kBuiltInProfiles[] = {
+#include "commfuse/CostModel/BuiltInProfiles.inc"
+};
+
+static constexpr StringRef kArchs[] = {"host",  "sm_80",  "sm_86",  "sm_89",
+                                       "sm_90", "sm_100", "sm_103", "sm_120"};
+static constexpr StringRef kTunedKinds[] = {"gemm", "all_gather_gemm",
+                                            "gemm_reduce_scatter"};
+static constexpr StringRef kTunedKey = "tuned_gemms";
+
+static constexpr Limits kCount{1, 1e9}, kAmount{0, 1e9}, kRate{1e-6, 1e9},
+    kShare{1e-6, 1}, kRatio{1e-6, 2}, kSide{1, 1e15};
+
+/// The one list of keys, for reading and for writing.
+template <typename Visitor>
+static void visitFields(TunedGemm &gemm, Visitor &&visit) {
+  visit("kind", gemm.kind, ArrayRef(kTunedKinds));
+  visit("m", gemm.m, kSide);
+  visit("n", gemm.n, kSide);
+  visit("k", gemm.k, kSide);
+  visit("transposed", gemm.transposed);
+  visit("tile", gemm.tile);
+  visit("time_us", gemm.timeUs, kRate);
+}
+
+template <typename Visitor>
+static void visitFields(TargetProfile &profile, Visitor &&visit) {
+  visit("name", profile.name);
+  visit("arch", profile.arch, ArrayRef(kArchs));
+  visit("sources", profile.sources);
+  visit("multiprocessors", profile.multiprocessors, kCount);
+  visit("shared_memory_bytes", profile.sharedMemoryBytes, kAmount);
+  visit("tensor_tflops", profile.tensorTflops, kRate);
+  visit("f32_tflops", profile.f32Tflops, kRate);
+  visit("memory_gb_per_s", profile.memoryGbPerS, kRate);
+  visit("multiprocessor_gb_per_s", profile.multiprocessorGbPerS, kRate);
+  visit("memory_latency_us", profile.memoryLatencyUs, kAmount);
+  visit("launch_us", profile.launchUs, kAmount);
+  visit("host_call_us", profile.hostCallUs, kAmount);
+  visit("library_gemm_efficiency", profile.libraryGemmEfficiency, kShare);
+  visit("tile_overhead_us", profile.tileOverheadUs, kAmount);
+  visit("mma_sync_share", profile.mmaSyncShare, kRatio);
+  visit("wgmma_share", profile.wgmmaShare, kRatio);
+  visit("ranks_per_node", profile.ranksPerNode, kCount);
+  visit("peer_access", profile.peerAccess);
+  visit("multicast", profile.multicast);
+  visit("link_gb_per_s", profile.linkGbPerS, kRate);
+  visit("link_contention", profile.linkContention, Limits{0, 4});
+  visit("collective_launch_us", profile.collectiveLaunchUs, kAmount);
+  visit("own_chunk_gb_per_s", profile.ownChunkGbPerS, kRate);
+  visit("ll_step_us", profile.llStepUs, kAmount);
+  visit("ll_share", profile.llShare, kShare);
+  visit("ll128_start_us", profile.ll128StartUs, kAmount);
+  visit("ll128_step_us", profile.ll128StepUs, kAmount);
+  visit("ll128_share", profile.ll128Share, kShare);
+  visit("simple_start_us", profile.simpleStartUs, kAmount);
+  visit("simple_step_us", profile.simpleStepUs, kAmount);
+  visit("switch_start_us", profile.switchStartUs, kAmount);
+  visit("switch_share", profile.switchShare, kRatio);
+  visit("all_to_all_start_us", profile.allToAllStartUs, kAmount);
+  visit("all_to_all_peer_steps", profile.allToAllPeerSteps, kAmount);
+  visit("all_to_all_share", profile.allToAllShare, kRatio);
+  visit("overlap_share", profile.overlapShare, Limits{0, 1});
+  visit("signal_us", profile.signalUs, kAmount);
+  visit("fence_us", profile.fenceUs, kAmount);
+  visit("peer_share", profile.peerShare, kRatio);
+  visit("peer_copy_us", profile.peerCopyUs, kAmount);
+  visit("copy_engine_share", profile.copyEngineShare, kRatio);
+  visit("fused_start_us", profile.fusedStartUs, kAmount);
+  visit("network_gb_per_s", profile.networkGbPerS, kRate);
+  visit("network_latency_us", profile.networkLatencyUs, kAmount);
+  visit("network_bulk_latency_us", profile.networkBulkLatencyUs, kAmount);
+  visit("network_step_us", profile.networkStepUs, kAmount);
+}
+
+namespace {
 /// Takes fields out of an object and keeps the first complaint about them.
 class FieldReader {
 public:
   explicit FieldReader(json::Object fields) : unread(std::move(fields)) {}
 
-  void read(StringRef key, std::string &field) {
-    take(key, "a string", field, std::mem_fn(&json::Value::getAsString));
+  void operator()(StringRef key, std::string &field,
+                  ArrayRef<StringRef> allowed = {}) {
+    take(key, allowed.empty() ? "a string" : "one of " + join(allowed, ", "),
+         field, [&](const json::Value &value) {
+           std::optional<StringRef> text = value.getAsString();
+           return allowed.empty() || is_contained(allowed, text) ? text
+                                                                 : std::nullopt;
+         });
   }
 
-  void read(StringRef key, bool &field) {
+  void operator()(StringRef key, std::vector<std::string> &field) {
+    take(key, "a list of strings", field, [](const json::Value &value) {
+      std::vector<std::string> list;
+      json::Path::Root root;
+      return fromJSON(value, list, root) ? std::optional(list) : std::nullopt;
+    });
+  }
+
+  void operator()(StringRef key, bool &field) {
     take(key, "true or false", field, std::mem_fn(&json::Value::getAsBoolean));
   }
 
   template <typename Number>
-  void read(StringRef key, Number &field, double least, double most) {
+  void operator()(StringRef key, Number &field, Limits range) {
     constexpr bool whole = std::is_integral_v<Number>;
     std::string wanted =
         formatv("a {0}number from {1} to {2}", whole ? "whole " : "",
-                print(least), print(most));
+                format("%.10g", range.least), format("%.10g", range.most));
     take(key, wanted, field, [&](const json::Value &value) {
       std::optional<double> number = value.getAsNumber();
-      bool fits = number && *number >= least && *number <= most &&
+      bool fits = number && *number >= range.least && *number <= range.most &&
                   (!whole || value.getAsInteger());
       return fits ? number : std::nullopt;
     });
+  }
+
+  /// May be absent.
+  void operator()(StringRef key, std::vector<TunedGemm> &gemms) {
+    json::Array entries;
+    if (unread.get(key))
+      take(key, "a list of objects", entries, [](const json::Value &value) {
+        const json::Array *list = value.getAsArray();
+        return list && all_of(*list, [](auto &e) { return e.getAsObject(); })
+                   ? list
+                   : nullptr;
+      });
+    for (auto [index, entry] : enumerate(entries)) {
+      FieldReader reader(std::move(*entry.getAsObject()));
+      visitFields(gemms.emplace_back(), reader);
+      if (std::string inner = reader.finish(); !inner.empty())
+        complain(formatv("{0}[{1}]: {2}", key, index, inner));
+    }
   }
 
   /// Empty if all is well. An unknown field comes first, as it is probably the
@@ -56,10 +171,6 @@ public:
   }
 
 private:
-  static std::string print(double number) {
-    return to_string(format("%.10g", number));
-  }
-
   template <typename Field, typename Convert>
   void take(StringRef key, StringRef wanted, Field &field, Convert convert) {
     const json::Value *value = unread.get(key);
@@ -83,14 +194,9 @@ private:
 };
 } // namespace
 
-static constexpr BuiltInProfile kBuiltInProfiles[] = {
-#include "commfuse/CostModel/BuiltInProfiles.inc"
-};
-
-static constexpr StringRef kArchs[] = {"host",  "sm_80",  "sm_86",  "sm_89",
-                                       "sm_90", "sm_100", "sm_103", "sm_120"};
-
 static Expected<TargetProfile> parseProfile(StringRef text) {
+  if (hasUTF16ByteOrderMark({text.data(), text.size()}))
+    return createStringError("the file is UTF-16; save it as UTF-8");
   text.consume_front("\xEF\xBB\xBF");
   Expected<json::Value> document = json::parse(text);
   if (!document)
@@ -104,38 +210,14 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
         "the profile has version {0}, but this commfuse reads up to {1}",
         version, TargetProfile::kVersion));
 
-  constexpr double kTiny = 1e-6, kHuge = 1e9;
   TargetProfile profile;
   int64_t version;
   FieldReader reader(std::move(*fields));
-  reader.read("version", version, 1, TargetProfile::kVersion);
-  reader.read("name", profile.name);
-  reader.read("arch", profile.arch);
-  reader.read("sources", profile.sources);
-  reader.read("multiprocessors", profile.multiprocessors, 1, kHuge);
-  reader.read("shared_memory_bytes", profile.sharedMemoryBytes, 0, kHuge);
-  reader.read("tensor_tflops", profile.tensorTflops, kTiny, kHuge);
-  reader.read("f32_tflops", profile.f32Tflops, kTiny, kHuge);
-  reader.read("library_gemm_efficiency", profile.libraryGemmEfficiency, kTiny,
-              1);
-  reader.read("generated_gemm_efficiency", profile.generatedGemmEfficiency,
-              kTiny, 1);
-  reader.read("memory_gb_per_s", profile.memoryGbPerS, kTiny, kHuge);
-  reader.read("launch_us", profile.launchUs, 0, kHuge);
-  reader.read("ranks_per_node", profile.ranksPerNode, 1, kHuge);
-  reader.read("peer_access", profile.peerAccess);
-  reader.read("link_gb_per_s", profile.linkGbPerS, kTiny, kHuge);
-  reader.read("link_latency_us", profile.linkLatencyUs, 0, kHuge);
-  reader.read("peer_copy_us", profile.peerCopyUs, 0, kHuge);
-  reader.read("signal_us", profile.signalUs, 0, kHuge);
-  reader.read("network_gb_per_s", profile.networkGbPerS, kTiny, kHuge);
-  reader.read("network_latency_us", profile.networkLatencyUs, 0, kHuge);
+  reader("version", version, Limits{1, TargetProfile::kVersion});
+  visitFields(profile, reader);
+  reader(kTunedKey, profile.tunedGemms);
   if (std::string complaint = reader.finish(); !complaint.empty())
     return createStringError(std::move(complaint));
-  if (!is_contained(kArchs, profile.arch))
-    return createStringError(
-        formatv("field 'arch' names the unsupported chip '{0}'; supported: {1}",
-                profile.arch, join(ArrayRef(kArchs), ", ")));
   return profile;
 }
 
@@ -158,4 +240,40 @@ Expected<TargetProfile> TargetProfile::load(StringRef nameOrPath) {
   if (!profile)
     return createFileError(nameOrPath, profile.takeError());
   return profile;
+}
+
+void TargetProfile::print(raw_ostream &out) const {
+  json::OStream stream(out, /*IndentSize=*/2);
+  auto write = [&]<typename Field>(StringRef key, const Field &field, auto...) {
+    stream.attributeBegin(key);
+    if constexpr (std::is_same_v<Field, double>)
+      stream.rawValue(to_string(format("%.5g", field)));
+    else
+      stream.value(field);
+    stream.attributeEnd();
+  };
+  TargetProfile copy = *this;
+  stream.object([&] {
+    write("version", kVersion);
+    visitFields(copy, write);
+    if (!tunedGemms.empty())
+      stream.attributeArray(kTunedKey, [&] {
+        for (TunedGemm &gemm : copy.tunedGemms)
+          stream.object([&] { visitFields(gemm, write); });
+      });
+  });
+  out << "\n";
+}
+
+std::pair<double, double>
+TargetProfile::getRange(double TargetProfile::*field) {
+  TargetProfile profile;
+  Limits found{};
+  visitFields(profile, [&]<typename Field>(StringRef, Field &other,
+                                           auto... range) {
+    if constexpr (std::is_same_v<Field, double>)
+      if (&other == &(profile.*field))
+        found = Limits(range...);
+  });
+  return {found.least, found.most};
 }

@@ -1,7 +1,7 @@
 //===- Plan.cpp - The decisions about a program ---------------------------===//
 
 #include "commfuse/Pipelines/Plan.h"
-#include "commfuse/CostModel/CostModel.h"
+#include "commfuse/CostModel/Timeline.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Pass/PassManager.h"

@@ -17,7 +17,7 @@ static TileAttr chooseKernel(GemmOp op, const CostModel &model, GemmMode mode) {
   if (mode == GemmMode::Library || (mode == GemmMode::Auto && !written) ||
       !explainMissingKernel(model, product, written).empty())
     return nullptr;
-  return chooseTile(model, product, written, [&](TileAttr tile) {
+  return chooseTile(model, LaunchKind::Gemm, product, written, [&](TileAttr tile) {
     return model.generatedGemmUs(product, tile);
   });
 }

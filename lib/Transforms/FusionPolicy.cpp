@@ -4,17 +4,35 @@
 
 #include "commfuse/CostModel/Tiles.h"
 #include "commfuse/Transforms/Decision.h"
+
+#include "mlir/AsmParser/AsmParser.h"
 #include "llvm/Support/FormatVariadic.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
 using llvm::formatv;
 
+/// Null if the entry's text is not a tile.
+static TileAttr parseTile(MLIRContext *context, const TunedGemm &tuned) {
+  context->loadDialect<CommFuseDialect>();
+  return dyn_cast_if_present<TileAttr>(
+      parseAttribute("#commfuse.tile" + tuned.tile, context));
+}
+
 FailureOr<CostModel> mlir::commfuse::loadCostModel(Operation *op,
                                                    StringRef target) {
   llvm::Expected<TargetProfile> profile = TargetProfile::load(target);
   if (!profile)
     return emitError(op->getLoc()) << toString(profile.takeError());
+  for (auto [index, tuned] : llvm::enumerate(profile->tunedGemms)) {
+    TileAttr tile = parseTile(op->getContext(), tuned);
+    std::string why = tile ? explainUnusableTile(*profile, {}, tile)
+                           : "'" + tuned.tile + "' is not a tile";
+    if (!why.empty())
+      return emitError(UnknownLoc::get(op->getContext()))
+             << "'" << target << "': tuned_gemms[" << index
+             << "]: field 'tile': " << why;
+  }
   if (failed(verifyBounds(op)))
     return failure();
   return CostModel(std::move(*profile));
@@ -42,12 +60,35 @@ std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
   return "";
 }
 
-TileAttr mlir::commfuse::chooseTile(const CostModel &model,
+/// Several products are one launch, which the widest of them dominates.
+static TileAttr findTunedTile(const TargetProfile &profile, LaunchKind kind,
+                              ArrayRef<ProductAttr> products) {
+  ProductAttr widest = *llvm::max_element(
+      products, [](ProductAttr a, ProductAttr b) { return a.getN() < b.getN(); });
+  TileAttr best;
+  double bestUs = std::numeric_limits<double>::infinity();
+  for (const TunedGemm &tuned : profile.tunedGemms) {
+    if (tuned.kind != stringifyLaunchKind(kind) || tuned.m != widest.getM() ||
+        tuned.n != widest.getN() || tuned.k != widest.getK() ||
+        tuned.transposed != widest.getTransposed() || tuned.timeUs >= bestUs)
+      continue;
+    TileAttr tile = parseTile(widest.getContext(), tuned);
+    if (explainUnusableTile(profile, products, tile).empty()) {
+      best = tile;
+      bestUs = tuned.timeUs;
+    }
+  }
+  return best;
+}
+
+TileAttr mlir::commfuse::chooseTile(const CostModel &model, LaunchKind kind,
                                     ArrayRef<ProductAttr> products,
                                     TileAttr written,
                                     function_ref<double(TileAttr)> timeOf) {
   if (written)
     return written;
+  if (TileAttr tuned = findTunedTile(model.getProfile(), kind, products))
+    return tuned;
   SmallVector<TileAttr> tiles =
       getTiles(products.front().getContext(), model.getProfile(), products);
   return *llvm::min_element(
@@ -109,7 +150,7 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
   auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
   TileAttr tile;
   if (model.getProfile().isGpu())
-    tile = chooseTile(model, fusion.products, written, timeOf);
+    tile = chooseTile(model, fusion.kind, fusion.products, written, timeOf);
   double fused = timeOf(tile);
   decision.alternatives.push_back({"fused", fused});
 

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H
 #define COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H
 
-#include "commfuse/CostModel/CostModel.h"
+#include "commfuse/CostModel/Timeline.h"
 #include "commfuse/Transforms/Passes.h"
 
 namespace mlir::commfuse {
@@ -16,9 +16,11 @@ FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
 std::string explainMissingKernel(const CostModel &model, ProductAttr product,
                                  TileAttr written);
 
-/// `written` if it is not null, or else the target's tile with the least time.
-TileAttr chooseTile(const CostModel &model, ArrayRef<ProductAttr> products,
-                    TileAttr written, function_ref<double(TileAttr)> timeOf);
+/// `written` if it is not null, or else the tile that was timed fastest for these
+/// sizes on the target, or else the one with the least predicted time.
+TileAttr chooseTile(const CostModel &model, LaunchKind kind,
+                    ArrayRef<ProductAttr> products, TileAttr written,
+                    function_ref<double(TileAttr)> timeOf);
 
 /// Such as "linalg.add at mlp.mlir:12:9".
 std::string describeOp(Operation *op);

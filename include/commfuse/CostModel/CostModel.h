@@ -8,8 +8,7 @@
 #ifndef COMMFUSE_COSTMODEL_COSTMODEL_H
 #define COMMFUSE_COSTMODEL_COSTMODEL_H
 
-#include "commfuse/CostModel/TargetProfile.h"
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/CostModel/Collectives.h"
 
 namespace mlir::commfuse {
 
@@ -28,6 +27,15 @@ struct Fusion {
   double getChunkBytes() const;
 };
 
+/// The course of a fused op, from its start.
+struct FusedTimes {
+  double gemmEndUs;
+  double transferStartUs, transferEndUs;
+  /// After the kernel that collects the result, if there is one.
+  double endUs;
+  int64_t hostCalls;
+};
+
 class CostModel {
 public:
   explicit CostModel(TargetProfile profile) : profile(std::move(profile)) {}
@@ -38,29 +46,31 @@ public:
   double streamingUs(double bytes) const;
   double libraryGemmUs(ProductAttr product) const;
   double generatedGemmUs(ProductAttr product, TileAttr tile) const;
-  double libraryCollectiveUs(LaunchKind kind, GroupsAttr groups,
-                             double chunkBytes) const;
+  /// A linalg op, or a tensor op that moves data. Zero for any other.
+  double localOpUs(Operation *op) const;
 
+  /// What `op` asks of the links; nothing unless it is a collective.
+  std::optional<Collective> getCollective(Operation *op) const;
+  Collective getCollective(const Fusion &fusion) const;
+
+  /// The library's collective and GEMMs, one after another.
   double unfusedUs(const Fusion &fusion) const;
   /// `tile` is null on CPUs.
-  double fusedUs(const Fusion &fusion, TileAttr tile) const;
+  FusedTimes timeFused(const Fusion &fusion, TileAttr tile) const;
+  double fusedUs(const Fusion &fusion, TileAttr tile) const {
+    return timeFused(fusion, tile).endUs;
+  }
 
-  bool spansNodes(GroupsAttr groups) const;
+  /// The most nodes that one group has members on.
+  int64_t countNodes(GroupsAttr groups) const;
+  bool spansNodes(GroupsAttr groups) const { return countNodes(groups) > 1; }
 
 private:
-  double allGatherGemmUs(const Fusion &fusion, TileAttr tile) const;
-  double gemmReduceScatterUs(const Fusion &fusion, TileAttr tile) const;
-  /// One tile, with a multiprocessor to itself.
-  double tileUs(ProductAttr product, TileAttr tile) const;
+  FusedTimes timeAllGatherGemm(const Fusion &fusion, TileAttr tile) const;
+  FusedTimes timeGemmReduceScatter(const Fusion &fusion, TileAttr tile) const;
 
   TargetProfile profile;
 };
-
-enum class Execution { AsDecided, LibraryOnly };
-
-/// The time of `op` and all that it holds, one after another.
-double predictUs(Operation *op, const CostModel &model,
-                 Execution execution = Execution::AsDecided);
 
 } // namespace mlir::commfuse
 

@@ -1,0 +1,45 @@
+//===- Kernels.h - The times of kernels on one rank -------------*- C++ -*-===//
+
+#ifndef COMMFUSE_COSTMODEL_KERNELS_H
+#define COMMFUSE_COSTMODEL_KERNELS_H
+
+#include "commfuse/CostModel/TargetProfile.h"
+#include "commfuse/Dialect/CommFuse.h"
+
+namespace mlir::commfuse {
+
+/// A kernel that reads and writes `bytes` in all. Every copy costs this.
+double streamingUs(const TargetProfile &profile, double bytes);
+
+struct GemmSize {
+  double m, n, k;
+  /// Of one element.
+  int64_t inputBytes, resultBytes;
+
+  static GemmSize of(ProductAttr product);
+
+  /// Each operand and the result cross the memory bus at least once.
+  double getTrafficBytes() const {
+    return (m + n) * k * inputBytes + m * n * resultBytes;
+  }
+};
+
+double libraryGemmUs(const TargetProfile &profile, GemmSize size);
+
+/// One launch of a generated kernel, less the launch itself.
+struct TiledGemm {
+  /// `products` share their left operand, which `members` ranks hold parts of.
+  TiledGemm(const TargetProfile &profile, ArrayRef<ProductAttr> products,
+            TileAttr tile, LaunchKind kind = LaunchKind::Gemm,
+            int64_t members = 1);
+
+  double tileRows = 0;
+  double waves = 0;
+  double us = 0;
+
+  double getWaveUs() const { return waves ? us / waves : 0; }
+};
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_COSTMODEL_KERNELS_H

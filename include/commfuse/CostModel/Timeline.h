@@ -1,0 +1,86 @@
+//===- Timeline.h - When each op runs, and on what --------------*- C++ -*-===//
+//
+// The host thread issues ops in order. They run one after another on the main
+// stream, but for started collectives, which queue on a second stream and slow
+// down what computes beside them.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_COSTMODEL_TIMELINE_H
+#define COMMFUSE_COSTMODEL_TIMELINE_H
+
+#include "commfuse/CostModel/CostModel.h"
+
+namespace mlir::commfuse {
+
+enum class Execution {
+  AsDecided,
+  /// With library GEMMs and collectives, one after another.
+  LibraryOnly
+};
+
+enum class Lane { Host, Compute, CopyEngines, Links };
+
+struct Span {
+  Lane lane;
+  std::string label;
+  Location loc;
+  double startUs, endUs;
+};
+
+/// Each call takes time in proportion to the size of its op. A copy is cheap,
+/// so a scheduler can try an order on one and drop it.
+class Timeline {
+public:
+  /// Appends to `spans` unless that is null.
+  explicit Timeline(const CostModel &model,
+                    Execution execution = Execution::AsDecided,
+                    std::vector<Span> *spans = nullptr)
+      : model(&model), execution(execution), spans(spans) {}
+
+  /// A collective on the second stream.
+  struct Pending {
+    Operation *collective;
+    double doneUs;
+  };
+
+  /// Issues `op`, with all that it holds, on the main stream. Counts the
+  /// slowest branch, and one trip of a loop whose count is unknown.
+  void run(Operation *op);
+
+  /// Issues a library collective on the second stream. The layout copies before
+  /// it run now, and the one after it in `wait`, both on the main stream.
+  Pending start(Operation *collective);
+  void wait(Pending pending);
+
+  /// When the main stream can begin another op.
+  double getNowUs() const { return std::max(mainUs, hostUs); }
+  /// When everything that was issued is done.
+  double getEndUs() const { return std::max(getNowUs(), linksUs); }
+
+private:
+  void record(Lane lane, const Twine &label, Operation *op, double startUs,
+              double endUs);
+  /// Returns when the main stream reaches the first of the calls.
+  double issue(Operation *op, const Twine &label, int64_t calls);
+  void compute(Operation *op, const Twine &label, double us);
+  double communicate(Operation *op, const Collective &collective);
+  void copyLayouts(Operation *op, bool afterCall);
+  void runGemm(Operation *op, ProductAttr product, TileAttr tile);
+  void runFusion(Operation *op, const Fusion &fusion, TileAttr tile);
+  void runRegions(Operation *op);
+
+  const CostModel *model;
+  Execution execution;
+  std::vector<Span> *spans;
+  /// When each is next free.
+  double hostUs = 0, mainUs = 0, linksUs = 0;
+};
+
+/// The time of `op` and all that it holds, on an idle machine.
+double predictUs(Operation *op, const CostModel &model,
+                 Execution execution = Execution::AsDecided);
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_COSTMODEL_TIMELINE_H

@@ -1,0 +1,184 @@
+//===- Collectives.cpp - The times of collectives -------------------------===//
+//
+// docs/cost-model.md gives the formulas, and how well they match measurements.
+//
+//===----------------------------------------------------------------------===//
+
+#include "commfuse/CostModel/Collectives.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+static constexpr double kImpossible = std::numeric_limits<double>::infinity();
+
+namespace {
+/// A way to move data, which trades latency for a share of the bandwidth.
+struct Protocol {
+  double startUs, stepUs, networkHopUs, share;
+};
+} // namespace
+
+StringRef mlir::commfuse::getAlgorithmName(Algorithm algorithm) {
+  constexpr StringRef kNames[] = {"LL",       "LL128",    "Simple",  "NVLS",
+                                  "one-shot", "two-shot", "multimem"};
+  return kNames[llvm::to_underlying(algorithm)];
+}
+
+double mlir::commfuse::getLinkGbPerS(const TargetProfile &profile,
+                                     int64_t members) {
+  return profile.linkGbPerS /
+         std::pow(std::max<int64_t>(members - 1, 1), profile.linkContention);
+}
+
+static double countPerNode(const Collective &collective) {
+  return llvm::divideCeil(collective.members, collective.nodes);
+}
+
+/// An all-reduce is a reduce-scatter and then an all-gather.
+static double countPhases(const Collective &collective) {
+  return collective.kind == LaunchKind::AllReduce ? 2 : 1;
+}
+
+/// Up and down a binary tree of nodes.
+static double countTreeHops(const Collective &collective) {
+  return 2 * llvm::Log2_64_Ceil(collective.nodes);
+}
+
+static double ringUs(const TargetProfile &profile, const Collective &collective,
+                     const Protocol &protocol) {
+  double perNode = countPerNode(collective);
+  double steps = countPhases(collective) * (collective.members - 1);
+  double gbPerS = getLinkGbPerS(profile, perNode);
+  double latency = steps * protocol.stepUs;
+  if (collective.nodes > 1) {
+    // There is a ring through each member's own network card.
+    double network = perNode * profile.networkGbPerS;
+    gbPerS = perNode > 1 ? std::min(gbPerS, network) : network;
+    if (collective.kind == LaunchKind::AllReduce)
+      latency = 2 * (perNode - 1) * protocol.stepUs +
+                countTreeHops(collective) * protocol.networkHopUs;
+    else
+      latency += steps * profile.networkStepUs +
+                 (collective.nodes - 1) * protocol.networkHopUs;
+  }
+  return latency + transferUs(steps * collective.getChunkBytes(),
+                              gbPerS * protocol.share);
+}
+
+/// Every member sends to every other directly.
+static double allToAllUs(const TargetProfile &profile,
+                         const Collective &collective,
+                         const Protocol &protocol) {
+  double perNode = countPerNode(collective);
+  double remote = collective.members - perNode;
+  double chunk = collective.getChunkBytes();
+  double latency =
+      profile.allToAllStartUs +
+      protocol.stepUs *
+          (1 + profile.allToAllPeerSteps * (collective.members - 2));
+  if (remote > 0)
+    latency += 2 * protocol.networkHopUs + remote * profile.networkStepUs;
+  double sending = std::max(
+      transferUs((perNode - 1) * chunk, getLinkGbPerS(profile, perNode)),
+      transferUs(remote * chunk, profile.networkGbPerS));
+  return latency + sending / (protocol.share * profile.allToAllShare);
+}
+
+static double protocolUs(const TargetProfile &profile,
+                         const Collective &collective,
+                         const Protocol &protocol) {
+  auto exchangeUs =
+      collective.kind == LaunchKind::AllToAll ? allToAllUs : ringUs;
+  return profile.collectiveLaunchUs + protocol.startUs +
+         exchangeUs(profile, collective, protocol) +
+         transferUs(collective.getChunkBytes(), profile.ownChunkGbPerS);
+}
+
+/// Each member sends the switch its whole buffer, and then its reduced part.
+static double switchTransferUs(const TargetProfile &profile,
+                               const Collective &collective) {
+  double perNode = countPerNode(collective);
+  if (collective.kind != LaunchKind::AllReduce || !profile.multicast ||
+      perNode < 2)
+    return kImpossible;
+  return transferUs(collective.bytes * (1 + 1 / perNode),
+                    profile.linkGbPerS * profile.switchShare);
+}
+
+static double switchUs(const TargetProfile &profile,
+                       const Collective &collective) {
+  // The reduced parts cross the network while later ones are being reduced.
+  double crossing = 2 * (1 - 1.0 / collective.nodes) * collective.bytes /
+                    countPerNode(collective);
+  return profile.collectiveLaunchUs + profile.switchStartUs +
+         countTreeHops(collective) * profile.networkBulkLatencyUs +
+         std::max(switchTransferUs(profile, collective),
+                  transferUs(crossing, profile.networkGbPerS));
+}
+
+static double peerUs(const TargetProfile &profile, const Collective &collective,
+                     Algorithm algorithm) {
+  bool reducesAll = collective.kind == LaunchKind::AllReduce;
+  if (!profile.peerAccess || collective.nodes > 1 ||
+      (algorithm != Algorithm::OneShot && !reducesAll))
+    return kImpossible;
+  // The members meet before the kernel's work, and after it.
+  double us = profile.launchUs + 2 * profile.signalUs;
+  if (algorithm == Algorithm::Multimem)
+    return us + profile.fenceUs + switchTransferUs(profile, collective);
+  double peers = collective.members - 1;
+  double sent = peers * collective.getChunkBytes();
+  if (algorithm == Algorithm::TwoShot) {
+    us += peers * profile.fenceUs;
+    sent *= 2;
+  } else if (reducesAll) {
+    sent = peers * collective.bytes;
+  }
+  return us + transferUs(sent, getLinkGbPerS(profile, collective.members) *
+                                   profile.peerShare);
+}
+
+double mlir::commfuse::collectiveUs(const TargetProfile &profile,
+                                    const Collective &collective,
+                                    Algorithm algorithm) {
+  // The compiler removes these.
+  if (collective.members == 1 || collective.bytes == 0)
+    return 0;
+  switch (algorithm) {
+  case Algorithm::Ll:
+    return protocolUs(
+        profile, collective,
+        {0, profile.llStepUs, profile.networkLatencyUs, profile.llShare});
+  case Algorithm::Ll128:
+    return protocolUs(
+        profile, collective,
+        {profile.ll128StartUs, profile.ll128StepUs,
+         std::sqrt(profile.networkLatencyUs * profile.networkBulkLatencyUs),
+         profile.ll128Share});
+  case Algorithm::Simple:
+    return protocolUs(profile, collective,
+                      {profile.simpleStartUs, profile.simpleStepUs,
+                       profile.networkBulkLatencyUs, 1});
+  case Algorithm::Switch:
+    return switchUs(profile, collective);
+  case Algorithm::OneShot:
+  case Algorithm::TwoShot:
+  case Algorithm::Multimem:
+    return peerUs(profile, collective, algorithm);
+  }
+  llvm_unreachable("unknown algorithm");
+}
+
+Algorithm mlir::commfuse::chooseLibraryAlgorithm(const TargetProfile &profile,
+                                                 const Collective &collective) {
+  return *llvm::min_element(kLibraryAlgorithms, [&](Algorithm a, Algorithm b) {
+    return collectiveUs(profile, collective, a) <
+           collectiveUs(profile, collective, b);
+  });
+}
+
+double mlir::commfuse::libraryUs(const TargetProfile &profile,
+                                 const Collective &collective) {
+  return collectiveUs(profile, collective,
+                      chooseLibraryAlgorithm(profile, collective));
+}

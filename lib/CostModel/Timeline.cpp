@@ -1,0 +1,175 @@
+//===- Timeline.cpp - When each op runs, and on what ----------------------===//
+
+#include "commfuse/CostModel/Timeline.h"
+#include "commfuse/CostModel/Layout.h"
+#include "commfuse/Dialect/LinalgMatchers.h"
+
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
+#include "llvm/ADT/TypeSwitch.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+/// Whether a generated kernel applies `op` as it stores its results.
+static bool isAbsorbed(Operation *op) {
+  return llvm::any_of(op->getOperands(), [&](Value operand) {
+    auto gemm = operand.getDefiningOp<GemmOp>();
+    auto fused = operand.getDefiningOp<AllGatherGemmOp>();
+    return ((gemm && gemm.getTile()) ||
+            (fused && fused.getTile() && operand != fused.getGathered())) &&
+           matchEpilogue(operand) == op;
+  });
+}
+
+void Timeline::record(Lane lane, const Twine &label, Operation *op,
+                      double startUs, double endUs) {
+  if (spans && endUs > startUs)
+    spans->push_back({lane, label.str(), op->getLoc(), startUs, endUs});
+}
+
+double Timeline::issue(Operation *op, const Twine &label, int64_t calls) {
+  // An op's own time includes its launch, so the host only holds up later ops.
+  double reachedUs = getNowUs();
+  double doneUs = hostUs + calls * model->getProfile().hostCallUs;
+  record(Lane::Host, label, op, hostUs, doneUs);
+  hostUs = doneUs;
+  return reachedUs;
+}
+
+void Timeline::compute(Operation *op, const Twine &label, double us) {
+  if (us == 0)
+    return;
+  double startUs = issue(op, label, 1);
+  double lost = model->getProfile().overlapShare;
+  double besideUs = std::max(0.0, linksUs - startUs);
+  mainUs = startUs + (us < besideUs * (1 - lost) ? us / (1 - lost)
+                                                 : us + besideUs * lost);
+  record(Lane::Compute, label, op, startUs, mainUs);
+}
+
+double Timeline::communicate(Operation *op, const Collective &collective) {
+  double us = libraryUs(model->getProfile(), collective);
+  if (us == 0)
+    return mainUs;
+  StringRef label = stringifyLaunchKind(collective.kind);
+  double startUs = std::max(issue(op, label, 1), linksUs);
+  linksUs = startUs + us;
+  record(Lane::Links, label, op, startUs, linksUs);
+  return linksUs;
+}
+
+void Timeline::copyLayouts(Operation *op, bool afterCall) {
+  for (const LayoutCopy &copy : findLayoutCopies(op))
+    if ((copy.cause == LayoutCopy::Cause::Concat) == afterCall)
+      compute(op, "copy (" + copy.getName() + ")",
+              model->streamingUs(2 * copy.bytes));
+}
+
+Timeline::Pending Timeline::start(Operation *collective) {
+  copyLayouts(collective, /*afterCall=*/false);
+  return {collective,
+          communicate(collective, *model->getCollective(collective))};
+}
+
+void Timeline::wait(Pending pending) {
+  mainUs = std::max(mainUs, pending.doneUs);
+  copyLayouts(pending.collective, /*afterCall=*/true);
+}
+
+void Timeline::runGemm(Operation *op, ProductAttr product, TileAttr tile) {
+  if (tile && execution == Execution::AsDecided)
+    compute(op, "generated gemm", model->generatedGemmUs(product, tile));
+  else
+    compute(op, "gemm", model->libraryGemmUs(product));
+}
+
+void Timeline::runFusion(Operation *op, const Fusion &fusion, TileAttr tile) {
+  copyLayouts(op, /*afterCall=*/false);
+  Collective collective = model->getCollective(fusion);
+  bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
+  if (execution == Execution::LibraryOnly) {
+    if (gathers)
+      mainUs = communicate(op, collective);
+    for (ProductAttr product : fusion.products)
+      runGemm(op, product, nullptr);
+    if (!gathers)
+      mainUs = communicate(op, collective);
+    return;
+  }
+
+  FusedTimes times = model->timeFused(fusion, tile);
+  StringRef label = stringifyLaunchKind(fusion.kind);
+  double startUs = std::max(issue(op, label, times.hostCalls), linksUs);
+  auto place = [&](Lane lane, StringRef name, double fromUs, double toUs) {
+    record(lane, name, op, startUs + fromUs, startUs + toUs);
+  };
+  place(Lane::Compute, label, 0, times.gemmEndUs);
+  place(Lane::Compute, "collect", times.gemmEndUs, times.endUs);
+  if (gathers && tile)
+    place(Lane::CopyEngines, "shards", times.transferStartUs,
+          times.transferEndUs);
+  place(Lane::Links, stringifyLaunchKind(collective.kind),
+        times.transferStartUs, times.transferEndUs);
+  mainUs = linksUs = startUs + times.endUs;
+}
+
+void Timeline::runRegions(Operation *op) {
+  double startUs = getNowUs(), hostStartUs = hostUs;
+  std::vector<Span> *outerSpans = spans, slowestSpans;
+  Timeline slowest = *this;
+  for (Region &region : op->getRegions()) {
+    std::vector<Span> branchSpans;
+    Timeline branch = *this;
+    branch.spans = outerSpans ? &branchSpans : nullptr;
+    for (Operation &nested : region.getOps())
+      branch.run(&nested);
+    if (branch.getNowUs() >= slowest.getNowUs()) {
+      slowest = branch;
+      slowestSpans = std::move(branchSpans);
+    }
+  }
+
+  auto loop = dyn_cast<scf::ForOp>(op);
+  std::optional<APInt> count = loop ? loop.getStaticTripCount() : std::nullopt;
+  if (count && count->isZero())
+    return;
+  *this = std::move(slowest);
+  spans = outerSpans;
+  if (spans)
+    llvm::append_range(*spans, slowestSpans);
+  if (!count)
+    return;
+  // Every further trip takes as long as the first.
+  double further = count->roundToDouble() - 1, firstEndUs = getNowUs();
+  mainUs = firstEndUs + further * (firstEndUs - startUs);
+  hostUs += further * (hostUs - hostStartUs);
+  record(Lane::Compute, Twine(count->getLimitedValue() - 1) + " more trips", op,
+         firstEndUs, mainUs);
+}
+
+void Timeline::run(Operation *op) {
+  TypeSwitch<Operation *>(op)
+      .Case([&](GemmOp gemm) {
+        copyLayouts(op, /*afterCall=*/false);
+        runGemm(op, gemm.getProduct(), gemm.getTileAttr());
+      })
+      .Case<AllGatherGemmOp, GemmReduceScatterOp>([&](auto fused) {
+        runFusion(op, Fusion::of(fused), fused.getTileAttr());
+      })
+      .Case<AllGatherOp, ReduceScatterOp, AllReduceOp, AllToAllOp>(
+          [&](auto) { wait(start(op)); })
+      .Case<FunctionOpInterface, scf::ForOp, scf::IfOp>(
+          [&](auto) { runRegions(op); })
+      .Default([&](Operation *) {
+        if (execution == Execution::LibraryOnly || !isAbsorbed(op))
+          compute(op, op->getName().getStringRef(), model->localOpUs(op));
+      });
+}
+
+double mlir::commfuse::predictUs(Operation *op, const CostModel &model,
+                                 Execution execution) {
+  Timeline timeline(model, execution);
+  timeline.run(op);
+  return timeline.getEndUs();
+}
