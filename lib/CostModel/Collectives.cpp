@@ -18,10 +18,10 @@ struct Protocol {
 };
 } // namespace
 
-StringRef mlir::commfuse::getAlgorithmName(Algorithm algorithm) {
+StringRef mlir::commfuse::getMethodName(Method method) {
   constexpr StringRef kNames[] = {"LL",       "LL128",    "Simple",  "NVLS",
                                   "one-shot", "two-shot", "multimem"};
-  return kNames[llvm::to_underlying(algorithm)];
+  return kNames[llvm::to_underlying(method)];
 }
 
 double mlir::commfuse::getLinkGbPerS(const TargetProfile &profile,
@@ -72,10 +72,9 @@ static double allToAllUs(const TargetProfile &profile,
   double perNode = countPerNode(collective);
   double remote = collective.members - perNode;
   double chunk = collective.getChunkBytes();
-  double latency =
-      profile.allToAllStartUs +
-      protocol.stepUs *
-          (1 + profile.allToAllPeerSteps * (collective.members - 2));
+  double latency = profile.allToAllStartUs +
+                   protocol.stepUs * (1 + profile.allToAllPeerSteps *
+                                              (collective.members - 2));
   if (remote > 0)
     latency += 2 * protocol.networkHopUs + remote * profile.networkStepUs;
   double sending = std::max(
@@ -117,18 +116,18 @@ static double switchUs(const TargetProfile &profile,
 }
 
 static double peerUs(const TargetProfile &profile, const Collective &collective,
-                     Algorithm algorithm) {
+                     Method method) {
   bool reducesAll = collective.kind == LaunchKind::AllReduce;
   if (!profile.peerAccess || collective.nodes > 1 ||
-      (algorithm != Algorithm::OneShot && !reducesAll))
+      (method != Method::OneShot && !reducesAll))
     return kImpossible;
   // The members meet before the kernel's work, and after it.
   double us = profile.launchUs + 2 * profile.signalUs;
-  if (algorithm == Algorithm::Multimem)
+  if (method == Method::Multimem)
     return us + profile.fenceUs + switchTransferUs(profile, collective);
   double peers = collective.members - 1;
   double sent = peers * collective.getChunkBytes();
-  if (algorithm == Algorithm::TwoShot) {
+  if (method == Method::TwoShot) {
     us += peers * profile.fenceUs;
     sent *= 2;
   } else if (reducesAll) {
@@ -140,38 +139,38 @@ static double peerUs(const TargetProfile &profile, const Collective &collective,
 
 double mlir::commfuse::collectiveUs(const TargetProfile &profile,
                                     const Collective &collective,
-                                    Algorithm algorithm) {
+                                    Method method) {
   // The compiler removes these.
   if (collective.members == 1 || collective.bytes == 0)
     return 0;
-  switch (algorithm) {
-  case Algorithm::Ll:
+  switch (method) {
+  case Method::Ll:
     return protocolUs(
         profile, collective,
         {0, profile.llStepUs, profile.networkLatencyUs, profile.llShare});
-  case Algorithm::Ll128:
+  case Method::Ll128:
     return protocolUs(
         profile, collective,
         {profile.ll128StartUs, profile.ll128StepUs,
          std::sqrt(profile.networkLatencyUs * profile.networkBulkLatencyUs),
          profile.ll128Share});
-  case Algorithm::Simple:
+  case Method::Simple:
     return protocolUs(profile, collective,
                       {profile.simpleStartUs, profile.simpleStepUs,
                        profile.networkBulkLatencyUs, 1});
-  case Algorithm::Switch:
+  case Method::Switch:
     return switchUs(profile, collective);
-  case Algorithm::OneShot:
-  case Algorithm::TwoShot:
-  case Algorithm::Multimem:
-    return peerUs(profile, collective, algorithm);
+  case Method::OneShot:
+  case Method::TwoShot:
+  case Method::Multimem:
+    return peerUs(profile, collective, method);
   }
-  llvm_unreachable("unknown algorithm");
+  llvm_unreachable("unknown method");
 }
 
-Algorithm mlir::commfuse::chooseLibraryAlgorithm(const TargetProfile &profile,
-                                                 const Collective &collective) {
-  return *llvm::min_element(kLibraryAlgorithms, [&](Algorithm a, Algorithm b) {
+Method mlir::commfuse::chooseLibraryMethod(const TargetProfile &profile,
+                                           const Collective &collective) {
+  return *llvm::min_element(kLibraryMethods, [&](Method a, Method b) {
     return collectiveUs(profile, collective, a) <
            collectiveUs(profile, collective, b);
   });
@@ -180,5 +179,5 @@ Algorithm mlir::commfuse::chooseLibraryAlgorithm(const TargetProfile &profile,
 double mlir::commfuse::libraryUs(const TargetProfile &profile,
                                  const Collective &collective) {
   return collectiveUs(profile, collective,
-                      chooseLibraryAlgorithm(profile, collective));
+                      chooseLibraryMethod(profile, collective));
 }

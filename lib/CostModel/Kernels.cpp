@@ -86,10 +86,10 @@ TiledGemm::TiledGemm(const TargetProfile &profile,
                                     steps * tile.getK(), tflops);
 
   // These kernels never split k, so few tiles leave the memory bus part idle.
-  double loading = transferUs(
-      traffic,
-      std::min(profile.memoryGbPerS, std::min(tiles, multiprocessors) *
-                                         profile.multiprocessorGbPerS));
+  double loading =
+      transferUs(traffic, std::min(profile.memoryGbPerS,
+                                   std::min(tiles, multiprocessors) *
+                                       profile.multiprocessorGbPerS));
 
   // A block has all of its stages but one in flight, and no more.
   double resident =

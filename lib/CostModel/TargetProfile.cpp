@@ -269,11 +269,11 @@ std::pair<double, double>
 TargetProfile::getRange(double TargetProfile::*field) {
   TargetProfile profile;
   Limits found{};
-  visitFields(profile, [&]<typename Field>(StringRef, Field &other,
-                                           auto... range) {
-    if constexpr (std::is_same_v<Field, double>)
-      if (&other == &(profile.*field))
-        found = Limits(range...);
-  });
+  visitFields(profile,
+              [&]<typename Field>(StringRef, Field &other, auto... range) {
+                if constexpr (std::is_same_v<Field, double>)
+                  if (&other == &(profile.*field))
+                    found = Limits(range...);
+              });
   return {found.least, found.most};
 }

@@ -17,9 +17,9 @@ static TileAttr chooseKernel(GemmOp op, const CostModel &model, GemmMode mode) {
   if (mode == GemmMode::Library || (mode == GemmMode::Auto && !written) ||
       !explainMissingKernel(model, product, written).empty())
     return nullptr;
-  return chooseTile(model, LaunchKind::Gemm, product, written, [&](TileAttr tile) {
-    return model.generatedGemmUs(product, tile);
-  });
+  return chooseTile(
+      model, LaunchKind::Gemm, product, written,
+      [&](TileAttr tile) { return model.generatedGemmUs(product, tile); });
 }
 
 namespace {

@@ -63,8 +63,10 @@ std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
 /// Several products are one launch, which the widest of them dominates.
 static TileAttr findTunedTile(const TargetProfile &profile, LaunchKind kind,
                               ArrayRef<ProductAttr> products) {
-  ProductAttr widest = *llvm::max_element(
-      products, [](ProductAttr a, ProductAttr b) { return a.getN() < b.getN(); });
+  ProductAttr widest =
+      *llvm::max_element(products, [](ProductAttr a, ProductAttr b) {
+        return a.getN() < b.getN();
+      });
   TileAttr best;
   double bestUs = std::numeric_limits<double>::infinity();
   for (const TunedGemm &tuned : profile.tunedGemms) {

@@ -16,8 +16,8 @@ FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
 std::string explainMissingKernel(const CostModel &model, ProductAttr product,
                                  TileAttr written);
 
-/// `written` if it is not null, or else the tile that was timed fastest for these
-/// sizes on the target, or else the one with the least predicted time.
+/// `written` if it is not null, or else the tile that was timed fastest for
+/// these sizes on the target, or else the one with the least predicted time.
 TileAttr chooseTile(const CostModel &model, LaunchKind kind,
                     ArrayRef<ProductAttr> products, TileAttr written,
                     function_ref<double(TileAttr)> timeOf);

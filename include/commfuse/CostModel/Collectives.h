@@ -20,7 +20,7 @@ struct Collective {
   double getChunkBytes() const { return bytes / members; }
 };
 
-enum class Algorithm {
+enum class Method {
   // NCCL's three protocols, and its all-reduce inside an NVSwitch.
   Ll,
   Ll128,
@@ -32,20 +32,20 @@ enum class Algorithm {
   Multimem
 };
 
-constexpr Algorithm kLibraryAlgorithms[] = {
-    Algorithm::Ll, Algorithm::Ll128, Algorithm::Simple, Algorithm::Switch};
-constexpr Algorithm kPeerAlgorithms[] = {Algorithm::OneShot, Algorithm::TwoShot,
-                                         Algorithm::Multimem};
+constexpr Method kLibraryMethods[] = {Method::Ll, Method::Ll128, Method::Simple,
+                                      Method::Switch};
+constexpr Method kPeerMethods[] = {Method::OneShot, Method::TwoShot,
+                                   Method::Multimem};
 
-StringRef getAlgorithmName(Algorithm algorithm);
+StringRef getMethodName(Method method);
 
 /// Infinite if the target cannot do `collective` that way.
 double collectiveUs(const TargetProfile &profile, const Collective &collective,
-                    Algorithm algorithm);
+                    Method method);
 
 /// The library is taken to pick its fastest algorithm.
-Algorithm chooseLibraryAlgorithm(const TargetProfile &profile,
-                                 const Collective &collective);
+Method chooseLibraryMethod(const TargetProfile &profile,
+                           const Collective &collective);
 double libraryUs(const TargetProfile &profile, const Collective &collective);
 
 /// The rate at which each of `members` sends while all of them do.

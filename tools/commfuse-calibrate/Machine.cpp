@@ -1,0 +1,171 @@
+//===- Machine.cpp - Measuring the machine at hand ------------------------===//
+
+#include "Machine.h"
+
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/JSON.h"
+#include "llvm/Support/MemoryBuffer.h"
+#include "llvm/Support/Program.h"
+#include "llvm/Support/Signals.h"
+#include "llvm/TargetParser/Host.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+namespace json = llvm::json;
+using llvm::Error;
+using llvm::Expected;
+using llvm::formatv;
+
+namespace {
+struct Experiment {
+  Measurement row;
+  std::string size;
+  std::string program;
+};
+
+/// Gone when this is, or when the user interrupts.
+struct ScratchFile {
+  explicit ScratchFile(StringRef suffix) {
+    llvm::sys::fs::getPotentiallyUniqueTempFileName("commfuse", suffix, path);
+    llvm::sys::RemoveFileOnSignal(path);
+  }
+  ScratchFile(const ScratchFile &) = delete;
+  ~ScratchFile() { llvm::sys::fs::remove(path); }
+
+  std::string read() const {
+    auto file = llvm::MemoryBuffer::getFile(path);
+    return file ? (*file)->getBuffer().trim().str() : "";
+  }
+
+  SmallString<64> path;
+};
+} // namespace
+
+/// `body` defines %y.
+static std::string makeProgram(int64_t ranks, StringRef arguments,
+                               StringRef result, StringRef body) {
+  return formatv("module attributes {{commfuse.ranks = {0}} {{\n"
+                 "func.func @main({1}) -> {2} {{\n{3}\nreturn %y : {2}\n}\n}\n",
+                 ranks, arguments, result, body);
+}
+
+static Experiment makeCollective(LaunchKind kind, int64_t ranks,
+                                 int64_t bytes) {
+  int64_t chunk = std::max<int64_t>(bytes / 16 / ranks, 1) * 4;
+  std::string part = formatv("tensor<{0}xf32>", chunk);
+  std::string whole = formatv("tensor<{0}xf32>", chunk * ranks);
+  std::string input = kind == LaunchKind::AllGather ? part : whole;
+  std::string result = kind == LaunchKind::ReduceScatter ? part : whole;
+  StringRef operands = kind == LaunchKind::AllGather   ? "%x dim 0"
+                       : kind == LaunchKind::AllReduce ? "sum %x"
+                       : kind == LaunchKind::AllToAll  ? "%x split 0 concat 0"
+                                                       : "sum %x dim 0";
+  std::string body = formatv(
+      "%y = commfuse.{0} {1} over [[{2}]] : {3}{4}", stringifyLaunchKind(kind),
+      operands, llvm::iterator_range(llvm::to_vector(llvm::seq(ranks))), input,
+      kind == LaunchKind::AllReduce ? "" : " -> " + result);
+  return {{.collective = Collective{kind, ranks, 1, 4.0 * chunk * ranks}},
+          formatv("{0} KiB", bytes / 1024),
+          makeProgram(ranks, "%x: " + input, result, body)};
+}
+
+static Experiment makeCopy(int64_t ranks, int64_t bytes) {
+  std::string type = formatv("tensor<{0}xf32>", bytes / 4);
+  return {
+      {.copiedBytes = static_cast<double>(bytes)},
+      formatv("{0} KiB", bytes / 1024),
+      makeProgram(ranks, "%x: " + type, type, "%y = arith.negf %x : " + type)};
+}
+
+static Experiment makeGemm(int64_t ranks, int64_t side, int64_t width) {
+  std::string size = formatv("{0}x{0}x{1}", side, width == 4 ? "f32" : "bf16");
+  std::string type = "tensor<" + size + ">";
+  double length = side;
+  return {
+      {.gemm = GemmSize{length, length, length, width, width}},
+      size,
+      makeProgram(ranks, formatv("%x: {0}, %w: {0}", type).str(), type,
+                  formatv("%y = commfuse.gemm %x, %w : ({0}, {0}) -> {0}", type)
+                      .str())};
+}
+
+/// All ranks compute at once, as they do in a real program.
+static std::vector<Experiment> listExperiments(const MachineOptions &options) {
+  std::vector<Experiment> experiments;
+  for (int64_t bytes = 1024; bytes <= options.maxBytes; bytes *= 4) {
+    experiments.push_back(makeCopy(options.ranks, bytes));
+    for (LaunchKind kind : {LaunchKind::AllGather, LaunchKind::ReduceScatter,
+                            LaunchKind::AllReduce, LaunchKind::AllToAll})
+      experiments.push_back(makeCollective(kind, options.ranks, bytes));
+  }
+  int64_t largest = options.onGpus ? 8192 : 1024;
+  for (int64_t side = largest / 4; side <= largest; side *= 2)
+    for (int64_t width : {2, 4})
+      if (side * side * width <= options.maxBytes &&
+          (width == 2 || !options.onGpus))
+        experiments.push_back(makeGemm(options.ranks, side, width));
+  return experiments;
+}
+
+/// What `commfuse-run --bench --json` prints.
+static Expected<json::Object> bench(const MachineOptions &options,
+                                    StringRef program) {
+  ScratchFile source("mlir"), output("json"), errors("txt");
+  if (Error error = llvm::writeToOutput(source.path, [&](raw_ostream &out) {
+        out << program;
+        return Error::success();
+      }))
+    return error;
+  std::string why;
+  if (llvm::sys::ExecuteAndWait(
+          options.runner,
+          {options.runner, source.path, "--bench", "--json", "--fuse=never",
+           "--all-reduce=library", "--device", options.onGpus ? "cuda" : "cpu"},
+          std::nullopt, {StringRef(), output.path.str(), errors.path.str()},
+          /*SecondsToWait=*/0, /*MemoryLimit=*/0, &why) != 0)
+    return makeError("{0} failed: {1}{2}", options.runner, why, errors.read());
+  Expected<json::Value> summary = json::parse(output.read());
+  if (!summary)
+    return summary.takeError();
+  json::Object *fields = summary->getAsObject();
+  if (!fields || !(fields->getNumber("median_us") > 0))
+    return makeError("{0} gave no time", options.runner);
+  if (fields->getBoolean("virtual_ranks") == true)
+    return makeError("this machine has fewer than {0} GPUs, so there are no "
+                     "links to measure",
+                     options.ranks);
+  return std::move(*fields);
+}
+
+/// A terminal gets one line that is written over, and a log a line a step.
+static void showProgress(size_t done, size_t total, const Experiment &next) {
+  raw_ostream &out = llvm::errs();
+  constexpr size_t kWidth = 24;
+  out << formatv("{0}[{1,-24}] {2}/{3} {4}, {5}{6}",
+                 out.is_displayed() ? "\r\x1B[K" : "",
+                 std::string(kWidth * (done + 1) / total, '#'), done + 1, total,
+                 next.row.describe(), next.size,
+                 out.is_displayed() && done + 1 < total ? "" : "\n");
+}
+
+Error mlir::commfuse::measureMachine(const MachineOptions &options,
+                                     Measurements &into) {
+  std::vector<Experiment> experiments = listExperiments(options);
+  for (auto [done, experiment] : llvm::enumerate(experiments)) {
+    showProgress(done, experiments.size(), experiment);
+    Expected<json::Object> summary = bench(options, experiment.program);
+    if (!summary) {
+      llvm::errs() << "\n";
+      return summary.takeError();
+    }
+    into.device = summary->getString("target").value_or("");
+    Measurement &row = into.rows.emplace_back(experiment.row);
+    row.timeUs = *summary->getNumber("median_us");
+    row.source = formatv(
+        "commfuse-calibrate --measure on {0} ranks of {1}", options.ranks,
+        options.onGpus ? summary->getString("gpu").value_or("a GPU")
+                       : llvm::sys::getHostCPUName());
+  }
+  return Error::success();
+}
