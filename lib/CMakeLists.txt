@@ -80,6 +80,11 @@ commfuse_library(CommFuseConversion
   Conversion/Import/ShardToCommFuse.cpp
   LINK CommFuseDialect)
 
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS Pipelines/PlanPage.html)
+file(READ Pipelines/PlanPage.html page)
+file(CONFIGURE CONTENT "R\"page(@page@)page\"" @ONLY
+  OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/Pipelines/PlanPage.inc)
+
 commfuse_library(CommFusePipelines
   Pipelines/CodeGen.cpp
   Pipelines/Compile.cpp
@@ -87,5 +92,7 @@ commfuse_library(CommFusePipelines
   Pipelines/KernelCodeGen.cpp
   Pipelines/Pipelines.cpp
   Pipelines/Plan.cpp
+  Pipelines/PlanCharts.cpp
+  Pipelines/PlanPage.cpp
   Pipelines/Registration.cpp
   LINK CommFuseConversion CommFuseTransforms)

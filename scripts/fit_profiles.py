@@ -86,7 +86,7 @@ def select(rows: list[Row], machine: Machine) -> list[Row]:
         if float(own.get("unfused_us") or 0) >= 400:
             own = own | {"notes": own.get("notes", "").replace("[eager]", "")}
         is_timed = any(own.get(key) for key in ("time_us", "gemm_only_us", "unfused_us"))
-        if is_timed and not any(tag in row.get("notes", "") for tag in UNTRUSTED):
+        if is_timed and not any(tag in own.get("notes", "") for tag in UNTRUSTED):
             # A baseline stands in the row of every fused kernel that was compared with it.
             baseline = own | {"impl": "", "fused_us": ""} if "op" in own else own
             if baseline not in chosen:

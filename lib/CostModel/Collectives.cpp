@@ -6,6 +6,9 @@
 
 #include "commfuse/CostModel/Collectives.h"
 
+#include "llvm/Support/Format.h"
+#include "llvm/Support/ScopedPrinter.h"
+
 using namespace mlir;
 using namespace mlir::commfuse;
 
@@ -22,6 +25,14 @@ StringRef mlir::commfuse::getMethodName(Method method) {
   constexpr StringRef kNames[] = {"LL",       "LL128",    "Simple",  "NVLS",
                                   "one-shot", "two-shot", "multimem"};
   return kNames[llvm::to_underlying(method)];
+}
+
+std::string mlir::commfuse::formatBytes(double bytes) {
+  constexpr const char *kUnits[] = {"B", "KiB", "MiB", "GiB", "TiB"};
+  size_t unit = 0;
+  for (; bytes >= 1024 && unit + 1 < std::size(kUnits); ++unit)
+    bytes /= 1024;
+  return llvm::to_string(llvm::format("%.4g %s", bytes, kUnits[unit]));
 }
 
 double mlir::commfuse::getLinkGbPerS(const TargetProfile &profile,

@@ -1,7 +1,6 @@
 //===- Plan.cpp - The decisions about a program ---------------------------===//
 
 #include "commfuse/Pipelines/Plan.h"
-#include "commfuse/CostModel/Timeline.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Pass/PassManager.h"
@@ -58,6 +57,15 @@ static std::vector<Plan::Entry> inSourceOrder(ArrayRef<Plan::Entry> entries) {
   return sorted;
 }
 
+static Plan::Schedule makeSchedule(Operation *function, const CostModel &model,
+                                   Execution execution) {
+  Plan::Schedule schedule;
+  Timeline timeline(model, execution, &schedule.spans);
+  timeline.run(function);
+  schedule.timeUs = timeline.getEndUs();
+  return schedule;
+}
+
 FailureOr<Plan> Plan::make(ModuleOp module, const Choices &choices) {
   llvm::Expected<TargetProfile> profile = TargetProfile::load(choices.target);
   if (!profile)
@@ -68,12 +76,21 @@ FailureOr<Plan> Plan::make(ModuleOp module, const Choices &choices) {
     return failure();
 
   CostModel model(*profile);
-  Plan plan{profile->name, getNumRanks(module)};
-  for (auto function : module.getOps<func::FuncOp>())
-    plan.functions.push_back(
-        {function.getName().str(), predictUs(function, model),
-         predictUs(function, model, Execution::LibraryOnly),
-         inSourceOrder((*entries)[function.getName()])});
+  Plan plan{*profile, getNumRanks(module)};
+  for (auto function : module.getOps<func::FuncOp>()) {
+    Function &planned = plan.functions.emplace_back(
+        Function{function.getName().str(),
+                 makeSchedule(function, model, Execution::AsDecided),
+                 makeSchedule(function, model, Execution::LibraryOnly),
+                 inSourceOrder((*entries)[function.getName()])});
+    if (!std::isfinite(planned.planned.timeUs + planned.baseline.timeUs))
+      return emitError(function.getLoc())
+             << "the time of '" << planned.name << "' is too large to express";
+  }
+  module.walk([&](Operation *op) {
+    if (std::optional<Collective> collective = model.getCollective(op))
+      plan.collectives.push_back(*collective);
+  });
   return plan;
 }
 
@@ -94,41 +111,61 @@ json::Value Plan::toJson() const {
     }
     described.push_back(
         json::Object{{"name", json::fixUTF8(function.name)},
-                     {"time_us", function.timeUs},
-                     {"baseline_time_us", function.baselineTimeUs},
+                     {"time_us", function.planned.timeUs},
+                     {"baseline_time_us", function.baseline.timeUs},
                      {"decisions", std::move(decisions)}});
   }
   return json::Object{{"version", 1},
                       {"figures", "predicted"},
-                      {"target", target},
+                      {"target", target.name},
                       {"ranks", ranks},
                       {"functions", std::move(described)}};
 }
 
-/// Names come from the user, and must not drive the terminal.
-static std::string withoutControls(StringRef text) {
-  std::string plain = text.str();
-  std::replace_if(
-      plain.begin(), plain.end(),
-      [](char c) { return llvm::isASCII(c) && !llvm::isPrint(c); }, '?');
+std::string mlir::commfuse::toPlainText(StringRef text) {
+  std::string plain = json::fixUTF8(text);
+  for (size_t i = 0; i < plain.size(); ++i) {
+    // U+0080 to U+009F are controls too.
+    if (plain[i] == '\xC2' && static_cast<unsigned char>(plain[i + 1]) < 0xA0)
+      plain.replace(i, 2, "?");
+    else if (llvm::isASCII(plain[i]) && !llvm::isPrint(plain[i]))
+      plain[i] = '?';
+  }
   return plain;
+}
+
+static void printDecisions(ArrayRef<Plan::Entry> entries, raw_ostream &out) {
+  constexpr const char *kRow = "  {0,-20} {1,-9} {2,12}  {3,-26} {4}\n";
+  out << formatv(kRow, "Decision", "Choice", "Time (us)", "Next best (us)",
+                 "Location");
+  for (const auto &[decision, loc] : entries) {
+    std::string chosen = "-", next = "-";
+    double nextUs = std::numeric_limits<double>::infinity();
+    for (const auto &[choice, us] : decision.alternatives) {
+      if (choice == decision.choice) {
+        chosen = formatv("{0:F1}", us);
+      } else if (us < nextUs) {
+        nextUs = us;
+        next = formatv("{0} {1:F1}", choice, us);
+      }
+    }
+    out << formatv(kRow, decision.kind, decision.choice, chosen, next,
+                   toPlainText(describeLocation(loc)))
+        << "    why: " << toPlainText(decision.reason) << "\n";
+  }
 }
 
 void Plan::print(raw_ostream &out) const {
   out << formatv("Plan for {0} rank{1} of {2}. Every time is a prediction.\n",
-                 ranks, ranks == 1 ? "" : "s", withoutControls(target));
+                 ranks, ranks == 1 ? "" : "s", toPlainText(target.name));
   for (const Function &function : functions) {
     out << formatv("\n@{0}: {1:F1} us, against {2:F1} us with library calls in "
-                   "sequence\n",
-                   withoutControls(function.name), function.timeUs,
-                   function.baselineTimeUs);
-    for (const auto &[decision, loc] : function.entries) {
-      out << formatv("\n  {0,-20} {1,-8} {2}\n", decision.kind, decision.choice,
-                     withoutControls(describeLocation(loc)));
-      for (const Decision::Alternative &alternative : decision.alternatives)
-        out << formatv("    {0,-8} {1,12:F1} us\n", alternative.choice,
-                       alternative.predictedUs);
-      out << "    why: " << withoutControls(decision.reason) << "\n";
-    }
+                   "sequence\n\n",
+                   toPlainText(function.name), function.planned.timeUs,
+                   function.baseline.timeUs);
+    if (function.entries.empty())
+      out << "  It has no collectives, so there is nothing to decide.\n";
+    else
+      printDecisions(function.entries, out);
   }
 }

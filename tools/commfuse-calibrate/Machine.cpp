@@ -66,7 +66,7 @@ static Experiment makeCollective(LaunchKind kind, int64_t ranks,
       operands, llvm::iterator_range(llvm::to_vector(llvm::seq(ranks))), input,
       kind == LaunchKind::AllReduce ? "" : " -> " + result);
   return {{.collective = Collective{kind, ranks, 1, 4.0 * chunk * ranks}},
-          formatv("{0} KiB", bytes / 1024),
+          formatBytes(bytes),
           makeProgram(ranks, "%x: " + input, result, body)};
 }
 
@@ -74,7 +74,7 @@ static Experiment makeCopy(int64_t ranks, int64_t bytes) {
   std::string type = formatv("tensor<{0}xf32>", bytes / 4);
   return {
       {.copiedBytes = static_cast<double>(bytes)},
-      formatv("{0} KiB", bytes / 1024),
+      formatBytes(bytes),
       makeProgram(ranks, "%x: " + type, type, "%y = arith.negf %x : " + type)};
 }
 

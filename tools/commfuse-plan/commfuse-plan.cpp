@@ -10,24 +10,36 @@ namespace cl = llvm::cl;
 
 static cl::opt<bool> asJson("json", cl::desc("Print one JSON object"),
                             cl::cat(getToolCategory()));
-
-static FailureOr<std::string> describePlan(ModuleOp module, Choices choices) {
-  if (choices.target.empty())
-    choices.target = Choices().target;
-  FailureOr<Plan> plan = Plan::make(module, choices);
-  if (failed(plan))
-    return failure();
-  std::string text;
-  llvm::raw_string_ostream out(text);
-  if (asJson)
-    out << llvm::formatv("{0:2}\n", plan->toJson());
-  else
-    plan->print(out);
-  return text;
-}
+static cl::opt<std::string> htmlPath("html", cl::value_desc("OUT"),
+                                     cl::init("-"),
+                                     cl::desc("Also write the plan as a page"),
+                                     cl::cat(getToolCategory()));
 
 int main(int argc, char **argv) {
-  return runFrontend(argc, argv,
-                     "Shows what commfuse decides about a program, and why\n",
-                     "-", describePlan);
+  // Beside a page in a file, the summary is printed once the page is written.
+  std::string summary;
+  auto describe = [&](ModuleOp module,
+                      Choices choices) -> FailureOr<std::string> {
+    if (choices.target.empty())
+      choices.target = Choices().target;
+    FailureOr<Plan> plan = Plan::make(module, choices);
+    if (failed(plan))
+      return failure();
+    std::string page;
+    llvm::raw_string_ostream summaryOut(summary), pageOut(page);
+    if (asJson)
+      summaryOut << llvm::formatv("{0:2}\n", plan->toJson());
+    else
+      plan->print(summaryOut);
+    if (!htmlPath.getNumOccurrences())
+      return summary;
+    plan->printHtml(pageOut);
+    return page;
+  };
+  int status = runFrontend(
+      argc, argv, "Shows what commfuse decides about a program, and why\n",
+      htmlPath, describe);
+  if (status == EXIT_SUCCESS && htmlPath != "-")
+    llvm::outs() << summary;
+  return status;
 }

@@ -48,6 +48,9 @@ Method chooseLibraryMethod(const TargetProfile &profile,
                            const Collective &collective);
 double libraryUs(const TargetProfile &profile, const Collective &collective);
 
+/// Such as "1.5 MiB".
+std::string formatBytes(double bytes);
+
 /// The rate at which each of `members` sends while all of them do.
 double getLinkGbPerS(const TargetProfile &profile, int64_t members);
 

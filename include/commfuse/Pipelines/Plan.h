@@ -3,6 +3,7 @@
 #ifndef COMMFUSE_PIPELINES_PLAN_H
 #define COMMFUSE_PIPELINES_PLAN_H
 
+#include "commfuse/CostModel/Timeline.h"
 #include "commfuse/Pipelines/Pipelines.h"
 #include "commfuse/Transforms/Decision.h"
 
@@ -18,18 +19,25 @@ struct Plan {
     Location loc;
   };
 
+  struct Schedule {
+    double timeUs;
+    std::vector<Span> spans;
+  };
+
   struct Function {
     std::string name;
-    double timeUs;
+    Schedule planned;
     /// With library GEMMs and collectives, one after another.
-    double baselineTimeUs;
+    Schedule baseline;
     /// In source order.
     std::vector<Entry> entries;
   };
 
-  std::string target;
+  TargetProfile target;
   int64_t ranks;
   std::vector<Function> functions;
+  /// Those of all functions, fused or not.
+  std::vector<Collective> collectives;
 
   /// Optimizes `module`, and collects the remarks. Replaces any remark engine
   /// of its context.
@@ -37,7 +45,13 @@ struct Plan {
 
   llvm::json::Value toJson() const;
   void print(raw_ostream &out) const;
+  /// One page without scripts or links. It quotes each decision's line from the
+  /// file that its location names.
+  void printHtml(raw_ostream &out) const;
 };
+
+/// Names come from the user. This is valid UTF-8 that cannot drive a terminal.
+std::string toPlainText(StringRef text);
 
 } // namespace mlir::commfuse
 
