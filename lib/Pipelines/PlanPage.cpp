@@ -139,8 +139,10 @@ void Plan::printHtml(raw_ostream &out) const {
   json::Array described, sources;
   for (const Function &function : functions)
     described.push_back(describeFunction(function, lines));
-  for (const std::string &source : target.sources)
+  for (StringRef source : target.sources) {
+    source.consume_front("https://");
     sources.push_back(toPlainText(source));
+  }
 
   llvm::BumpPtrAllocator allocator;
   llvm::StringSaver saver(allocator);

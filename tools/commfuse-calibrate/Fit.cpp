@@ -46,7 +46,7 @@ static Unknowns getUnknowns(Stage stage, bool isGpu) {
   case Stage::Node:
     return {{&P::collectiveLaunchUs, &P::llStepUs, &P::ll128StartUs,
              &P::ll128StepUs, &P::simpleStartUs, &P::simpleStepUs,
-             &P::switchStartUs, &P::allToAllStartUs},
+             &P::switchStartUs, &P::allToAllStartUs, &P::signalUs, &P::fenceUs},
             {&P::linkGbPerS, &P::linkContention},
             {&P::ownChunkGbPerS, &P::llShare, &P::ll128Share, &P::switchShare,
              &P::allToAllPeerSteps, &P::allToAllShare}};
@@ -116,7 +116,7 @@ static TargetProfile fitStage(const TargetProfile &base,
   Vector weights = weighBySource(rows), variables(firmness.size());
   // Holding firmly at first moves the curves as a whole, so that each algorithm
   // keeps its range of sizes.
-  for (double hold : {3.0, 0.5, 0.12})
+  for (double hold : {3.0, 0.5, 0.15, 0.05})
     variables = minimizeSquares(variables, [&](const Vector &tried) {
       TargetProfile profile = applyVariables(base, unknowns, tried);
       Vector residuals(rows.size() + tried.size());

@@ -1,0 +1,81 @@
+"""The table, the JSON and the page tell the same story."""
+
+import json
+import re
+from html.parser import HTMLParser
+
+import pytest
+from e2e_support import EXAMPLES, output_of
+from plan_support import collective, refusal, write_profile
+
+MLP = EXAMPLES / "llama_mlp.mlir"
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.text = [], ""
+        self.feed(path.read_text("utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_the_table_has_the_figures_of_the_json():
+    table = output_of("commfuse-plan", MLP)
+    (function,) = json.loads(output_of("commfuse-plan", MLP, "--json"))["functions"]
+    assert f"{function['time_us']:.1f} us, against {function['baseline_time_us']:.1f} us" in table
+    assert len(function["decisions"]) == 2
+    for decision in function["decisions"]:
+        times = decision["alternatives"]
+        row = f"{decision['kind']} fused {times['fused']:.1f} unfused {times['unfused']:.1f}"
+        assert f"{row} {decision['location']} why: {decision['reason']}" in " ".join(table.split())
+
+
+def test_the_page_has_timelines_decisions_and_curves(tmp_path):
+    report = output_of("commfuse-plan", MLP, "--json", "--html", tmp_path / "plan.html")
+    (function,) = json.loads(report)["functions"]
+    page, source = Page(tmp_path / "plan.html"), MLP.read_text().splitlines()
+    for decision in function["decisions"]:
+        line = int(decision["location"].split(":")[-2])
+        assert decision["reason"] in page.text
+        assert source[line - 1].strip() in page.text
+
+    # The baseline fills the width, and the plan ends in proportion to its time.
+    ends = {}
+    for _, attributes in page.elements:
+        if "title" in attributes:
+            left, width = map(float, re.findall(r"[\d.]+", attributes["style"]))
+            ends.setdefault(attributes["title"].split(":")[0], []).append(left + width)
+    assert max(ends["reduce_scatter"]) == pytest.approx(100)
+    share = function["time_us"] / function["baseline_time_us"]
+    assert ends["collect"] == [pytest.approx(100 * share, abs=0.01)]
+
+    tags = [tag for tag, _ in page.elements]
+    assert (tags.count("svg"), tags.count("polyline")) == (2, 8)
+    assert not any({"src", "href"} & attributes.keys() for _, attributes in page.elements)
+
+
+def test_the_users_names_stay_text(tmp_path):
+    name = "</title><script>x</script><img src=x>{{ranks}}&amp;'"
+    path = tmp_path / 'a"><b onclick=x>.mlir'
+    text = collective("all_gather", 2, 1024).replace("@main", f'@"{name}\\1B\\FF"')
+    path.write_text(text.replace("tensor<256xf32>\nreturn", "tensor<256xf32> // <u>\nreturn"))
+    profile = write_profile(tmp_path, name=name, sources=[name])
+    table = output_of("commfuse-plan", path, "--target", profile, "--html", tmp_path / "plan.html")
+    page = Page(tmp_path / "plan.html")
+    assert not {"script", "img", "u"} & {tag for tag, _ in page.elements}
+    assert not any("onclick" in attributes for _, attributes in page.elements)
+    assert page.text.count(name) == 4
+    assert path.name in page.text and "// <u>" in page.text
+    assert name in table and "\x1b" not in table
+
+
+def test_a_failure_leaves_no_page(tmp_path):
+    page = tmp_path / "plan.html"
+    assert "error" in refusal("commfuse-plan", "-", "--html", page, input="func.func @f(")
+    assert not page.exists()
+    assert "cannot write" in refusal("commfuse-plan", MLP, "--html", tmp_path / "none/plan.html")
