@@ -113,22 +113,38 @@ static TargetProfile fitStage(const TargetProfile &base,
   firmness.insert(firmness.end(), unknowns.ratios.size(), 1);
   firmness.push_back(kLoose);
 
-  Vector weights = weighBySource(rows), variables(firmness.size());
-  // Holding firmly at first moves the curves as a whole, so that each algorithm
-  // keeps its range of sizes.
-  for (double hold : {3.0, 0.5, 0.15, 0.05})
-    variables = minimizeSquares(variables, [&](const Vector &tried) {
-      TargetProfile profile = applyVariables(base, unknowns, tried);
-      Vector residuals(rows.size() + tried.size());
-      for (auto [index, row] : llvm::enumerate(rows))
-        residuals[index] =
-            std::sqrt(weights[index]) *
-            soften(std::log(row.predictUs(profile) / row.timeUs));
-      for (auto [index, firm] : llvm::enumerate(firmness))
-        residuals[rows.size() + index] = hold * firm * tried[index];
-      return residuals;
-    });
-  return applyVariables(base, unknowns, variables);
+  Vector weights = weighBySource(rows);
+  double hold = 0;
+  auto residualsAt = [&](const Vector &variables) {
+    TargetProfile profile = applyVariables(base, unknowns, variables);
+    Vector residuals(rows.size() + variables.size());
+    for (auto [index, row] : llvm::enumerate(rows))
+      residuals[index] = std::sqrt(weights[index]) *
+                         soften(std::log(row.predictUs(profile) / row.timeUs));
+    for (auto [index, firm] : llvm::enumerate(firmness))
+      residuals[rows.size() + index] = hold * firm * variables[index];
+    return residuals;
+  };
+
+  // A rate that is not the bottleneck has no slope, so it also starts low.
+  Vector best;
+  double bestCost = std::numeric_limits<double>::infinity();
+  for (double lowered : {0.0, -3.0}) {
+    Vector variables(firmness.size());
+    variables[unknowns.latencies.size()] = lowered;
+    // Holding firmly at first moves the curves as a whole, so that each
+    // algorithm keeps its range of sizes.
+    for (double next : {3.0, 0.5, 0.15, 0.05}) {
+      hold = next;
+      variables = minimizeSquares(variables, residualsAt);
+    }
+    if (double cost = std::pow(residualsAt(variables), 2).sum();
+        cost < bestCost) {
+      best = variables;
+      bestCost = cost;
+    }
+  }
+  return applyVariables(base, unknowns, best);
 }
 
 TargetProfile mlir::commfuse::fitProfile(TargetProfile base,
