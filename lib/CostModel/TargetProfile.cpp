@@ -194,13 +194,27 @@ private:
 };
 } // namespace
 
+/// The parser gives only a place, and the line there names the field.
+static Error quoteLine(Error error, StringRef text) {
+  std::string message = toString(std::move(error));
+  size_t offset = 0;
+  if (StringRef(message).split("byte=").second.consumeInteger(10, offset))
+    return createStringError(std::move(message));
+  constexpr size_t kContext = 60;
+  StringRef before = text.take_front(offset).take_back(kContext);
+  before = before.substr(before.rfind('\n') + 1);
+  StringRef after = text.substr(offset).take_front(kContext).split('\n').first;
+  return createStringError(message + ", in '" + before.ltrim() + after.rtrim() +
+                           "'");
+}
+
 static Expected<TargetProfile> parseProfile(StringRef text) {
   if (hasUTF16ByteOrderMark({text.data(), text.size()}))
     return createStringError("the file is UTF-16; save it as UTF-8");
   text.consume_front("\xEF\xBB\xBF");
   Expected<json::Value> document = json::parse(text);
   if (!document)
-    return document.takeError();
+    return quoteLine(document.takeError(), text);
   json::Object *fields = document->getAsObject();
   if (!fields)
     return createStringError("a profile must be a JSON object");

@@ -40,6 +40,7 @@ INFO = "node-0:700:731 [0] NCCL INFO Connected all rings, 16 channels\n"
 WARN = "\nnode-0:700:731 [0] transport/net_ib.cc:115 NCCL WARN NET/IB : Got async event 3\n"
 TERMINALS = {
     "crlf": lambda log: log.replace("\n", "\r\n"),
+    "web page": lambda log: log.replace("  ", "\xa0 "),
     "utf-16": lambda log: log.encode("utf-16"),
     "prompt": lambda log: "\ufeff\x1b[32mme@box\x1b[0m$ ./build/all_reduce_perf -b 1K\n" + log,
     "warnings": lambda log: log.replace("\n", "\n" + WARN + "[1712.5] UCX WARN 3 ports are down\n"),
@@ -77,6 +78,7 @@ SPREADSHEETS = {
     "tabs": TABLE.replace(",", "\t"),
     "title": "Timings of May,,,\n\n" + TABLE + ",,,\n",
     "case and spaces": TABLE.upper().replace(",", " , ").replace("TIME_US", "Time us"),
+    "data frame": TABLE.replace(",8,1024,", ",8.0,1024.0,"),
     "quotes": re.sub("([^,\n]+)", r'"\1"', TABLE),
     "notes": 'notes,collective,ranks,bytes,time_us\n"a, ""b""\nc",AllReduce,8,1024,30.5\n'
     "[spike],all_gather,8,8,99\n,all-to-all,4,65536,41",

@@ -76,6 +76,11 @@ def test_a_bad_profile_is_refused_with_the_file_and_field(tmp_path, changes, mes
     assert str(profile) in error and message in error
 
 
+def test_a_value_that_is_not_json_is_quoted_with_its_field(tmp_path):
+    profile = write_profile(tmp_path, fence_us=float("nan"))
+    assert '"fence_us": NaN' in refusal("commfuse-plan", "-", "--target", profile, input=PROGRAM)
+
+
 def test_a_size_beyond_64_bits_is_an_error():
     text = collective("all_reduce", 2, 1024).replace("256x", f"{2**40}x{2**40}x")
     assert "larger than the limit" in refusal("commfuse-plan", "-", input=text)

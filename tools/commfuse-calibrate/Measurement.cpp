@@ -58,7 +58,10 @@ std::optional<LaunchKind> mlir::commfuse::findCollectiveName(StringRef text) {
 int64_t NumberParser::parseCount(StringRef field, StringRef text,
                                  int64_t least) {
   int64_t count = 0;
-  if (!text.getAsInteger(10, count) && count >= least)
+  // A data frame writes 8 as 8.0.
+  auto [whole, fraction] = text.split('.');
+  if (!whole.getAsInteger(10, count) && count >= least &&
+      (fraction.empty() || fraction == "0"))
     return count;
   complain(field, formatv("a whole number from {0} to 2^63 - 1", least).str(),
            text);

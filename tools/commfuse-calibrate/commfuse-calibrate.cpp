@@ -73,6 +73,8 @@ static Error readFile(StringRef path, const Hints &hints, Measurements &into) {
   }
   if (!StringRef(text).contains('\n'))
     llvm::replace(text, '\r', '\n');
+  // Text that was copied from a web page has no-break spaces.
+  text = llvm::join(llvm::split(text, "\xC2\xA0"), " ");
   bool isTable = isCsv(text) || path.ends_with_insensitive(".csv");
   return (isTable ? readCsv : readNcclLog)(path, text, hints, into);
 }
