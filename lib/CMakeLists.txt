@@ -24,8 +24,10 @@ file(CONFIGURE CONTENT "@table@" @ONLY
   OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/CostModel/BuiltInProfiles.inc)
 
 commfuse_library(CommFuseCostModel
+  CostModel/AllReduces.cpp
   CostModel/Collectives.cpp
   CostModel/CostModel.cpp
+  CostModel/IndependentWork.cpp
   CostModel/Kernels.cpp
   CostModel/Layout.cpp
   CostModel/TargetProfile.cpp
@@ -94,5 +96,6 @@ commfuse_library(CommFusePipelines
   Pipelines/Plan.cpp
   Pipelines/PlanCharts.cpp
   Pipelines/PlanPage.cpp
+  Pipelines/PlanThresholds.cpp
   Pipelines/Registration.cpp
   LINK CommFuseConversion CommFuseTransforms)

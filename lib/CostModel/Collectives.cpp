@@ -6,7 +6,7 @@
 
 #include "commfuse/CostModel/Collectives.h"
 
-#include "llvm/Support/Format.h"
+#include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/ScopedPrinter.h"
 
 using namespace mlir;
@@ -22,8 +22,8 @@ struct Protocol {
 } // namespace
 
 StringRef mlir::commfuse::getMethodName(Method method) {
-  constexpr StringRef kNames[] = {"LL",       "LL128",    "Simple",  "NVLS",
-                                  "one-shot", "two-shot", "multimem"};
+  constexpr StringRef kNames[] = {"LL",       "LL128",    "Simple",   "NVLS",
+                                  "one-shot", "two-shot", "multimem", "push"};
   return kNames[llvm::to_underlying(method)];
 }
 
@@ -126,26 +126,68 @@ static double switchUs(const TargetProfile &profile,
                   transferUs(crossing, profile.networkGbPerS));
 }
 
+std::string mlir::commfuse::explainNoPeers(const TargetProfile &profile,
+                                           int64_t members, int64_t nodes) {
+  if (nodes > 1)
+    return llvm::formatv("a group spans nodes, as {0} has {1} ranks on each",
+                         profile.name, profile.ranksPerNode);
+  if (!profile.peerAccess)
+    return llvm::formatv("the ranks of {0} cannot reach each other's memory",
+                         profile.name);
+  if (profile.isGpu() && members > abi::kMaxChannelMembers)
+    return llvm::formatv("generated kernels take groups of up to {0} ranks",
+                         abi::kMaxChannelMembers);
+  return "";
+}
+
+double mlir::commfuse::getKernelShare(const TargetProfile &profile,
+                                      Algorithm algorithm, int64_t bytes) {
+  if (!profile.isGpu())
+    return profile.overlapShare;
+  return std::min(1.0,
+                  static_cast<double>(countCollectiveBlocks(algorithm, bytes)) /
+                      profile.multiprocessors);
+}
+
+/// How many times an all-reduce's message leaves a GPU, or passes between a CPU
+/// and memory, where its own part costs as much as a peer's.
+static double countPasses(const TargetProfile &profile, double members,
+                          Method method) {
+  if (method == Method::TwoShot)
+    return profile.isGpu() ? 2 - 2 / members : 2.5 - 1 / members;
+  if (!profile.isGpu())
+    return (members + 3) / 2;
+  // Push sends a stamp beside each word.
+  return (members - 1) * (method == Method::Push ? 2 : 1);
+}
+
 static double peerUs(const TargetProfile &profile, const Collective &collective,
                      Method method) {
   bool reducesAll = collective.kind == LaunchKind::AllReduce;
   if (!profile.peerAccess || collective.nodes > 1 ||
-      (method != Method::OneShot && !reducesAll))
+      (method != Method::OneShot && !reducesAll) ||
+      (method == Method::Push &&
+       (!profile.isGpu() || collective.bytes > kMostPushBytes)))
     return kImpossible;
-  // The members meet before the kernel's work, and after it.
-  double us = profile.launchUs + 2 * profile.signalUs;
+  // The members meet before the kernel's work and after it, unless the data is
+  // its own signal.
+  double us =
+      profile.launchUs + (method == Method::Push ? 1 : 2) * profile.signalUs;
   if (method == Method::Multimem)
-    return us + profile.fenceUs + switchTransferUs(profile, collective);
+    return us + 2 * profile.fenceUs + switchTransferUs(profile, collective);
   double peers = collective.members - 1;
-  double sent = peers * collective.getChunkBytes();
-  if (method == Method::TwoShot) {
+  double gbPerS =
+      getLinkGbPerS(profile, collective.members) * profile.peerShare;
+  // What arrives is then copied or reduced out of the symmetric buffer.
+  if (!reducesAll)
+    return us + profile.fenceUs +
+           transferUs(peers * collective.getChunkBytes(), gbPerS) +
+           transferUs(2 * collective.bytes, profile.memoryGbPerS);
+  if (method == Method::TwoShot)
     us += peers * profile.fenceUs;
-    sent *= 2;
-  } else if (reducesAll) {
-    sent = peers * collective.bytes;
-  }
-  return us + transferUs(sent, getLinkGbPerS(profile, collective.members) *
-                                   profile.peerShare);
+  return us + transferUs(countPasses(profile, collective.members, method) *
+                             collective.bytes,
+                         gbPerS);
 }
 
 double mlir::commfuse::collectiveUs(const TargetProfile &profile,
@@ -174,6 +216,7 @@ double mlir::commfuse::collectiveUs(const TargetProfile &profile,
   case Method::OneShot:
   case Method::TwoShot:
   case Method::Multimem:
+  case Method::Push:
     return peerUs(profile, collective, method);
   }
   llvm_unreachable("unknown method");

@@ -41,6 +41,13 @@ double CostModel::streamingUs(double bytes) const {
   return commfuse::streamingUs(profile, bytes);
 }
 
+double CostModel::copiesUs(ArrayRef<LayoutCopy> copies) const {
+  double us = 0;
+  for (const LayoutCopy &copy : copies)
+    us += streamingUs(2 * copy.bytes);
+  return us;
+}
+
 double CostModel::libraryGemmUs(ProductAttr product) const {
   return commfuse::libraryGemmUs(profile, GemmSize::of(product));
 }
@@ -104,7 +111,11 @@ std::optional<Collective> CostModel::getCollective(Operation *op) const {
   return TypeSwitch<Operation *, std::optional<Collective>>(op)
       .Case([&](AllGatherOp) { return plain(LaunchKind::AllGather); })
       .Case([&](ReduceScatterOp) { return plain(LaunchKind::ReduceScatter); })
-      .Case([&](AllReduceOp) { return plain(LaunchKind::AllReduce); })
+      .Case([&](AllReduceOpInterface reduce) {
+        Collective collective = plain(LaunchKind::AllReduce);
+        collective.bytes = getReducedBytes(reduce.getReduced());
+        return collective;
+      })
       .Case([&](AllToAllOp) { return plain(LaunchKind::AllToAll); })
       .Case<AllGatherGemmOp, GemmReduceScatterOp>(
           [&](auto fused) { return getCollective(Fusion::of(fused)); })

@@ -43,7 +43,8 @@ StringRef LayoutCopy::getName() const {
   return kNames[llvm::to_underlying(cause)];
 }
 
-SmallVector<LayoutCopy> mlir::commfuse::findLayoutCopies(Operation *op) {
+SmallVector<LayoutCopy> mlir::commfuse::findLayoutCopies(Operation *op,
+                                                         bool inPlace) {
   using Cause = LayoutCopy::Cause;
   SmallVector<LayoutCopy> copies;
   auto collective = dyn_cast<CollectiveOpInterface>(op);
@@ -54,7 +55,8 @@ SmallVector<LayoutCopy> mlir::commfuse::findLayoutCopies(Operation *op) {
       copies.push_back({cause, bytes});
   };
   auto addUnlessApart = [&](Cause cause, Value tensor, int64_t dim) {
-    if (!hasContiguousParts(cast<ShapedType>(tensor.getType()), dim))
+    if (!inPlace &&
+        !hasContiguousParts(cast<ShapedType>(tensor.getType()), dim))
       add(cause, tensor);
   };
   for (Value operand : op->getOperands())

@@ -1,7 +1,7 @@
 //===- Timeline.cpp - When each op runs, and on what ----------------------===//
 
 #include "commfuse/CostModel/Timeline.h"
-#include "commfuse/CostModel/Layout.h"
+#include "commfuse/CostModel/AllReduces.h"
 #include "commfuse/Dialect/LinalgMatchers.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -41,40 +41,78 @@ void Timeline::compute(Operation *op, const Twine &label, double us) {
   if (us == 0)
     return;
   double startUs = issue(op, label, 1);
-  double lost = model->getProfile().overlapShare;
+  double lost = takenShare;
   double besideUs = std::max(0.0, linksUs - startUs);
   mainUs = startUs + (us < besideUs * (1 - lost) ? us / (1 - lost)
                                                  : us + besideUs * lost);
   record(Lane::Compute, label, op, startUs, mainUs);
 }
 
-double Timeline::communicate(Operation *op, const Collective &collective) {
-  double us = libraryUs(model->getProfile(), collective);
-  if (us == 0)
+double Timeline::communicate(Operation *op, const Twine &label,
+                             Exchange exchange) {
+  if (exchange.us == 0)
     return mainUs;
-  StringRef label = stringifyLaunchKind(collective.kind);
   double startUs = std::max(issue(op, label, 1), linksUs);
-  linksUs = startUs + us;
+  linksUs = startUs + exchange.us;
+  takenShare = exchange.share;
   record(Lane::Links, label, op, startUs, linksUs);
   return linksUs;
 }
 
+bool Timeline::usesPeerKernel(Operation *op) const {
+  return execution == Execution::AsDecided && model->getProfile().isGpu() &&
+         TypeSwitch<Operation *, bool>(op)
+             .Case<AllGatherOp, ReduceScatterOp, AllToAllOp>(
+                 [](auto plain) { return plain.getPeer(); })
+             .Default(false);
+}
+
 void Timeline::copyLayouts(Operation *op, bool afterCall) {
-  for (const LayoutCopy &copy : findLayoutCopies(op))
+  bool inPlace = usesPeerKernel(op) || !model->getProfile().isGpu();
+  for (const LayoutCopy &copy : findLayoutCopies(op, inPlace))
     if ((copy.cause == LayoutCopy::Cause::Concat) == afterCall)
-      compute(op, "copy (" + copy.getName() + ")",
-              model->streamingUs(2 * copy.bytes));
+      compute(op, "copy (" + copy.getName() + ")", model->copiesUs(copy));
 }
 
-Timeline::Pending Timeline::start(Operation *collective) {
-  copyLayouts(collective, /*afterCall=*/false);
-  return {collective,
-          communicate(collective, *model->getCollective(collective))};
+Timeline::Flight Timeline::start(Operation *op) {
+  copyLayouts(op, /*afterCall=*/false);
+  const TargetProfile &profile = model->getProfile();
+  Collective collective = *model->getCollective(op);
+  Exchange exchange{libraryUs(profile, collective), profile.overlapShare};
+  StringRef how = "library";
+  if (auto reduce = dyn_cast<AllReduceOpInterface>(op)) {
+    AllReduceModel costs = AllReduceModel::of(reduce, *model);
+    SmallVector<Algorithm> candidates = {Algorithm::Library};
+    if (execution == Execution::AsDecided) {
+      if (AlgorithmsAttr written = reduce.getAlgorithmsAttr())
+        candidates = costs.keepAvailable(written.select(collective.bytes));
+      if (!reduce.getAlgorithmsAttr() || candidates.empty())
+        candidates = costs.keepAvailable(kAlgorithms);
+    }
+    Algorithm algorithm = costs.choose(candidates, collective.bytes);
+    exchange = costs.predict(algorithm, collective.bytes);
+    how = getAlgorithmName(algorithm);
+  } else if (usesPeerKernel(op)) {
+    exchange = {collectiveUs(profile, collective, Method::OneShot),
+                getKernelShare(profile, Algorithm::OneShot, collective.bytes)};
+    how = "peer";
+  }
+  return {op, communicate(op, op->getName().stripDialect() + " (" + how + ")",
+                          exchange)};
 }
 
-void Timeline::wait(Pending pending) {
-  mainUs = std::max(mainUs, pending.doneUs);
-  copyLayouts(pending.collective, /*afterCall=*/true);
+void Timeline::wait(Flight flight) {
+  mainUs = std::max(mainUs, flight.doneUs);
+  copyLayouts(flight.collective, /*afterCall=*/true);
+}
+
+void Timeline::runStart(StartOp op) {
+  for (Operation &nested : *op.getBody()) {
+    if (execution == Execution::AsDecided && model->getCollective(&nested))
+      flights[op] = start(&nested);
+    else
+      run(&nested);
+  }
 }
 
 void Timeline::runGemm(Operation *op, ProductAttr product, TileAttr tile) {
@@ -89,12 +127,17 @@ void Timeline::runFusion(Operation *op, const Fusion &fusion, TileAttr tile) {
   Collective collective = model->getCollective(fusion);
   bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
   if (execution == Execution::LibraryOnly) {
+    auto callLibrary = [&] {
+      mainUs =
+          communicate(op, stringifyLaunchKind(collective.kind) + " (library)",
+                      {libraryUs(model->getProfile(), collective), 0});
+    };
     if (gathers)
-      mainUs = communicate(op, collective);
+      callLibrary();
     for (ProductAttr product : fusion.products)
       runGemm(op, product, nullptr);
     if (!gathers)
-      mainUs = communicate(op, collective);
+      callLibrary();
     return;
   }
 
@@ -157,8 +200,16 @@ void Timeline::run(Operation *op) {
       .Case<AllGatherGemmOp, GemmReduceScatterOp>([&](auto fused) {
         runFusion(op, Fusion::of(fused), fused.getTileAttr());
       })
-      .Case<AllGatherOp, ReduceScatterOp, AllReduceOp, AllToAllOp>(
+      .Case<AllGatherOp, ReduceScatterOp, AllReduceOpInterface, AllToAllOp>(
           [&](auto) { wait(start(op)); })
+      .Case([&](StartOp started) { runStart(started); })
+      .Case([&](WaitOp waiting) {
+        if (auto flight = flights.find(waiting.getStart());
+            flight != flights.end()) {
+          wait(flight->second);
+          flights.erase(flight);
+        }
+      })
       .Case<FunctionOpInterface, scf::ForOp, scf::IfOp>(
           [&](auto) { runRegions(op); })
       .Default([&](Operation *) {

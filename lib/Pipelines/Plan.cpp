@@ -57,6 +57,15 @@ static std::vector<Plan::Entry> inSourceOrder(ArrayRef<Plan::Entry> entries) {
   return sorted;
 }
 
+static bool hasRewrite(const EntriesByFunction &entries) {
+  return llvm::any_of(entries, [](const auto &function) {
+    return llvm::any_of(function.second, [](const Plan::Entry &entry) {
+      return entry.decision.kind == "all_reduce_rewrite" &&
+             entry.decision.choice != "unfused";
+    });
+  });
+}
+
 static Plan::Schedule makeSchedule(Operation *function, const CostModel &model,
                                    Execution execution) {
   Plan::Schedule schedule;
@@ -71,9 +80,20 @@ FailureOr<Plan> Plan::make(ModuleOp module, const Choices &choices) {
   if (!profile)
     return emitError(UnknownLoc::get(module.getContext()))
            << toString(profile.takeError());
+  OwningOpRef<ModuleOp> written = module.clone();
   FailureOr<EntriesByFunction> entries = optimize(module, choices);
   if (failed(entries))
     return failure();
+  // Library calls can stand in for a fused op, but a rewrite leaves no trace of
+  // what was written.
+  SymbolTable baselines(module);
+  if (hasRewrite(*entries)) {
+    Choices plain{choices.target, FuseMode::Never, AllReduceMode::Library};
+    plain.overlap = OverlapMode::Never;
+    if (failed(optimize(*written, plain)))
+      return failure();
+    baselines = SymbolTable(*written);
+  }
 
   CostModel model(*profile);
   Plan plan{*profile, getNumRanks(module)};
@@ -81,7 +101,8 @@ FailureOr<Plan> Plan::make(ModuleOp module, const Choices &choices) {
     Function &planned = plan.functions.emplace_back(
         Function{function.getName().str(),
                  makeSchedule(function, model, Execution::AsDecided),
-                 makeSchedule(function, model, Execution::LibraryOnly),
+                 makeSchedule(baselines.lookup(function.getName()), model,
+                              Execution::LibraryOnly),
                  inSourceOrder((*entries)[function.getName()])});
     if (!std::isfinite(planned.planned.timeUs + planned.baseline.timeUs))
       return emitError(function.getLoc())
@@ -135,7 +156,7 @@ std::string mlir::commfuse::toPlainText(StringRef text) {
 }
 
 static void printDecisions(ArrayRef<Plan::Entry> entries, raw_ostream &out) {
-  constexpr const char *kRow = "  {0,-20} {1,-9} {2,12}  {3,-26} {4}\n";
+  constexpr const char *kRow = "  {0,-20} {1,-10} {2,12}  {3,-26} {4}\n";
   out << formatv(kRow, "Decision", "Choice", "Time (us)", "Next best (us)",
                  "Location");
   for (const auto &[decision, loc] : entries) {

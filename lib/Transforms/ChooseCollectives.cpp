@@ -2,7 +2,12 @@
 
 #include "FusionPolicy.h"
 
+#include "commfuse/CostModel/AllReduces.h"
+#include "commfuse/CostModel/Layout.h"
 #include "commfuse/Transforms/Decision.h"
+#include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::commfuse {
 #define GEN_PASS_DEF_CHOOSECOLLECTIVES
@@ -11,14 +16,47 @@ namespace mlir::commfuse {
 
 using namespace mlir;
 using namespace mlir::commfuse;
+using llvm::formatv;
 
-static void reportOnlyChoice(Operation *op, const CostModel &model,
-                             const std::string &choice, std::string reason) {
-  Decision{op->getName().stripDialect().str(),
-           choice,
-           std::move(reason),
-           {{choice, predictUs(op, model)}}}
-      .report(op);
+/// To the user, push is a form of one-shot.
+static StringRef getChoiceName(Algorithm algorithm) {
+  return getAlgorithmName(algorithm == Algorithm::Push ? Algorithm::OneShot
+                                                       : algorithm);
+}
+
+static SmallVector<Algorithm> getAlgorithms(AllReduceMode mode) {
+  switch (mode) {
+  case AllReduceMode::Auto:
+    return llvm::to_vector(kAlgorithms);
+  case AllReduceMode::Library:
+    return {Algorithm::Library};
+  case AllReduceMode::OneShot:
+    return {Algorithm::OneShot, Algorithm::Push};
+  case AllReduceMode::TwoShot:
+    return {Algorithm::TwoShot};
+  case AllReduceMode::Multimem:
+    return {Algorithm::Multimem};
+  }
+  llvm_unreachable("unknown mode");
+}
+
+static std::string describeSwitch(AlgorithmsAttr algorithms) {
+  std::string text = "a call takes ";
+  for (auto [algorithm, limit] :
+       llvm::zip(algorithms.getChoices(), algorithms.getLimits()))
+    text += formatv("{0} up to {1}, ", getAlgorithmName(algorithm),
+                    formatBytes(limit));
+  return formatv("{0}and {1} above", text,
+                 getAlgorithmName(algorithms.getChoices().back()));
+}
+
+static std::string describeCopies(ArrayRef<LayoutCopy> copies) {
+  if (copies.empty())
+    return "no copy";
+  return formatv(
+      "{0} {1} ({2})", copies.size(), copies.size() == 1 ? "copy" : "copies",
+      llvm::join(llvm::map_range(copies, std::mem_fn(&LayoutCopy::getName)),
+                 ", "));
 }
 
 namespace {
@@ -30,22 +68,163 @@ struct ChooseCollectivesPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-
-    WalkResult walk = getOperation().walk([&](AllReduceOp op) -> WalkResult {
-      if (allReduce != AllReduceMode::Auto &&
-          allReduce != AllReduceMode::Library)
-        return emitError(op.getLoc())
-               << "only the 'library' all-reduce algorithm is available";
-      reportOnlyChoice(op, *model, "library", "it is the only algorithm");
+    IndependentWork work(*model);
+    WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
+      if (auto reduce = dyn_cast<AllReduceOpInterface>(op))
+        return chooseAlgorithm(reduce, *model, work);
+      TypeSwitch<Operation *>(op)
+          .Case<AllGatherOp, ReduceScatterOp, AllToAllOp>([&](auto plain) {
+            plain.setPeer(choosePeer(op, plain.getPeer(), *model));
+          });
       return success();
     });
     if (walk.wasInterrupted())
-      return signalPassFailure();
-    getOperation().walk([&](AllToAllOp op) {
-      reportOnlyChoice(op, *model, "unfused",
-                       "each all-to-all is a library call of its own");
-    });
-    markAllAnalysesPreserved();
+      signalPassFailure();
+  }
+
+  /// Whether a kernel over peer memory should replace the library.
+  bool choosePeer(Operation *op, bool isWritten, const CostModel &model) {
+    const TargetProfile &profile = model.getProfile();
+    Collective collective = *model.getCollective(op);
+    SmallVector<LayoutCopy> copies = findLayoutCopies(op, !profile.isGpu());
+    SmallVector<LayoutCopy> kept = findLayoutCopies(op, /*inPlace=*/true);
+    // The others have had their decision, about a GEMM.
+    bool exchanges = isa<AllToAllOp>(op);
+    if (!exchanges && !isWritten && copies.size() == kept.size())
+      return false;
+
+    StringRef library = exchanges ? "unfused" : "library";
+    double libraryTime =
+        libraryUs(profile, collective) + model.copiesUs(copies);
+    Decision decision{op->getName().stripDialect().str(),
+                      library.str(),
+                      "the library pays " + describeCopies(copies),
+                      {{library.str(), libraryTime}}};
+    std::string obstacle =
+        profile.isGpu()
+            ? explainNoPeers(profile, collective.members, collective.nodes)
+            : "CPUs read and write interleaved parts in place";
+    if (!obstacle.empty()) {
+      decision.reason += "; " + obstacle;
+      decision.report(op);
+      return false;
+    }
+
+    StringRef peer = exchanges ? "fused" : "peer";
+    double peerTime = collectiveUs(profile, collective, Method::OneShot) +
+                      model.copiesUs(kept);
+    decision.alternatives.push_back({peer.str(), peerTime});
+    decision.reason +=
+        " and a kernel over peer memory " + describeCopies(kept) + "; ";
+    bool usesPeer = settleFusion(fuse, isWritten, peerTime, libraryTime,
+                                 "the kernel", decision.reason);
+    if (usesPeer)
+      decision.choice = peer;
+    decision.report(op);
+    return usesPeer;
+  }
+
+  std::string explainExcluded(const AllReduceModel &reduce,
+                              Algorithm algorithm) const {
+    if (deterministic &&
+        !llvm::is_contained(kDeterministicAlgorithms, algorithm))
+      return "it does not sum in rank order, as 'deterministic' asks";
+    return reduce.explainUnavailable(algorithm);
+  }
+
+  /// Sets the algorithms of `op`, and returns why, or fails.
+  FailureOr<std::string> select(AllReduceOpInterface op,
+                                const AllReduceModel &reduce,
+                                double independentUs) {
+    auto refuse = [&](Algorithm algorithm) -> LogicalResult {
+      return emitError(op.getLoc()) << "the " << getAlgorithmName(algorithm)
+                                    << " all-reduce cannot be used: "
+                                    << explainExcluded(reduce, algorithm);
+    };
+    auto isAllowed = [&](Algorithm algorithm) {
+      return explainExcluded(reduce, algorithm).empty();
+    };
+    int64_t bytes = getReducedBytes(op.getReduced());
+    bool isForced = allReduce != AllReduceMode::Auto;
+    std::string reason;
+    if (AlgorithmsAttr written = op.getAlgorithmsAttr(); written && !isForced) {
+      const auto *lacking = llvm::find_if_not(written.getChoices(), isAllowed);
+      if (lacking == written.getChoices().end()) {
+        op.setRequired(op.getRequired() || deterministic);
+        if (std::isinf(reduce.predict(written.select(bytes), bytes).us))
+          return emitError(op.getLoc())
+                 << "the push all-reduce takes up to " << kMostPushBytes
+                 << " bytes, not " << bytes;
+        return std::string("the program is written so");
+      }
+      if (op.getRequired())
+        return refuse(*lacking);
+      reason = formatv("{0} is written, but {1}; ", getAlgorithmName(*lacking),
+                       explainExcluded(reduce, *lacking));
+    }
+
+    SmallVector<Algorithm> wanted = getAlgorithms(allReduce);
+    auto candidates = llvm::filter_to_vector(wanted, isAllowed);
+    if (candidates.empty())
+      return refuse(wanted.front());
+    // A start holds one algorithm.
+    int64_t batches =
+        varies(op.getReduced().front()) && !isa<StartOp>(op->getParentOp())
+            ? getMaxBatch(op)
+            : 1;
+    Algorithm chosen = reduce.choose(candidates, bytes, independentUs);
+    op.setAlgorithmsAttr(
+        batches > 1
+            ? reduce.chooseForEachSize(candidates, bytes / batches, batches)
+            : AlgorithmsAttr::get(&getContext(), chosen));
+    op.setRequired(deterministic ||
+                   (isForced && allReduce != AllReduceMode::Library));
+
+    if (isForced)
+      reason += formatv("all-reduce={0} was given", getChoiceName(chosen));
+    else if (candidates.size() == 1)
+      reason += reduce.explainUnavailable(Algorithm::OneShot);
+    else if (batches == 1 && chosen != reduce.choose(candidates, bytes))
+      reason += formatv("it takes the least from the {0:F1} us of other work "
+                        "that can run meanwhile",
+                        independentUs);
+    else
+      reason +=
+          formatv("it is predicted fastest for {0}{1}", formatBytes(bytes),
+                  deterministic ? " of those that sum in rank order" : "");
+    return reason;
+  }
+
+  LogicalResult chooseAlgorithm(AllReduceOpInterface op, const CostModel &model,
+                                IndependentWork &work) {
+    AllReduceModel reduce = AllReduceModel::of(op, model);
+    FailureOr<std::string> reason = select(op, reduce, work.findUs(op));
+    if (failed(reason))
+      return failure();
+    work.claim(op);
+
+    int64_t bytes = getReducedBytes(op.getReduced());
+    AlgorithmsAttr algorithms = op.getAlgorithmsAttr();
+    Algorithm chosen = algorithms.select(bytes);
+    Decision decision{"all_reduce", getChoiceName(chosen).str(), *reason};
+    if (!algorithms.getLimits().empty())
+      decision.reason += "; " + describeSwitch(algorithms);
+    else if (chosen == Algorithm::Push)
+      decision.reason += "; it takes the push form, without barriers";
+    for (AllReduceMode mode :
+         {AllReduceMode::Library, AllReduceMode::OneShot,
+          AllReduceMode::TwoShot, AllReduceMode::Multimem}) {
+      SmallVector<Algorithm> forms = reduce.keepAvailable(getAlgorithms(mode));
+      if (forms.empty())
+        continue;
+      Algorithm form = llvm::is_contained(forms, chosen)
+                           ? chosen
+                           : reduce.choose(forms, bytes);
+      decision.alternatives.push_back(
+          {getChoiceName(form).str(), reduce.predict(form, bytes).us});
+    }
+    decision.report(op);
+    return success();
   }
 };
 } // namespace

@@ -3,6 +3,7 @@
 #include "FusionPolicy.h"
 
 #include "commfuse/CostModel/Tiles.h"
+#include "commfuse/Dialect/LinalgMatchers.h"
 #include "commfuse/Transforms/Decision.h"
 
 #include "mlir/AsmParser/AsmParser.h"
@@ -109,17 +110,10 @@ std::string FusionPolicy::explainObstacle(const Fusion &fusion,
     return "the product is empty";
   if (fusion.groups.getSize() == 1)
     return "each group has one rank";
-  if (model.spansNodes(fusion.groups))
-    return formatv("a group spans nodes, as {0} has {1} ranks on each",
-                   profile.name, profile.ranksPerNode);
-  if (!profile.peerAccess)
-    return formatv("the ranks of {0} cannot reach each other's memory",
-                   profile.name);
-  if (!profile.isGpu())
-    return "";
-  if (fusion.groups.getSize() > abi::kMaxChannelMembers)
-    return formatv("fused kernels take groups of up to {0} ranks",
-                   abi::kMaxChannelMembers);
+  if (std::string why = explainNoPeers(profile, fusion.groups.getSize(),
+                                       model.countNodes(fusion.groups));
+      !why.empty() || !profile.isGpu())
+    return why;
   for (ProductAttr product : fusion.products)
     if (std::string why = explainMissingKernel(model, product, written);
         !why.empty())
@@ -127,12 +121,44 @@ std::string FusionPolicy::explainObstacle(const Fusion &fusion,
   return "";
 }
 
-static std::string compareTimes(double fused, double unfused) {
-  if (fused == unfused)
-    return "fusing is predicted to save nothing";
-  return formatv("fusing is predicted to {0} {1:F1} us ({2:P1})",
-                 fused < unfused ? "save" : "cost", std::abs(fused - unfused),
-                 std::abs(fused / unfused - 1));
+bool mlir::commfuse::settleFusion(FuseMode mode, bool isWritten, double fusedUs,
+                                  double unfusedUs, StringRef what,
+                                  std::string &reason) {
+  bool pays = fusedUs < unfusedUs;
+  if (mode != FuseMode::Auto)
+    reason += mode == FuseMode::Always ? "fuse=always was given; "
+                                       : "fuse=never was given; ";
+  else if (isWritten)
+    reason += "the program is written so; ";
+  if (fusedUs == unfusedUs)
+    reason += formatv("{0} is predicted to save nothing", what);
+  else
+    reason += formatv("{0} is predicted to {1} {2:F1} us ({3:P1})", what,
+                      pays ? "save" : "cost", std::abs(fusedUs - unfusedUs),
+                      std::abs(fusedUs / unfusedUs - 1));
+  return mode == FuseMode::Auto ? isWritten || pays : mode == FuseMode::Always;
+}
+
+/// The time of the elementwise ops that only the fused kernel can absorb.
+static double findEpiloguesUs(Operation *op, const Fusion &fusion,
+                              const CostModel &model) {
+  if (fusion.kind != LaunchKind::AllGatherGemm || !model.getProfile().isGpu())
+    return 0;
+  SmallVector<Value> products;
+  if (isa<AllGatherGemmOp>(op))
+    llvm::append_range(products,
+                       op->getResults().take_front(fusion.products.size()));
+  else
+    for (Operation *user : op->getUsers())
+      if (auto gemm = dyn_cast<GemmOp>(user);
+          gemm && gemm.getLhs() == op->getResult(0) &&
+          llvm::is_contained(fusion.products, gemm.getProduct()))
+        products.push_back(gemm);
+  double us = 0;
+  for (Value product : products)
+    if (Operation *epilogue = matchEpilogue(product))
+      us += model.localOpUs(epilogue);
+  return us;
 }
 
 std::optional<TileAttr> FusionPolicy::decide(Operation *op,
@@ -149,25 +175,32 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
     return std::nullopt;
   }
 
+  const TargetProfile &profile = model.getProfile();
   auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
   TileAttr tile;
-  if (model.getProfile().isGpu())
+  if (profile.isGpu())
     tile = chooseTile(model, fusion.kind, fusion.products, written, timeOf);
+  Exchange library{libraryUs(profile, model.getCollective(fusion)),
+                   profile.overlapShare};
+  double hidden =
+      overlaps ? library.us - library.getDelayUs(work.findUs(op)) : 0;
+  double epilogues = findEpiloguesUs(op, fusion, model);
   double fused = timeOf(tile);
-  decision.alternatives.push_back({"fused", fused});
+  unfused += epilogues - hidden;
+  decision.alternatives = {{"unfused", unfused}, {"fused", fused}};
 
-  bool fuses = fused < unfused;
-  if (mode != FuseMode::Auto) {
-    fuses = mode == FuseMode::Always;
-    decision.reason =
-        fuses ? "fuse=always was given; " : "fuse=never was given; ";
-  } else if (isWritten) {
-    fuses = true;
-    decision.reason = "the program is written so; ";
-  }
-  decision.reason += compareTimes(fused, unfused);
+  bool fuses =
+      settleFusion(mode, isWritten, fused, unfused, "fusing", decision.reason);
+  if (epilogues > 0)
+    decision.reason += formatv(
+        "; the fused kernel absorbs {0:F1} us of elementwise ops", epilogues);
+  if (hidden > 0)
+    decision.reason += formatv(
+        "; unfused, other work hides {0:F1} us of the collective", hidden);
   if (fuses)
     decision.choice = "fused";
+  else
+    work.claim(op);
   decision.report(op);
   return fuses ? std::optional(tile) : std::nullopt;
 }

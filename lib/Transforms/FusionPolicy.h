@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H
 #define COMMFUSE_LIB_TRANSFORMS_FUSIONPOLICY_H
 
-#include "commfuse/CostModel/Timeline.h"
+#include "commfuse/CostModel/IndependentWork.h"
 #include "commfuse/Transforms/Passes.h"
 
 namespace mlir::commfuse {
@@ -25,11 +25,18 @@ TileAttr chooseTile(const CostModel &model, LaunchKind kind,
 /// Such as "linalg.add at mlp.mlir:12:9".
 std::string describeOp(Operation *op);
 
+/// Whether to take the fused alternative, called `what`. Adds why to `reason`.
+bool settleFusion(FuseMode mode, bool isWritten, double fusedUs,
+                  double unfusedUs, StringRef what, std::string &reason);
+
 /// Each call reports one decision about `op`.
 class FusionPolicy {
 public:
-  FusionPolicy(CostModel model, FuseMode mode)
-      : model(std::move(model)), mode(mode) {}
+  /// If other work `overlaps` collectives, fusion must beat that too.
+  FusionPolicy(CostModel model, FuseMode mode, bool overlaps = true)
+      : model(std::move(model)), mode(mode), overlaps(overlaps),
+        work(this->model) {}
+  FusionPolicy(const FusionPolicy &) = delete;
 
   /// Returns the fused op's tile, which is null on CPUs, or nothing to decline.
   std::optional<TileAttr> decide(Operation *op, const Fusion &fusion) const {
@@ -57,6 +64,8 @@ private:
 
   CostModel model;
   FuseMode mode;
+  bool overlaps;
+  mutable IndependentWork work;
 };
 
 } // namespace mlir::commfuse

@@ -50,7 +50,7 @@ def test_the_page_has_timelines_decisions_and_curves(tmp_path):
         if "title" in attributes:
             left, width = map(float, re.findall(r"[\d.]+", attributes["style"]))
             ends.setdefault(attributes["title"].split(":")[0], []).append(left + width)
-    assert max(ends["reduce_scatter"]) == pytest.approx(100)
+    assert max(ends["reduce_scatter (library)"]) == pytest.approx(100)
     share = function["time_us"] / function["baseline_time_us"]
     assert ends["collect"] == [pytest.approx(100 * share, abs=0.01)]
 

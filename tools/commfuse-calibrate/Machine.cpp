@@ -98,6 +98,12 @@ static std::vector<Experiment> listExperiments(const MachineOptions &options) {
     for (LaunchKind kind : {LaunchKind::AllGather, LaunchKind::ReduceScatter,
                             LaunchKind::AllReduce, LaunchKind::AllToAll})
       experiments.push_back(makeCollective(kind, options.ranks, bytes));
+    // Not multimem, which the machine may lack.
+    for (const Method &method : ArrayRef(kPeerMethods).take_front(2)) {
+      experiments.push_back(
+          makeCollective(LaunchKind::AllReduce, options.ranks, bytes));
+      experiments.back().row.methods = method;
+    }
   }
   int64_t largest = options.onGpus ? 8192 : 1024;
   for (int64_t side = largest / 4; side <= largest; side *= 2)
@@ -110,10 +116,14 @@ static std::vector<Experiment> listExperiments(const MachineOptions &options) {
 
 /// What `commfuse-run --bench --json` prints.
 static Expected<json::Object> bench(const MachineOptions &options,
-                                    StringRef program) {
+                                    const Experiment &experiment) {
+  ArrayRef<Method> methods = experiment.row.methods;
+  std::string algorithm =
+      formatv("--all-reduce={0}",
+              methods.size() == 1 ? getMethodName(methods.front()) : "library");
   ScratchFile source("mlir"), output("json"), errors("txt");
   if (Error error = llvm::writeToOutput(source.path, [&](raw_ostream &out) {
-        out << program;
+        out << experiment.program;
         return Error::success();
       }))
     return error;
@@ -121,7 +131,7 @@ static Expected<json::Object> bench(const MachineOptions &options,
   if (llvm::sys::ExecuteAndWait(
           options.runner,
           {options.runner, source.path, "--bench", "--json", "--fuse=never",
-           "--all-reduce=library", "--device", options.onGpus ? "cuda" : "cpu"},
+           algorithm, "--device", options.onGpus ? "cuda" : "cpu"},
           std::nullopt, {StringRef(), output.path.str(), errors.path.str()},
           /*SecondsToWait=*/0, /*MemoryLimit=*/0, &why) != 0)
     return makeError("{0} failed: {1}{2}", options.runner, why, errors.read());
@@ -154,7 +164,7 @@ Error mlir::commfuse::measureMachine(const MachineOptions &options,
   std::vector<Experiment> experiments = listExperiments(options);
   for (auto [done, experiment] : llvm::enumerate(experiments)) {
     showProgress(done, experiments.size(), experiment);
-    Expected<json::Object> summary = bench(options, experiment.program);
+    Expected<json::Object> summary = bench(options, experiment);
     if (!summary) {
       llvm::errs() << "\n";
       return summary.takeError();

@@ -3,6 +3,9 @@
 #include "Frontend.h"
 
 #include "commfuse/Pipelines/Plan.h"
+#include "commfuse/Pipelines/Thresholds.h"
+
+#include "llvm/Support/InitLLVM.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -15,7 +18,49 @@ static cl::opt<std::string> htmlPath("html", cl::value_desc("OUT"),
                                      cl::desc("Also write the plan as a page"),
                                      cl::cat(getToolCategory()));
 
+static cl::opt<bool>
+    thresholds("thresholds", cl::cat(getToolCategory()),
+               cl::desc("Instead, list the all-reduce algorithms by size; see "
+                        "--thresholds --help"));
+
+/// This mode reads no program, and has options of its own.
+static int printThresholds(int argc, char **argv) {
+  llvm::InitLLVM llvmScope(argc, argv);
+  cl::ResetCommandLineParser();
+  cl::opt<bool> mode("thresholds", cl::Hidden);
+  cl::opt<std::string> target("target", cl::value_desc("NAME|FILE.json"),
+                              cl::desc("The target profile"),
+                              cl::init(Choices().target));
+  cl::opt<int64_t> ranks("ranks", cl::desc("The size of the group"),
+                         cl::Required);
+  cl::opt<bool> deterministic(
+      "deterministic", cl::desc("Only the algorithms that sum in rank order"));
+  cl::opt<bool> json("json", cl::desc("Print one JSON object"));
+  cl::opt<bool> help("help", cl::desc("Display available options"),
+                     cl::callback([](const bool &) {
+                       cl::PrintHelpMessage();
+                       std::exit(EXIT_SUCCESS);
+                     }));
+  cl::ParseCommandLineOptions(argc, argv,
+                              "Lists the all-reduce algorithms by size\n");
+
+  llvm::ExitOnError check("error: ");
+  MLIRContext context;
+  TargetProfile profile = check(TargetProfile::load(target));
+  Thresholds table =
+      check(Thresholds::make(&context, profile, ranks, deterministic));
+  if (json)
+    llvm::outs() << llvm::formatv("{0:2}\n", table.toJson());
+  else
+    table.print(llvm::outs());
+  return EXIT_SUCCESS;
+}
+
 int main(int argc, char **argv) {
+  if (llvm::any_of(ArrayRef(argv, argc), [](StringRef word) {
+        return word.ltrim('-') == thresholds.ArgStr && word.starts_with("-");
+      }))
+    return printThresholds(argc, argv);
   // Beside a page in a file, the summary is printed once the page is written.
   std::string summary;
   auto describe = [&](ModuleOp module,

@@ -29,13 +29,14 @@ enum class Method {
   // One kernel that works on the peers' memory.
   OneShot,
   TwoShot,
-  Multimem
+  Multimem,
+  Push
 };
 
 constexpr Method kLibraryMethods[] = {Method::Ll, Method::Ll128, Method::Simple,
                                       Method::Switch};
 constexpr Method kPeerMethods[] = {Method::OneShot, Method::TwoShot,
-                                   Method::Multimem};
+                                   Method::Multimem, Method::Push};
 
 StringRef getMethodName(Method method);
 
@@ -47,6 +48,26 @@ double collectiveUs(const TargetProfile &profile, const Collective &collective,
 Method chooseLibraryMethod(const TargetProfile &profile,
                            const Collective &collective);
 double libraryUs(const TargetProfile &profile, const Collective &collective);
+
+/// Empty if a kernel of one member can work on the memory of all others.
+std::string explainNoPeers(const TargetProfile &profile, int64_t members,
+                           int64_t nodes);
+
+/// A collective as one algorithm carries it out.
+struct Exchange {
+  double us;
+  /// Of the multiprocessors, which other work lacks meanwhile.
+  double share;
+
+  /// What it adds to `independentUs` of work that can run beside it.
+  double getDelayUs(double independentUs) const {
+    return std::isinf(us) ? us : us - std::min(us * (1 - share), independentUs);
+  }
+};
+
+/// The share of the multiprocessors that a generated kernel takes.
+double getKernelShare(const TargetProfile &profile, Algorithm algorithm,
+                      int64_t bytes);
 
 /// Such as "1.5 MiB".
 std::string formatBytes(double bytes);

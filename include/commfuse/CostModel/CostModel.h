@@ -9,6 +9,7 @@
 #define COMMFUSE_COSTMODEL_COSTMODEL_H
 
 #include "commfuse/CostModel/Collectives.h"
+#include "commfuse/CostModel/Layout.h"
 
 namespace mlir::commfuse {
 
@@ -44,6 +45,7 @@ public:
 
   /// A kernel that reads and writes `bytes` in all.
   double streamingUs(double bytes) const;
+  double copiesUs(ArrayRef<LayoutCopy> copies) const;
   double libraryGemmUs(ProductAttr product) const;
   double generatedGemmUs(ProductAttr product, TileAttr tile) const;
   /// A linalg op, or a tensor op that moves data. Zero for any other.
@@ -71,6 +73,17 @@ private:
 
   TargetProfile profile;
 };
+
+enum class Execution {
+  AsDecided,
+  /// With library GEMMs and collectives, one after another.
+  LibraryOnly
+};
+
+/// The time of `op` and all that it holds, on the timeline of an idle machine.
+/// An all-reduce without an algorithm takes the fastest.
+double predictUs(Operation *op, const CostModel &model,
+                 Execution execution = Execution::AsDecided);
 
 } // namespace mlir::commfuse
 

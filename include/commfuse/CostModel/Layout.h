@@ -28,8 +28,9 @@ struct LayoutCopy {
   StringRef getName() const;
 };
 
-/// In order, for a collective or a GEMM, fused or not.
-SmallVector<LayoutCopy> findLayoutCopies(Operation *op);
+/// In order, for a collective or a GEMM, fused or not. CPUs and the kernels
+/// over peer memory take interleaved parts `inPlace`.
+SmallVector<LayoutCopy> findLayoutCopies(Operation *op, bool inPlace);
 
 } // namespace mlir::commfuse
 

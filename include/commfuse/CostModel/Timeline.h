@@ -13,12 +13,6 @@
 
 namespace mlir::commfuse {
 
-enum class Execution {
-  AsDecided,
-  /// With library GEMMs and collectives, one after another.
-  LibraryOnly
-};
-
 enum class Lane { Host, Compute, CopyEngines, Links };
 
 struct Span {
@@ -28,8 +22,7 @@ struct Span {
   double startUs, endUs;
 };
 
-/// Each call takes time in proportion to the size of its op. A copy is cheap,
-/// so a scheduler can try an order on one and drop it.
+/// Each call takes time in proportion to the size of its op.
 class Timeline {
 public:
   /// Appends to `spans` unless that is null.
@@ -38,20 +31,9 @@ public:
                     std::vector<Span> *spans = nullptr)
       : model(&model), execution(execution), spans(spans) {}
 
-  /// A collective on the second stream.
-  struct Pending {
-    Operation *collective;
-    double doneUs;
-  };
-
-  /// Issues `op`, with all that it holds, on the main stream. Counts the
-  /// slowest branch, and one trip of a loop whose count is unknown.
+  /// Issues `op`, with all that it holds. Counts the slowest branch, and one
+  /// trip of a loop whose count is unknown.
   void run(Operation *op);
-
-  /// Issues a library collective on the second stream. The layout copies before
-  /// it run now, and the one after it in `wait`, both on the main stream.
-  Pending start(Operation *collective);
-  void wait(Pending pending);
 
   /// When the main stream can begin another op.
   double getNowUs() const { return std::max(mainUs, hostUs); }
@@ -59,13 +41,25 @@ public:
   double getEndUs() const { return std::max(getNowUs(), linksUs); }
 
 private:
+  /// A collective on the second stream.
+  struct Flight {
+    Operation *collective;
+    double doneUs;
+  };
+
   void record(Lane lane, const Twine &label, Operation *op, double startUs,
               double endUs);
   /// Returns when the main stream reaches the first of the calls.
   double issue(Operation *op, const Twine &label, int64_t calls);
   void compute(Operation *op, const Twine &label, double us);
-  double communicate(Operation *op, const Collective &collective);
+  /// Returns when it is done.
+  double communicate(Operation *op, const Twine &label, Exchange exchange);
+  bool usesPeerKernel(Operation *op) const;
   void copyLayouts(Operation *op, bool afterCall);
+  /// Layout copies run on the main stream, in these two.
+  Flight start(Operation *collective);
+  void wait(Flight flight);
+  void runStart(StartOp op);
   void runGemm(Operation *op, ProductAttr product, TileAttr tile);
   void runFusion(Operation *op, const Fusion &fusion, TileAttr tile);
   void runRegions(Operation *op);
@@ -75,11 +69,11 @@ private:
   std::vector<Span> *spans;
   /// When each is next free.
   double hostUs = 0, mainUs = 0, linksUs = 0;
+  /// Of the multiprocessors, by the latest collective.
+  double takenShare = 0;
+  /// By their starts.
+  llvm::SmallDenseMap<Operation *, Flight> flights;
 };
-
-/// The time of `op` and all that it holds, on an idle machine.
-double predictUs(Operation *op, const CostModel &model,
-                 Execution execution = Execution::AsDecided);
 
 } // namespace mlir::commfuse
 

@@ -1,0 +1,132 @@
+//===- AllReduces.cpp - The times of the all-reduce algorithms ------------===//
+
+#include "commfuse/CostModel/AllReduces.h"
+#include "commfuse/CostModel/Kernels.h"
+
+#include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+using llvm::formatv;
+
+static Method getMethod(Algorithm algorithm) {
+  switch (algorithm) {
+  case Algorithm::Push:
+    return Method::Push;
+  case Algorithm::OneShot:
+    return Method::OneShot;
+  case Algorithm::TwoShot:
+    return Method::TwoShot;
+  case Algorithm::Multimem:
+    return Method::Multimem;
+  case Algorithm::Library:
+    break;
+  }
+  llvm_unreachable("the library has several methods");
+}
+
+StringRef mlir::commfuse::getAlgorithmName(Algorithm algorithm) {
+  return algorithm == Algorithm::Library ? "library"
+                                         : getMethodName(getMethod(algorithm));
+}
+
+/// Temporaries lie in the symmetric buffer; the caller's tensors do not.
+static bool isTemporary(Value tensor) {
+  while (isa_and_present<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(
+      tensor.getDefiningOp()))
+    tensor = tensor.getDefiningOp()->getOperand(0);
+  return tensor.getDefiningOp() &&
+         !tensor.getDefiningOp<tensor::ExtractSliceOp>() &&
+         llvm::none_of(tensor.getUsers(), llvm::IsaPred<func::ReturnOp>);
+}
+
+AllReduceModel AllReduceModel::of(AllReduceOpInterface op,
+                                  const CostModel &model) {
+  GroupsAttr groups = cast<CollectiveOpInterface>(*op).getGroups();
+  auto isStaged = [](ValueRange tensors) {
+    return tensors.size() != 1 || !isTemporary(tensors.front());
+  };
+  return {model.getProfile(),
+          groups.getSize(),
+          model.countNodes(groups),
+          op.getReduction(),
+          getElementTypeOrSelf(op.getReduced().front()),
+          isStaged(op.getReduced()) + isStaged(op->getResults()),
+          isa<AllReduceNormOp>(*op)};
+}
+
+std::string AllReduceModel::explainUnavailable(Algorithm algorithm) const {
+  if (algorithm == Algorithm::Library)
+    return "";
+  if (algorithm == Algorithm::Multimem && !profile.multicast)
+    return formatv("{0} has no NVSwitch multicast", profile.name);
+  if (algorithm == Algorithm::Push && !profile.isGpu())
+    return "CPUs have no push kernel";
+  if (std::string why = explainNoPeers(profile, members, nodes); !why.empty())
+    return why;
+  return explainUnsuitable(algorithm, reduction, element, members);
+}
+
+SmallVector<Algorithm>
+AllReduceModel::keepAvailable(ArrayRef<Algorithm> algorithms) const {
+  return llvm::filter_to_vector(algorithms, [&](Algorithm algorithm) {
+    return explainUnavailable(algorithm).empty();
+  });
+}
+
+Exchange AllReduceModel::predict(Algorithm algorithm, int64_t bytes) const {
+  Collective collective{LaunchKind::AllReduce, members, nodes,
+                        static_cast<double>(bytes)};
+  if (algorithm == Algorithm::Library) {
+    double us = libraryUs(profile, collective);
+    // On CPUs it is one of the other two, or else MPI, which is slower.
+    if (!profile.isGpu() && nodes == 1 && profile.peerAccess)
+      us = std::max(
+          us, std::min(collectiveUs(profile, collective, Method::OneShot),
+                       collectiveUs(profile, collective, Method::TwoShot)));
+    return {us + (hasNorm ? streamingUs(profile, 4.0 * bytes) : 0),
+            profile.overlapShare};
+  }
+  // Passes over the message in local memory, besides the algorithm's own.
+  double passes = hasNorm ? 2 : 0;
+  if (algorithm == Algorithm::Multimem)
+    passes += 2 * stagingCopies;
+  else if (algorithm == Algorithm::TwoShot && profile.isGpu())
+    passes += 2;
+  return {collectiveUs(profile, collective, getMethod(algorithm)) +
+              transferUs(passes * bytes, profile.memoryGbPerS),
+          getKernelShare(profile, algorithm, bytes)};
+}
+
+Algorithm AllReduceModel::choose(ArrayRef<Algorithm> candidates, int64_t bytes,
+                                 double independentUs) const {
+  return *llvm::min_element(candidates, [&](Algorithm a, Algorithm b) {
+    return predict(a, bytes).getDelayUs(independentUs) <
+           predict(b, bytes).getDelayUs(independentUs);
+  });
+}
+
+AlgorithmsAttr AllReduceModel::chooseForEachSize(ArrayRef<Algorithm> candidates,
+                                                 int64_t unitBytes,
+                                                 int64_t mostUnits) const {
+  auto chooseAt = [&](int64_t units) {
+    return choose(candidates, units * unitBytes);
+  };
+  SmallVector<Algorithm> choices = {chooseAt(1)};
+  SmallVector<int64_t> limits;
+  // Strides of a quarter find each change, and bisection finds its place.
+  for (int64_t low = 1; low < mostUnits;) {
+    int64_t high = std::min(low + low / 4 + 1, mostUnits);
+    if (chooseAt(high) != choices.back()) {
+      high = *llvm::partition_point(
+          llvm::seq(low + 1, high + 1),
+          [&](int64_t units) { return chooseAt(units) == choices.back(); });
+      limits.push_back((high - 1) * unitBytes);
+      choices.push_back(chooseAt(high));
+    }
+    low = high;
+  }
+  return AlgorithmsAttr::get(element.getContext(), choices, limits);
+}
