@@ -81,11 +81,10 @@ Exchange AllReduceModel::predict(Algorithm algorithm, int64_t bytes) const {
                         static_cast<double>(bytes)};
   if (algorithm == Algorithm::Library) {
     double us = libraryUs(profile, collective);
-    // On CPUs it is one of the other two, or else MPI, which is slower.
+    // On CPUs it is one of these two.
     if (!profile.isGpu() && nodes == 1 && profile.peerAccess)
-      us = std::max(
-          us, std::min(collectiveUs(profile, collective, Method::OneShot),
-                       collectiveUs(profile, collective, Method::TwoShot)));
+      us = std::min(collectiveUs(profile, collective, Method::OneShot),
+                    collectiveUs(profile, collective, Method::TwoShot));
     return {us + (hasNorm ? streamingUs(profile, 4.0 * bytes) : 0),
             profile.overlapShare};
   }

@@ -59,10 +59,13 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   addCleanup(pm);
 
   // Decide.
-  pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse}));
-  pm.addPass(createFuseGemmReduceScatter({choices.target, choices.fuse}));
-  pm.addPass(createChooseCollectives({choices.target, choices.allReduce,
-                                      choices.deterministic, choices.fuse}));
+  bool overlaps = choices.overlap != OverlapMode::Never;
+  pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse, overlaps}));
+  pm.addPass(
+      createFuseGemmReduceScatter({choices.target, choices.fuse, overlaps}));
+  pm.addPass(
+      createChooseCollectives({choices.target, choices.allReduce,
+                               choices.deterministic, choices.fuse, overlaps}));
   pm.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
   pm.addPass(createOverlapCollectives(
       {choices.target, choices.overlap, choices.overlapMemory}));

@@ -163,6 +163,12 @@ struct ChooseCollectivesPass
                        explainExcluded(reduce, *lacking));
     }
 
+    if (!reduce.profile.isGpu() && !isForced && !deterministic) {
+      op.setAlgorithmsAttr(
+          AlgorithmsAttr::get(&getContext(), Algorithm::Library));
+      return reason + "on CPUs it picks one-shot or two-shot for each call";
+    }
+
     SmallVector<Algorithm> wanted = getAlgorithms(allReduce);
     auto candidates = llvm::filter_to_vector(wanted, isAllowed);
     if (candidates.empty())
@@ -198,7 +204,8 @@ struct ChooseCollectivesPass
   LogicalResult chooseAlgorithm(AllReduceOpInterface op, const CostModel &model,
                                 IndependentWork &work) {
     AllReduceModel reduce = AllReduceModel::of(op, model);
-    FailureOr<std::string> reason = select(op, reduce, work.findUs(op));
+    FailureOr<std::string> reason =
+        select(op, reduce, overlaps ? work.findUs(op) : 0);
     if (failed(reason))
       return failure();
     work.claim(op);

@@ -128,7 +128,7 @@ struct FuseAllGatherGemmPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-    FusionPolicy policy(std::move(*model), fuse);
+    FusionPolicy policy(std::move(*model), fuse, overlaps);
     IRRewriter rewriter(&getContext());
 
     SmallVector<Operation *> collectives;

@@ -58,7 +58,7 @@ struct FuseGemmReduceScatterPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-    FusionPolicy policy(std::move(*model), fuse);
+    FusionPolicy policy(std::move(*model), fuse, overlaps);
     IRRewriter rewriter(&getContext());
 
     // The walk does not revisit the ops that are put before the current one.

@@ -33,7 +33,7 @@ bool settleFusion(FuseMode mode, bool isWritten, double fusedUs,
 class FusionPolicy {
 public:
   /// If other work `overlaps` collectives, fusion must beat that too.
-  FusionPolicy(CostModel model, FuseMode mode, bool overlaps = true)
+  FusionPolicy(CostModel model, FuseMode mode, bool overlaps)
       : model(std::move(model)), mode(mode), overlaps(overlaps),
         work(this->model) {}
   FusionPolicy(const FusionPolicy &) = delete;

@@ -160,7 +160,8 @@ static void splitAfterGemm(AllReduceOp op, const CostModel &model,
 
   Fusion fusion{LaunchKind::GemmReduceScatter, groups, {product}};
   auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
-  double fusedUs = timeOf(chooseTile(model, fusion.kind, product, nullptr, timeOf));
+  double fusedUs =
+      timeOf(chooseTile(model, fusion.kind, product, nullptr, timeOf));
   if (fusedUs >= model.unfusedUs(fusion))
     return;
   rewriter.setInsertionPoint(op);

@@ -150,7 +150,8 @@ def test_measures_this_machine_and_shows_progress(tmp_path):
     done = tool("commfuse-calibrate", "--measure", "--max-bytes", 1024, "--json", "-o", profile)
     assert done.returncode == 0, done.stderr
     rows = json.loads(done.stdout)["rows"]
-    assert {f"{kind}, 2 ranks" for kind in KINDS} < {row["series"] for row in rows}
+    series = {row["series"].removesuffix(", 2 ranks") for row in rows}
+    assert {"copy", "all_gather", "all_to_all", "all_reduce (two-shot)"} < series
     assert f"] {len(rows)}/{len(rows)} " in done.stderr.splitlines()[-1]
     assert json.loads(profile.read_text())["arch"] == "host"
     assert library_us("all_gather", 2, 1024, profile) > 0

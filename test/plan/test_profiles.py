@@ -1,5 +1,7 @@
 """What the built-in profiles decide, and how other profiles are read."""
 
+import json
+
 import pytest
 from e2e_support import ROOT, output_of
 from plan_support import (
@@ -39,6 +41,26 @@ def test_no_collective_is_faster_for_more_bytes(target):
     for kind in KINDS:
         times = [library_us(kind, 8, 2**power, target) for power in (10, 20, 30)]
         assert 0 < times[0] < times[1] < times[2]
+
+
+@pytest.mark.parametrize("target, ranks", [("h100-sxm", 8), ("a100-sxm", 2), ("b200", 16)])
+def test_the_thresholds_are_what_the_compiler_chooses(target, ranks):
+    options = ["--target", target, "--ranks", ranks, "--json"]
+    table = json.loads(output_of("commfuse-plan", "--thresholds", *options))
+    assert [row["bytes"] for row in table["sizes"]] == [2**power for power in range(10, 31)]
+    for row in table["sizes"][::4]:
+        band = next(b for b in table["thresholds"] if row["bytes"] <= (b["up_to_bytes"] or 2**31))
+        times = {name: entry["time_us"] for name, entry in row["algorithms"].items()}
+        assert row["choice"] == band["algorithm"] == min(times, key=times.get)
+        planned = plan(collective("all_reduce", ranks, row["bytes"]), "--target", target)
+        assert planned["decisions"][0]["choice"] == row["choice"].replace("push", "one-shot")
+        assert planned["time_us"] == pytest.approx(times[row["choice"]])
+
+
+def test_thresholds_that_cannot_exist_are_refused():
+    assert "2 to 4096 ranks, not 1" in refusal("commfuse-plan", "--thresholds", "--ranks", 1)
+    options = ["--thresholds", "--ranks", 16, "--deterministic"]
+    assert "a group spans nodes" in refusal("commfuse-plan", *options)
 
 
 def test_an_unknown_target_lists_the_known_ones():

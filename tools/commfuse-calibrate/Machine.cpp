@@ -97,7 +97,9 @@ static std::vector<Experiment> listExperiments(const MachineOptions &options) {
     experiments.push_back(makeCopy(options.ranks, bytes));
     for (LaunchKind kind : {LaunchKind::AllGather, LaunchKind::ReduceScatter,
                             LaunchKind::AllReduce, LaunchKind::AllToAll})
-      experiments.push_back(makeCollective(kind, options.ranks, bytes));
+      // On CPUs the library's all-reduce is one of the two below.
+      if (options.onGpus || kind != LaunchKind::AllReduce)
+        experiments.push_back(makeCollective(kind, options.ranks, bytes));
     // Not multimem, which the machine may lack.
     for (const Method &method : ArrayRef(kPeerMethods).take_front(2)) {
       experiments.push_back(

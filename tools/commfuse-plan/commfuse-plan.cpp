@@ -27,20 +27,17 @@ static cl::opt<bool>
 static int printThresholds(int argc, char **argv) {
   llvm::InitLLVM llvmScope(argc, argv);
   cl::ResetCommandLineParser();
+  cl::OptionCategory own("commfuse options");
   cl::opt<bool> mode("thresholds", cl::Hidden);
   cl::opt<std::string> target("target", cl::value_desc("NAME|FILE.json"),
                               cl::desc("The target profile"),
-                              cl::init(Choices().target));
+                              cl::init(Choices().target), cl::cat(own));
   cl::opt<int64_t> ranks("ranks", cl::desc("The size of the group"),
-                         cl::Required);
+                         cl::Required, cl::cat(own));
   cl::opt<bool> deterministic(
-      "deterministic", cl::desc("Only the algorithms that sum in rank order"));
-  cl::opt<bool> json("json", cl::desc("Print one JSON object"));
-  cl::opt<bool> help("help", cl::desc("Display available options"),
-                     cl::callback([](const bool &) {
-                       cl::PrintHelpMessage();
-                       std::exit(EXIT_SUCCESS);
-                     }));
+      "deterministic", cl::desc("Only the algorithms that sum in rank order"),
+      cl::cat(own));
+  cl::opt<bool> json("json", cl::desc("Print one JSON object"), cl::cat(own));
   cl::ParseCommandLineOptions(argc, argv,
                               "Lists the all-reduce algorithms by size\n");
 

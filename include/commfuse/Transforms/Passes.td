@@ -42,6 +42,9 @@ def TargetOption : Option<"target", "target", "std::string",
 def FuseOption : Option<"fuse", "fuse", "FuseMode", "FuseMode::Auto",
                         "When to fuse", "getFuseModeValues()">;
 
+def OverlapsOption : Option<"overlaps", "overlaps", "bool", "true",
+                            "Whether other work will run during collectives">;
+
 def RewriteAllReduces : Pass<"commfuse-rewrite-all-reduces", "ModuleOp"> {
   let summary = "Replace all-reduces by cheaper forms, where the model agrees";
   let description = [{
@@ -69,7 +72,7 @@ def FuseAllGatherGemm : Pass<"commfuse-fuse-all-gather-gemm", "ModuleOp"> {
     Emits one remark for each `all_gather` and `all_gather_gemm`. An op that is
     already fused stays so, unless `fuse=never` or the target cannot run it.
   }];
-  let options = [TargetOption, FuseOption];
+  let options = [TargetOption, FuseOption, OverlapsOption];
 }
 
 def FuseGemmReduceScatter
@@ -80,21 +83,23 @@ def FuseGemmReduceScatter
     that is already fused stays so, unless `fuse=never` or the target cannot run
     it.
   }];
-  let options = [TargetOption, FuseOption];
+  let options = [TargetOption, FuseOption, OverlapsOption];
 }
 
 def ChooseCollectives : Pass<"commfuse-choose-collectives", "ModuleOp"> {
-  let summary = "Report how each all-reduce and all-to-all will run";
+  let summary = "Give each collective to the library or to a generated kernel";
   let description = [{
-    The library carries both. Asking for another all-reduce algorithm is an
-    error if the program has an all-reduce.
+    An all-reduce gets the algorithm that delays the program least, or a switch
+    by size if its size varies. An algorithm that is asked for, and that the
+    target lacks, is an error. An all-to-all, and a gather or scatter with a
+    layout copy to save, gets `peer` where that is faster, or as `fuse` says.
   }];
   let options = [TargetOption,
     Option<"allReduce", "all-reduce", "AllReduceMode", "AllReduceMode::Auto",
            "The all-reduce algorithm", "getAllReduceModeValues()">,
     Option<"deterministic", "deterministic", "bool", "false",
            "Use only algorithms that sum in rank order">,
-    FuseOption];
+    FuseOption, OverlapsOption];
 }
 
 def ChooseGemmKernels : Pass<"commfuse-choose-gemm-kernels", "ModuleOp"> {
