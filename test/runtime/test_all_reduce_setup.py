@@ -60,6 +60,12 @@ def test_otherwise_all_ranks_fall_back_and_one_says_so(tmp_path, flags, key, war
     assert warning in line
 
 
+def test_fresh_memory_is_not_taken_for_a_pushed_message(tmp_path):
+    """The simulator's fresh memory has all bits set, like the first epoch here."""
+    flags = ["--device", "sim", "--first-epoch", 2**32 - 2, "--delay-rank", 1, "--check"]
+    assert "check passed" in succeed(compile_sum(tmp_path, "push"), *flags).stdout
+
+
 def test_a_forced_kernel_needs_peer_memory(tmp_path):
     flags = ["--device", "sim", "--sim-collectives", "nccl-no-windows"]
     assert "need peer memory, but" in refuse(compile_sum(tmp_path, "two_shot"), *flags)

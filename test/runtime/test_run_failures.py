@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from runtime_support import BUILD, RUN, Program, all_reduce_program, refuse
+from runtime_support import BUILD, RUN, Program, all_reduce_program, refuse, run
 
 ANNOUNCE_AND_STALL = 'dprintf(1, "%d\\n", getpid()); for (;;) pause();'
 
@@ -41,6 +41,8 @@ def test_a_stall_in_nccl_names_the_op(tmp_path):
     message = refuse(program, *flags)
     assert "rank 1: all_reduce at made.mlir:1:1 timed out" in message
     assert message.endswith("in NCCL, waiting for rank 0")
+    # A graph holds no marks that could name the op.
+    assert "ms without progress on the GPU" in run(program, *flags, "--graph").stderr
 
 
 def test_a_skip_that_nobody_notices_is_no_success(tmp_path):
