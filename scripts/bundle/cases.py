@@ -8,7 +8,6 @@ FUSED = ["--fuse", "always"]
 LIBRARIES = ["--fuse", "never", "--gemm", "library", "--overlap", "never"]
 GENERATED = ["--gemm", "generated"]
 
-MULTIMEM = ("sm_90", "sm_100")
 MOST_PUSHED_BYTES = 256 << 10
 
 
@@ -25,7 +24,7 @@ class Setting:
     def all_reduce_groups(self) -> dict[str, list[str]]:
         """Algorithms, in groups that a machine can run either all or none of."""
         groups = {"all-reduce": ["push", "one_shot", "two_shot"]}
-        return groups | {"multimem": ["multimem"]} if self.profile["arch"] in MULTIMEM else groups
+        return groups | {"multimem": ["multimem"]} if self.profile["multicast"] else groups
 
 
 @dataclass
