@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 ROOT = Path(__file__).resolve().parents[1]
-CALIBRATE = ROOT / os.environ.get("COMMFUSE_BUILD_DIR", "build") / "bin" / "commfuse-calibrate"
+BIN = ROOT / os.environ.get("COMMFUSE_BUILD_DIR", "build") / "bin"
 
 Row = dict[str, str]
 Json = dict[str, Any]
@@ -77,6 +77,18 @@ MACHINES = {
 }
 
 
+def read_rows(directory: Path) -> list[Row]:
+    rows: list[Row] = []
+    for path in sorted(directory.glob("*.csv")):
+        reader = csv.DictReader(path.read_text("utf-8-sig").splitlines(), restval="")
+        if missing := {"source", "gpu"} - set(reader.fieldnames or ()):
+            sys.exit(f"error: {path}: column '{min(missing)}' is missing")
+        rows += reader
+    if not rows:
+        sys.exit(f"error: no CSV file in {directory} has a row")
+    return rows
+
+
 def select(rows: list[Row], machine: Machine) -> list[Row]:
     chosen = []
     for row in filter(machine.describes, rows):
@@ -102,7 +114,7 @@ def calibrate(profile: Json, rows: list[Row], check: bool) -> Json:
         tables = defaultdict(list)
         for row in rows:
             tables[tuple(key for key in row if key != "gpu")].append(row)
-        command: list[str | Path] = [CALIBRATE, "--target", base, "--json"]
+        command: list[str | Path] = [BIN / "commfuse-calibrate", "--target", base, "--json"]
         for index, (columns, table) in enumerate(tables.items()):
             command.append(path := Path(name, f"{index}.csv"))
             with path.open("w", newline="") as file:
@@ -160,14 +172,7 @@ def main() -> None:
     parser.add_argument("--targets", type=Path, default=ROOT / "targets", help="what to rewrite")
     parser.add_argument("--by-source", action="store_true", help="list each source's errors")
     options = parser.parse_args()
-    rows: list[Row] = []
-    for path in sorted(options.data.glob("*.csv")):
-        reader = csv.DictReader(path.read_text("utf-8-sig").splitlines(), restval="")
-        if missing := {"source", "gpu"} - set(reader.fieldnames or ()):
-            sys.exit(f"error: {path}: column '{min(missing)}' is missing")
-        rows += reader
-    if not rows:
-        sys.exit(f"error: no CSV file in {options.data} has a row")
+    rows = read_rows(options.data)
 
     fitted: dict[str, list[Json]] = {}
     held_out: dict[str, list[Json]] = defaultdict(list)
