@@ -3,6 +3,8 @@
 #include "commfuse/Pipelines/Plan.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/IR/Verifier.h"
+#include "mlir/Pass/PassInstrumentation.h"
 #include "mlir/Pass/PassManager.h"
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -25,6 +27,15 @@ struct DecisionCollector : remark::detail::MLIRRemarkStreamerBase {
 
   EntriesByFunction entries;
 };
+
+/// The user's mistakes show in what the importers make. Verifying after every
+/// other pass too would take half of a large plan's time.
+struct ImportVerifier : PassInstrumentation {
+  void runAfterPass(Pass *pass, Operation *op) override {
+    if (pass->getArgument().ends_with("-to-commfuse") && failed(verify(op)))
+      signalPassFailure(pass);
+  }
+};
 } // namespace
 
 static FailureOr<EntriesByFunction> optimize(ModuleOp module,
@@ -34,11 +45,13 @@ static FailureOr<EntriesByFunction> optimize(ModuleOp module,
   remark::RemarkCategories categories;
   categories.passed = categories.missed = kRemarkCategory.str();
   PassManager pm(module.getContext());
+  pm.enableVerifier(false);
+  pm.addInstrumentation(std::make_unique<ImportVerifier>());
   buildOptimizePipeline(pm, choices);
   if (failed(remark::enableOptimizationRemarks(
           *module.getContext(), std::move(streamer),
           std::make_unique<remark::RemarkEmittingPolicyAll>(), categories)) ||
-      failed(pm.run(module)))
+      failed(pm.run(module)) || failed(verify(module)))
     return failure();
   return std::move(collector.entries);
 }
