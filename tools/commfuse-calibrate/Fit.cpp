@@ -134,7 +134,7 @@ static TargetProfile fitStage(const TargetProfile &base,
     variables[unknowns.latencies.size()] = lowered;
     // Holding firmly at first moves the curves as a whole, so that each
     // algorithm keeps its range of sizes.
-    for (double next : {3.0, 0.5, 0.15, 0.05}) {
+    for (double next : {3.0, 0.5, 0.12}) {
       hold = next;
       variables = minimizeSquares(variables, residualsAt);
     }
