@@ -199,7 +199,7 @@ static Error quoteLine(Error error, StringRef text) {
   std::string message = toString(std::move(error));
   size_t offset = 0;
   if (StringRef(message).split("byte=").second.consumeInteger(10, offset))
-    return createStringError(std::move(message));
+    return createStringError(message);
   constexpr size_t kContext = 60;
   StringRef before = text.take_front(offset).take_back(kContext);
   before = before.substr(before.rfind('\n') + 1);
@@ -231,7 +231,7 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
   visitFields(profile, reader);
   reader(kTunedKey, profile.tunedGemms);
   if (std::string complaint = reader.finish(); !complaint.empty())
-    return createStringError(std::move(complaint));
+    return createStringError(complaint);
   return profile;
 }
 

@@ -28,9 +28,9 @@ static Cells takeRecord(StringRef &text, char separator) {
   while (!text.empty()) {
     char c = text.front();
     text = text.drop_front();
-    if (c == '"' && isQuoted && text.consume_front("\""))
-      cells.back() += c;
-    else if (c == '"' && (isQuoted || StringRef(cells.back()).trim().empty()))
+    bool isDoubled = c == '"' && isQuoted && text.consume_front("\"");
+    if (c == '"' && !isDoubled &&
+        (isQuoted || StringRef(cells.back()).trim().empty()))
       isQuoted = !isQuoted;
     else if (c == separator && !isQuoted)
       cells.emplace_back();
