@@ -8,6 +8,8 @@
 #include "CodeGen.h"
 
 #include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "llvm/IR/InstIterator.h"
+#include "llvm/IR/Instructions.h"
 #include "llvm/IRReader/IRReader.h"
 #include "llvm/Linker/Linker.h"
 #include "llvm/Support/FileSystem.h"
@@ -56,6 +58,16 @@ static LogicalResult linkMathLibrary(Operation *kernels, llvm::Module &module) {
   return success();
 }
 
+/// MLIR cannot say so. Without it LLVM may copy a barrier into both sides of a
+/// branch that splits a warp.
+static void markAssemblyConvergent(llvm::Module &module) {
+  for (llvm::Function &function : module)
+    for (llvm::Instruction &instruction : llvm::instructions(function))
+      if (auto *call = dyn_cast<llvm::CallInst>(&instruction);
+          call && call->isInlineAsm())
+        call->setConvergent();
+}
+
 StringRef mlir::commfuse::getPtxArch(Operation *kernels) {
   StringRef arch = "sm_80";
   kernels->walk([&](LLVM::InlineAsmOp op) {
@@ -72,6 +84,7 @@ FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels,
   std::unique_ptr<llvm::Module> module = translate(kernels, context);
   if (!module || failed(linkMathLibrary(kernels, *module)))
     return failure();
+  markAssemblyConvergent(*module);
   return emitCode(*module,
                   {"nvptx64-nvidia-cuda", arch.str(),
                    arch == "sm_80" ? "+ptx80" : "+ptx82"},

@@ -59,9 +59,9 @@ using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
 
 constexpr int kMaxChannelMembers = 64;
 
-/// Starts with `completed`, `arrived`, `reduced` and `released` all at one value,
-/// the same on every member, and the rest at zero. The data area of the channel
-/// named "push" starts with that value in every 32-bit word.
+/// Starts with `completed`, `arrived`, `reduced` and `released` all at one
+/// value, the same on every member, and the rest at zero. The data area of the
+/// channel named "push" starts with that value in every 32-bit word.
 struct ChannelControl {
   uint32_t completed;
   /// The current epoch, for copy engines to forward as a signal.
