@@ -1,7 +1,9 @@
+import json
+
 import numpy as np
 import pytest
 from e2e_mlp import Mlp
-from e2e_support import DEVICES, EXAMPLES, execute, keyed, manifest_of
+from e2e_support import DEVICES, EXAMPLES, execute, keyed, manifest_of, output_of
 from runtime_support import evaluate, succeed
 
 on_every_device = pytest.mark.parametrize("device", DEVICES)
@@ -84,3 +86,18 @@ def test_the_activation_is_an_epilogue_at_any_batch():
     text = (EXAMPLES / "any_batch.mlir").read_text()
     manifest = manifest_of(text, "--device", "cuda", "--fuse", "always")
     assert [op["kind"] for op in manifest["ops"]] == ["all_gather_gemm", "gemm_reduce_scatter"]
+
+
+@pytest.mark.parametrize("target", ["h100-sxm", "a100-sxm", "l40s-pcie"])
+def test_predicted_losers_stay_unfused_and_say_why(target):
+    choices = set()
+    for tokens in [64, 512, 4096, 32768]:
+        text = Mlp((8,), tokens // 8, 8192, 1024).text()
+        plan = output_of("commfuse-plan", "-", "--target", target, "--json", input=text)
+        for decision in json.loads(plan)["functions"][0]["decisions"]:
+            times = decision["alternatives"]
+            assert decision["choice"] == min(times, key=times.get)
+            assert "predicted to" in decision["reason"] or "fused" not in times
+            choices.add(decision["choice"])
+    assert "unfused" in choices
+    assert "fused" in choices or target == "l40s-pcie"

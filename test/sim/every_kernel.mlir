@@ -36,3 +36,11 @@ func.func @ragged(%x: tensor<50x68xf16>, %w: tensor<68x70xf16>) -> tensor<50x70x
   %y = commfuse.gemm %x, %w : (tensor<50x68xf16>, tensor<68x70xf16>) -> tensor<50x70xf16>
   return %y : tensor<50x70xf16>
 }
+
+// Where a target has no multicast, another algorithm stands in.
+func.func @switches(%a: tensor<64xf32>, %b: tensor<64xbf16>, %c: tensor<64xf16>) {
+  %0 = commfuse.all_reduce sum %a over [[0, 1]] using <multimem> : tensor<64xf32>
+  %1 = commfuse.all_reduce sum %b over [[0, 1]] using <multimem> : tensor<64xbf16>
+  %2 = commfuse.all_reduce sum %c over [[0, 1]] using <multimem> : tensor<64xf16>
+  return
+}

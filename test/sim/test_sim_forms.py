@@ -18,8 +18,13 @@ UNCHECKED = {
     "bar.red.or.pred, 4 operands",
     "barrier.cluster.arrive.aligned",
     "barrier.cluster.wait.aligned",
+    "fence.proxy.alias",
     "mapa.shared::cluster.u64",
     "mbarrier.arrive.shared::cluster.b64, 3 operands",
+    "multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2",
+    "multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.f16x2",
+    "multimem.ld_reduce.relaxed.sys.global.add.v4.f32",
+    "multimem.st.relaxed.sys.global.v4.f32",
 }
 
 FAMILIES = (
