@@ -120,6 +120,22 @@ def test_a_switch_at_run_time_while_the_epochs_wrap(tmp_path, ranks):
         assert_equal(actual, [sum(values)] * ranks)
 
 
+def test_small_and_large_messages_in_turn_on_the_cpu(tmp_path):
+    """1 KiB and 8 MiB take different algorithms."""
+    sizes, rng = [256, 2**21] * 3, np.random.default_rng(29)
+    calls = [small_integers(rng, "f32", 4, size) for size in sizes]
+    inputs = {}
+    for call, values in enumerate(calls):
+        inputs |= keyed([values], f"call{call}.")
+    program = tmp_path / "program.mlir"
+    program.write_text(all_reduce(4, tensor("f32", "?"), bound=2**21))
+    stress = ["--calls", len(calls), "--delay-rank", 3, "--first-epoch", 2**32 - 3]
+    outputs = evaluate(program, inputs, *stress)
+    for call, values in enumerate(calls):
+        for rank in range(4):
+            assert np.array_equal(outputs[f"call{call}.out0.{rank}"], values.sum(0))
+
+
 def rounds_program(algorithm, rounds):
     """Each round stamps its input and reduces it at once; any stale word changes the total."""
     kind = tensor("f32", 8)

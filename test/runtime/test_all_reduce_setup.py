@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import re
 import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -85,15 +86,23 @@ class Tensor(ctypes.Structure):
 
 @pytest.mark.parametrize("algorithm", ["push", "one_shot", "two_shot", "multimem"])
 def test_tensors_may_lie_anywhere_but_not_in_place(tmp_path, algorithm):
-    """They are inside a larger allocation, at another offset on each rank."""
+    """They are inside a larger allocation, at another offset on each rank.
+
+    The ranks' grids differ too, as they do on GPUs with unequal numbers of multiprocessors.
+    """
     runtime = ctypes.CDLL(BUILD / "lib" / "libcommfuse_runtime.so")
     runtime.commfuseGetLastError.restype = ctypes.c_char_p
 
     def error_of(name, *arguments):
         return runtime["commfuse" + name](*arguments) and runtime.commfuseGetLastError().decode()
 
-    program = c_void_p()
-    assert not error_of("OpenProgram", bytes(compile_sum(tmp_path, algorithm)), byref(program))
+    narrow, wide = compile_sum(tmp_path, algorithm), tmp_path / "wide.so"
+    widened, grids = re.subn(rb'("grid": \[\s*)1,', rb"\g<1>3,", narrow.read_bytes())
+    assert grids > 0
+    wide.write_bytes(widened)
+    programs = [c_void_p(), c_void_p()]
+    for path, program in zip([narrow, wide], programs, strict=True):
+        assert not error_of("OpenProgram", bytes(path), byref(program))
     barrier, offers = threading.Barrier(2, timeout=60), [b"", b""]
 
     def run_rank(index):
@@ -108,7 +117,7 @@ def test_tensors_may_lie_anywhere_but_not_in_place(tmp_path, algorithm):
         rank, block = c_void_p(), c_void_p()
         values = np.arange(3000, dtype=np.float32)
         host, size = c_void_p(values.ctypes.data), c_size_t(values.nbytes)
-        assert not error_of("CreateRank", program, byref(options), byref(rank))
+        assert not error_of("CreateRank", programs[index], byref(options), byref(rank))
         assert not error_of("Allocate", rank, size, byref(block))
         assert not error_of("CopyToDevice", rank, block, host, size)
 
@@ -125,7 +134,8 @@ def test_tensors_may_lie_anywhere_but_not_in_place(tmp_path, algorithm):
 
     with ThreadPoolExecutor(2) as pool:
         results = list(pool.map(run_rank, range(2)))
-    runtime.commfuseCloseProgram(program)
+    for program in programs:
+        runtime.commfuseCloseProgram(program)
     expected = np.arange(3000)
     expected[1504 : 1504 + COUNT] = np.arange(4, 4 + COUNT) + np.arange(12, 12 + COUNT)
     np.testing.assert_array_equal(results, [expected] * 2)
