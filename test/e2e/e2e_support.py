@@ -74,6 +74,27 @@ def execute(directory, text, arguments, *options):
     ]
 
 
+def keyed_calls(calls):
+    """`calls[c]` holds the arguments of call c."""
+    inputs = {}
+    for call, arguments in enumerate(calls):
+        inputs |= keyed(arguments, f"call{call}.")
+    return inputs
+
+
+def by_call(outputs, calls):
+    """For a function with one result: `by_call(...)[c][r]` is that of call c on rank r."""
+    ranks = len(calls[0][0])
+    assert len(outputs) == len(calls) * ranks
+    return [[outputs[f"call{c}.out0.{r}"] for r in range(ranks)] for c in range(len(calls))]
+
+
+def execute_calls(directory, text, calls, *options):
+    path = directory / "program.mlir"
+    path.write_text(text)
+    return by_call(evaluate(path, keyed_calls(calls), "--calls", len(calls), *options), calls)
+
+
 def assert_equal(actual, expected):
     np.testing.assert_array_equal(exact(np.array(actual)), np.array(expected), strict=False)
 
@@ -101,3 +122,15 @@ def manifest_of(text, *options):
     defaults = [] if options else ["--device", "cuda", "--target", "h100-sxm"]
     flags = [*defaults, *options, "--emit", "manifest", "-o", "-"]
     return json.loads(output_of("commfuse-compile", "-", *flags, input=text))
+
+
+def decisions_of(text, *options):
+    """For a program with one function."""
+    plan = json.loads(output_of("commfuse-plan", "-", "--json", *options, input=text))
+    (only,) = plan["functions"]
+    return only["decisions"]
+
+
+def to_ptx(text, target="h100-sxm"):
+    options = ["--device", "cuda", "--target", target, "--fuse", "always", "--emit", "ptx"]
+    return output_of("commfuse-compile", "-", *options, "-o", "-", input=text)

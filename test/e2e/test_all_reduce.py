@@ -1,4 +1,3 @@
-import json
 import re
 
 import numpy as np
@@ -8,19 +7,20 @@ from e2e_support import (
     EXAMPLES,
     assert_close,
     assert_equal,
+    decisions_of,
     exact,
     execute,
+    execute_calls,
     function,
-    keyed,
     manifest_of,
     normal,
     one_group,
-    output_of,
     rounded,
     small_integers,
     tensor,
+    to_ptx,
 )
-from runtime_support import DTYPES, evaluate, refuse, run, succeed
+from runtime_support import DTYPES, refuse, run, succeed
 
 SIM = DEVICES["h100-sxm"]
 IN_RANK_ORDER = ["push", "one_shot", "two_shot"]
@@ -88,15 +88,12 @@ def test_the_push_limit(tmp_path):
 def test_deterministic_bits_whatever_the_size(tmp_path, device, choice):
     """In any other order these rows give other sums."""
     rows = [np.roll(np.array([1e8, 1, -1e8, 1] * 2, np.float32), -rank) for rank in range(4)]
-    program = tmp_path / "program.mlir"
-    program.write_text(all_reduce(4, tensor("f32", "?", 8), bound=2048))
-    inputs = {}
-    for call, m in enumerate([1, 1664, 2048]):
-        inputs |= keyed([[np.tile(row, (m, 1)) for row in rows]], f"call{call}.")
-    options = ["--deterministic", "--all-reduce", choice, "--calls", 3]
-    outputs = evaluate(program, inputs, *DEVICES[device], *options)
+    text = all_reduce(4, tensor("f32", "?", 8), bound=2048)
+    calls = [[[np.tile(row, (m, 1)) for row in rows]] for m in [1, 1664, 2048]]
+    options = [*DEVICES[device], "--deterministic", "--all-reduce", choice]
+    outputs = sum(execute_calls(tmp_path, text, calls, *options), [])
     assert len(outputs) == 12
-    assert {row.tobytes() for output in outputs.values() for row in output} == {
+    assert {row.tobytes() for output in outputs for row in output} == {
         sum_in_rank_order(rows).tobytes()
     }
 
@@ -107,33 +104,22 @@ def test_a_switch_at_run_time_while_the_epochs_wrap(tmp_path, ranks):
     assert [op["algorithm"] for op in manifest_of(text)["ops"]] == ALGORITHMS
     rng = np.random.default_rng(19)
     sizes = [16, 17, 1, 128, 600, 129, 512, 513] * 3
-    calls = [[small_integers(rng, "f32", size) for _ in range(ranks)] for size in sizes]
-    inputs = {}
-    for call, values in enumerate(calls):
-        inputs |= keyed([values], f"call{call}.")
-    program = tmp_path / "program.mlir"
-    program.write_text(text)
-    stress = ["--calls", len(calls), "--delay-rank", 1, "--first-epoch", 2**32 - 3]
-    outputs = evaluate(program, inputs, *SIM, *stress)
-    for call, values in enumerate(calls):
-        actual = [outputs[f"call{call}.out0.{rank}"] for rank in range(ranks)]
+    calls = [[[small_integers(rng, "f32", size) for _ in range(ranks)]] for size in sizes]
+    stress = ["--delay-rank", 1, "--first-epoch", 2**32 - 3]
+    outputs = execute_calls(tmp_path, text, calls, *SIM, *stress)
+    for actual, (values,) in zip(outputs, calls, strict=True):
         assert_equal(actual, [sum(values)] * ranks)
 
 
 def test_small_and_large_messages_in_turn_on_the_cpu(tmp_path):
     """1 KiB and 8 MiB take different algorithms."""
     sizes, rng = [256, 2**21] * 3, np.random.default_rng(29)
-    calls = [small_integers(rng, "f32", 4, size) for size in sizes]
-    inputs = {}
-    for call, values in enumerate(calls):
-        inputs |= keyed([values], f"call{call}.")
-    program = tmp_path / "program.mlir"
-    program.write_text(all_reduce(4, tensor("f32", "?"), bound=2**21))
-    stress = ["--calls", len(calls), "--delay-rank", 3, "--first-epoch", 2**32 - 3]
-    outputs = evaluate(program, inputs, *stress)
-    for call, values in enumerate(calls):
-        for rank in range(4):
-            assert np.array_equal(outputs[f"call{call}.out0.{rank}"], values.sum(0))
+    calls = [[small_integers(rng, "f32", 4, size)] for size in sizes]
+    text = all_reduce(4, tensor("f32", "?"), bound=2**21)
+    outputs = execute_calls(tmp_path, text, calls, "--delay-rank", 3, "--first-epoch", 2**32 - 3)
+    for ranks, (values,) in zip(outputs, calls, strict=True):
+        for actual in ranks:
+            assert np.array_equal(actual, values.sum(0))
 
 
 def rounds_program(algorithm, rounds):
@@ -179,9 +165,7 @@ def test_a_missing_rank_is_named(tmp_path, algorithm):
 
 @with_every_algorithm
 def test_signals_are_at_system_scope(algorithm):
-    text = all_reduce(4, tensor("bf16", 4096), algorithm)
-    options = ["--device", "cuda", "--target", "h100-sxm", "--emit", "ptx", "-o", "-"]
-    ptx = output_of("commfuse-compile", "-", *options, input=text)
+    ptx = to_ptx(all_reduce(4, tensor("bf16", 4096), algorithm))
     code = next(code for code in ptx.split(".entry ") if code.startswith(algorithm))
     if algorithm == "push":
         assert "st.relaxed.sys.global.v2.b64" in code
@@ -256,8 +240,6 @@ def test_multimem_works_in_place_between_two_kernels(tmp_path, count):
 def test_the_decode_example_runs_with_each(choice):
     path = EXAMPLES / "decode.mlir"
     assert "check passed" in succeed(path, *SIM, "--all-reduce", choice, "--check").stdout
-    (plan,) = json.loads(output_of("commfuse-plan", path, "--all-reduce", choice, "--json"))[
-        "functions"
-    ]
-    choices = [each["choice"] for each in plan["decisions"] if each["kind"] == "all_reduce"]
+    decisions = decisions_of(path.read_text(), "--all-reduce", choice)
+    choices = [each["choice"] for each in decisions if each["kind"] == "all_reduce"]
     assert choice == "auto" or choices == [choice]

@@ -4,7 +4,7 @@ import os
 
 import pytest
 from e2e_gemm import Gemm
-from e2e_support import EXAMPLES, output_of, tool
+from e2e_support import EXAMPLES, output_of, to_ptx, tool
 from runtime_support import succeed
 
 MLP = (EXAMPLES / "sp_mlp.mlir").read_text()
@@ -73,10 +73,7 @@ def test_a_failure_keeps_the_earlier_output_and_the_input(tmp_path):
     ids=["CRLF", "BOM", "no last newline", "tabs"],
 )
 def test_programs_as_editors_save_them(tmp_path, saved):
-    options = ["-", "--device", "cuda", "--fuse", "always", "--emit", "ptx", "-o", "-"]
-    assert output_of("commfuse-compile", *options, input=saved) == output_of(
-        "commfuse-compile", *options, input=MLP
-    )
+    assert to_ptx(saved) == to_ptx(MLP)
 
 
 def test_utf16_is_named(tmp_path):

@@ -9,15 +9,15 @@ from e2e_support import (
     assert_equal,
     exact,
     execute,
+    execute_calls,
     function,
-    keyed,
     manifest_of,
     one_group,
     rounded,
     small_integers,
     tensor,
 )
-from runtime_support import evaluate, refuse
+from runtime_support import refuse
 
 SIM = DEVICES["h100-sxm"]
 on_every_device = pytest.mark.parametrize("device", DEVICES)
@@ -74,14 +74,8 @@ def test_long_sums(tmp_path, device, kind):
 def test_one_program_serves_alternating_batches(tmp_path, device, kind):
     gemm, rng = Gemm(kind, 2, 160, 8, 8, dynamic=True), np.random.default_rng(4)
     calls = [gemm.inputs(rng, rows) for rows in [8, 160, 1, 129] * 25]
-    inputs = {}
-    for call, arguments in enumerate(calls):
-        inputs |= keyed(arguments, f"call{call}.")
-    program = tmp_path / "gemm.mlir"
-    program.write_text(gemm.text())
-    outputs = evaluate(program, inputs, *DEVICES[device], "--calls", 100, "--delay-rank", 1)
-    for call, arguments in enumerate(calls):
-        actual = [outputs[f"call{call}.out0.{rank}"] for rank in range(2)]
+    outputs = execute_calls(tmp_path, gemm.text(), calls, *DEVICES[device], "--delay-rank", 1)
+    for actual, arguments in zip(outputs, calls, strict=True):
         assert_equal(actual, gemm.expect(arguments))
 
 

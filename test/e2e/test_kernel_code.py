@@ -17,8 +17,8 @@ from e2e_support import (
     TOOLKIT,
     function,
     one_group,
-    output_of,
     tensor,
+    to_ptx,
 )
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
@@ -28,11 +28,6 @@ NVDISASM = Path(triton.__file__).parent / "backends" / "nvidia" / "bin" / "nvdis
 needs_ptxas = pytest.mark.skipif(not PTXAS.exists(), reason="there is no CUDA toolkit")
 TILES = tiles_of("h100-sxm")
 with_every_tile = pytest.mark.parametrize("tile", TILES, ids=tile_name)
-
-
-def to_ptx(text, target="h100-sxm"):
-    options = ["--device", "cuda", "--target", target, "--fuse", "always", "--emit", "ptx"]
-    return output_of("commfuse-compile", "-", *options, "-o", "-", input=text)
 
 
 def assemble(ptx, directory, ptxas=PTXAS):

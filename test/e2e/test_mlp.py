@@ -1,10 +1,8 @@
-import json
-
 import numpy as np
 import pytest
 from e2e_mlp import Mlp
-from e2e_support import DEVICES, EXAMPLES, execute, keyed, manifest_of, output_of
-from runtime_support import evaluate, succeed
+from e2e_support import DEVICES, EXAMPLES, decisions_of, execute, execute_calls, manifest_of
+from runtime_support import succeed
 
 on_every_device = pytest.mark.parametrize("device", DEVICES)
 fused_and_not = pytest.mark.parametrize("fuse", ["always", "never"])
@@ -63,16 +61,11 @@ def test_ranks_and_odd_sizes(tmp_path, mlp, device, fuse):
 def test_100_calls_with_a_slow_rank(tmp_path, device, fuse):
     mlp, rng = Mlp((3,), 5, 16, 8), np.random.default_rng(2)
     calls = [mlp.inputs(rng) for _ in range(100)]
-    inputs = {}
-    for call, arguments in enumerate(calls):
-        inputs |= keyed(arguments, f"call{call}.")
-    program = tmp_path / "mlp.mlir"
-    program.write_text(mlp.text())
     # The epoch counters wrap on the way.
-    stress = ["--calls", 100, "--delay-rank", 1, "--first-epoch", 2**32 - 50]
-    outputs = evaluate(program, inputs, *DEVICES[device], "--fuse", fuse, *stress)
-    for call, arguments in enumerate(calls):
-        mlp.check(arguments, [outputs[f"call{call}.out0.{rank}"] for rank in range(3)])
+    stress = ["--delay-rank", 1, "--first-epoch", 2**32 - 50]
+    outputs = execute_calls(tmp_path, mlp.text(), calls, *DEVICES[device], "--fuse", fuse, *stress)
+    for arguments, actual in zip(calls, outputs, strict=True):
+        mlp.check(arguments, actual)
 
 
 @on_every_device
@@ -93,8 +86,7 @@ def test_predicted_losers_stay_unfused_and_say_why(target):
     choices = set()
     for tokens in [64, 512, 4096, 32768]:
         text = Mlp((8,), tokens // 8, 8192, 1024).text()
-        plan = output_of("commfuse-plan", "-", "--target", target, "--json", input=text)
-        for decision in json.loads(plan)["functions"][0]["decisions"]:
+        for decision in decisions_of(text, "--target", target):
             times = decision["alternatives"]
             assert decision["choice"] == min(times, key=times.get)
             assert "predicted to" in decision["reason"] or "fused" not in times

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from e2e_gemm import KINDS, Gemm
-from e2e_support import assert_equal, keyed, output_of
+from e2e_support import assert_equal, by_call, keyed_calls, output_of
 from runtime_support import load_tensors, run
 from safetensors.numpy import save_file
 
@@ -78,10 +78,7 @@ class Trial:
         self.directory, self.gemm = directory, gemm
         rng = np.random.default_rng(17)
         self.calls = [gemm.inputs(rng) for _ in range(CALLS)]
-        inputs = {}
-        for call, arguments in enumerate(self.calls):
-            inputs |= keyed(arguments, f"call{call}.")
-        save_file(inputs, directory / "in.st")
+        save_file(keyed_calls(self.calls), directory / "in.st")
 
     def compile(self):
         path = self.directory / "intact.so"
@@ -101,10 +98,9 @@ class Trial:
             # A mutant that does not even load would prove nothing.
             assert "load kernel" not in done.stderr, done.stderr
             return False
-        outputs = load_tensors(self.directory / "out.st")
+        outputs = by_call(load_tensors(self.directory / "out.st"), self.calls)
         try:
-            for call, arguments in enumerate(self.calls):
-                actual = [outputs[f"call{call}.out0.{rank}"] for rank in range(self.gemm.ranks)]
+            for actual, arguments in zip(outputs, self.calls, strict=True):
                 assert_equal(actual, self.gemm.expect(arguments))
         except AssertionError:
             return False

@@ -1,20 +1,18 @@
 """Each rewrite of all-reduces happens, and keeps the result."""
 
-import json
-
 import numpy as np
 import pytest
 from e2e_support import (
     DEVICES,
     assert_close,
     assert_equal,
+    decisions_of,
     exact,
     execute,
     function,
     manifest_of,
     normal,
     one_group,
-    output_of,
     small_integers,
     tensor,
 )
@@ -25,10 +23,8 @@ KIND = tensor("f32", 4, 8)
 
 
 def rewrites_of(text, *options):
-    (plan,) = json.loads(output_of("commfuse-plan", "-", "--json", *options, input=text))[
-        "functions"
-    ]
-    return [each["choice"] for each in plan["decisions"] if each["kind"] == "all_reduce_rewrite"]
+    decisions = decisions_of(text, *options)
+    return [each["choice"] for each in decisions if each["kind"] == "all_reduce_rewrite"]
 
 
 def kinds_of(text):

@@ -1,6 +1,7 @@
 //===- Epilogue.cpp - From accumulators to global memory ------------------===//
 
 #include "Epilogue.h"
+#include "Reduce.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -34,11 +35,8 @@ Value Staging::finishPair(ValueRange sums, Int column) {
     }
   }
   // One instruction rounds both.
-  Value vector = b.createVector(pair);
-  auto stored = VectorType::get({2}, product.getOutputType());
-  return vector.getType() == stored
-             ? vector
-             : LLVM::FPTruncOp::create(b, stored, vector);
+  return narrow(b, b.createVector(pair),
+                VectorType::get({2}, product.getOutputType()));
 }
 
 void Staging::put(Ptr area, Int row, Int column, ValueRange values) {
