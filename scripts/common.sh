@@ -27,7 +27,7 @@ install_packages() {
 install_python_tools() {
   install_packages python3 python3-dev python3-venv
   cmp -s requirements-dev.txt build/venv/requirements-dev.txt && return 0
-  python3 -m venv build/venv
+  python3 -m venv --clear build/venv
   # PyTorch brings 5 GB, which uv installs in under a minute and shares between checkouts.
   build/venv/bin/pip install --quiet --disable-pip-version-check -c requirements-dev.txt uv
   build/venv/bin/uv pip install --quiet --python build/venv -r requirements-dev.txt
