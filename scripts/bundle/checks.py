@@ -87,6 +87,22 @@ def stress(setting: Setting) -> Iterator[Check]:
             yield Check(f"{queues}-queues-{ranks}", source, fused, calls, variables, gpus=ranks)
 
 
+def through_nccl(setting: Setting) -> Iterator[Check]:
+    """NCCL itself, which the simulator cannot run."""
+    if setting.small:
+        return
+    hosts = ["--virtual-hosts"]
+    source = programs.collectives(3, Matrix(15, 4099, "f32"))
+    yield Check("nccl-collectives", source, {"library": Variant(source, LIBRARIES)}, hosts)
+    source = programs.mlp(2, Matrix(1024, 520, "bf16", varies=True), Weight(264))
+    calls = [*hosts, "--calls", "6", "--batch", "128,1024,3"]
+    yield Check("nccl-mlp", source, fused_and_unfused(source), calls)
+    yield Check("nccl-graphs", source, fused_and_unfused(source), [*calls, "--graph"])
+    missing = [*calls, "--skip-rank", "1", "--timeout-ms", "2000"]
+    unfused = {"unfused": Variant(source, LIBRARIES)}
+    yield Check("nccl-missing-rank", source, unfused, missing, error="timed out")
+
+
 def list_checks(setting: Setting) -> list[Check]:
     return [
         *mlps(setting),
@@ -94,4 +110,5 @@ def list_checks(setting: Setting) -> list[Check]:
         *other_ops(setting),
         *all_reduces(setting),
         *stress(setting),
+        *through_nccl(setting),
     ]

@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -174,9 +175,19 @@ def run_all(options: argparse.Namespace) -> bool:
 
     runner = Runner(options.device, gpus, options.seconds)
     results = {}
+
+    def run(case: Json) -> None:
+        began = time.monotonic()
+        result = runner.run(case)
+        results[case["name"]] = result | {"seconds": round(time.monotonic() - began, 1)}
+        print(f"{case['name']}: {describe(result)}", flush=True)
+
+    with ThreadPoolExecutor(options.jobs) as pool:
+        list(pool.map(run, [case for case in cases if "reference" in case]))
+    # A benchmark has the GPU to itself.
     for case in cases:
-        results[case["name"]] = runner.run(case)
-        print(f"{case['name']}: {describe(results[case['name']])}", flush=True)
+        if "reference" not in case:
+            run(case)
     counts = Counter(result["status"] for result in results.values())
     report = {"device": options.device, "gpus": gpus, "target": target, "arch": packed["arch"]}
     report |= {"seconds": round(time.monotonic() - started), "counts": counts, "cases": results}
@@ -191,6 +202,7 @@ def main() -> None:
     parser.add_argument("--device", choices=["cuda", "sim"], default="cuda")
     parser.add_argument("--only", default="", metavar="REGEX", help="the cases to run, by name")
     parser.add_argument("--seconds", type=float, default=460, help="the limit for all cases")
+    parser.add_argument("--jobs", type=int, default=4, help="how many checks run at once")
     options = parser.parse_args()
     expose_libraries()
     try:

@@ -19,6 +19,14 @@ size_t sumPages(const std::vector<VaryingType> &types, int64_t batch) {
   return layout.size();
 }
 
+/// NCCL takes one rank for each GPU of a host, and knows hosts by this name.
+void poseAsHost(CommfuseRankOptions &own) {
+  own.gpu = 0;
+  setenv("NCCL_HOSTID", concat("commfuse-", own.rank).c_str(), /*replace=*/1);
+  setenv("NCCL_NET", "Socket", /*replace=*/0);
+  setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+}
+
 } // namespace
 
 void checkLauncher() {
@@ -69,7 +77,12 @@ Outcome launch(const Options &options, const Entry &entry,
     setenv("CUDA_MODULE_LOADING", "EAGER", /*replace=*/0);
   Outcome outcome(options, entry, inputs);
   Job job{options, entry, inputs, outcome};
-  runRanks(options.rank, entry.ranks, std::bind_front(runRank, job));
+  runRanks(options.rank, entry.ranks,
+           [&](CommfuseRankOptions own, Rendezvous::Member &member) {
+             if (options.virtualHosts)
+               poseAsHost(own);
+             runRank(job, own, member);
+           });
   return outcome;
 }
 

@@ -104,6 +104,10 @@ void addBasics(CLI::App &app, Options &options) {
   app.add_flag_callback(
       "--virtual-ranks", [&] { options.rank.shareGpu = true; },
       "Put all ranks on one GPU, even if there are enough");
+  app.add_flag("--virtual-hosts", options.virtualHosts,
+               "Put all ranks on one GPU, as processes that NCCL connects over "
+               "loopback")
+      ->excludes("--virtual-ranks");
   app.add_flag("--graph", options.graph,
                "Capture each call in a CUDA graph, and replay them all twice");
   auto setLink = [&](double rate) {
@@ -176,6 +180,8 @@ std::optional<Options> parseOptions(int argc, char **argv) {
   for (const char *flag : {"--virtual-ranks", "--emulate-link"})
     if (app.count(flag) != 0 && options.rank.device == COMMFUSE_CPU)
       fail(flag, " needs --device cuda or sim");
+  if (options.virtualHosts && options.rank.device != COMMFUSE_CUDA)
+    fail("--virtual-hosts needs --device cuda");
   return options;
 }
 

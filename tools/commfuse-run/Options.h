@@ -17,6 +17,8 @@ struct Options {
   std::vector<std::string> choices;
   std::string inputs, outputs, reference, simCounters;
   bool check = false, bench = false, json = false, graph = false;
+  /// Whether all ranks use GPU 0, and NCCL takes each for another machine.
+  bool virtualHosts = false;
 
   /// The members that all ranks share.
   CommfuseRankOptions rank{.structSize = sizeof(CommfuseRankOptions)};

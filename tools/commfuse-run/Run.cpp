@@ -42,7 +42,7 @@ void run(Options options) {
   int gpus = options.rank.device == COMMFUSE_CUDA ? countGpus() : 0;
   Entry entry = loadEntry(options);
   int ranks = entry.ranks;
-  bool lacksGpus = gpus != 0 && gpus < ranks;
+  bool lacksGpus = gpus != 0 && gpus < ranks && !options.virtualHosts;
   options.rank.shareGpu |= lacksGpus;
   Inputs inputs(options, entry);
   checkFeasible(options, entry, inputs);
