@@ -98,4 +98,5 @@ commfuse_library(CommFusePipelines
   Pipelines/PlanPage.cpp
   Pipelines/PlanThresholds.cpp
   Pipelines/Registration.cpp
+  Pipelines/Source.cpp
   LINK CommFuseConversion CommFuseTransforms)

@@ -2,12 +2,11 @@
 
 #include "Frontend.h"
 
-#include "mlir/Bytecode/BytecodeReader.h"
-#include "mlir/Parser/Parser.h"
+#include "commfuse/Pipelines/Source.h"
+
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/JSON.h"
-#include "llvm/Support/SourceMgr.h"
+#include "llvm/Support/MemoryBuffer.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -50,30 +49,6 @@ static int fail(const Twine &message) {
   return EXIT_FAILURE;
 }
 
-/// Empty if all is well. Deep nesting would overflow the parser's stack.
-static std::string explainUnparsable(StringRef text) {
-  constexpr int kDeepest = 256;
-  if (isBytecode(llvm::MemoryBufferRef(text, "")))
-    return "";
-  if (!llvm::json::isUTF8(text))
-    return "it is not UTF-8 text";
-  int depth = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text.substr(at).starts_with("//"))
-      at = std::min(text.find_first_of("\r\n", at), text.size());
-    else if (text[at] == '"')
-      for (++at; at < text.size() && text[at] != '"'; ++at)
-        at += text[at] == '\\';
-    else if (StringRef("([{<").contains(text[at]) && ++depth > kDeepest)
-      return "its brackets nest more than " + std::to_string(kDeepest) +
-             " deep";
-    else if (StringRef(")]}>").contains(text[at]) && depth > 0 &&
-             text[at - 1] != '-')
-      --depth;
-  }
-  return "";
-}
-
 int mlir::commfuse::runFrontend(
     int argc, char **argv, StringRef overview, const std::string &outputPath,
     function_ref<FailureOr<std::string>(ModuleOp, Choices)> produce) {
@@ -86,35 +61,17 @@ int mlir::commfuse::runFrontend(
   if (!file)
     return fail("cannot read " + inputPath + ": " + file.getError().message());
 
-  StringRef text = (*file)->getBuffer();
-  text.consume_front("\xEF\xBB\xBF");
-  if (std::string why = explainUnparsable(text); !why.empty())
-    return fail("cannot read " + inputPath + ": " + why);
-  llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(
-      llvm::MemoryBuffer::getMemBuffer(text, (*file)->getBufferIdentifier()),
-      SMLoc());
-  DialectRegistry registry;
-  registerDialects(registry);
-  MLIRContext context(registry);
-  context.printOpOnDiagnostic(false);
-  SourceMgrDiagnosticHandler located(sources, &context);
-  ScopedDiagnosticHandler unlocated(&context, [](Diagnostic &diagnostic) {
-    if (!isa<UnknownLoc>(diagnostic.getLocation()))
-      return failure();
-    bool isError = diagnostic.getSeverity() == DiagnosticSeverity::Error;
-    llvm::errs() << (isError ? "error: " : "warning: ") << diagnostic << "\n";
-    return success();
-  });
-
-  OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
-  if (!module)
-    return EXIT_FAILURE;
-  FailureOr<std::string> output = produce(
-      *module,
-      {target, fuse, allReduce, gemm, overlap,
-       static_cast<int64_t>(std::min<uint64_t>(overlapMemory, INT64_MAX)),
-       deterministic});
+  Choices choices{
+      target,
+      fuse,
+      allReduce,
+      gemm,
+      overlap,
+      static_cast<int64_t>(std::min<uint64_t>(overlapMemory, INT64_MAX)),
+      deterministic};
+  FailureOr<std::string> output = processSource(
+      (*file)->getBuffer(), (*file)->getBufferIdentifier(), llvm::errs(),
+      [&](ModuleOp module) { return produce(module, choices); });
   if (failed(output))
     return EXIT_FAILURE;
   if (llvm::Error error =

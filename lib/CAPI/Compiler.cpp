@@ -1,0 +1,175 @@
+//===- Compiler.cpp - The compiler's C interface --------------------------===//
+
+#include "commfuse-c/Compiler.h"
+
+#include "commfuse/Pipelines/Compile.h"
+#include "commfuse/Pipelines/Plan.h"
+#include "commfuse/Pipelines/Source.h"
+
+#include "llvm/Support/FileSystem.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/Signals.h"
+#include "llvm/TargetParser/Host.h"
+
+#include <dlfcn.h>
+
+using namespace mlir;
+using namespace mlir::commfuse;
+using llvm::formatv;
+
+struct CommfuseCompilation {
+  FailureOr<std::string> artifact;
+  std::string diagnostics;
+};
+
+namespace {
+
+/// Reads the values of a command-line option without registering the option.
+struct Literals {
+  Literals &getParser() { return *this; }
+  void addLiteralOption(StringRef name, int value, StringRef) {
+    values.insert({name, value});
+  }
+
+  llvm::MapVector<StringRef, int> values;
+};
+
+struct Request {
+  /// Empty if all is well.
+  std::string set(StringRef name, StringRef value);
+
+  Device device = Device::Cpu;
+  Choices choices{/*target=*/""};
+};
+
+} // namespace
+
+template <typename Enum>
+static std::string parse(StringRef name, StringRef value,
+                         const llvm::cl::ValuesClass &allowed, Enum &result) {
+  Literals literals;
+  allowed.apply(literals);
+  if (!literals.values.contains(value))
+    return formatv("'{0}' must be one of {1}, not '{2}'", name,
+                   llvm::make_first_range(literals.values), value);
+  result = static_cast<Enum>(literals.values[value]);
+  return "";
+}
+
+std::string Request::set(StringRef name, StringRef value) {
+  if (name == "target") {
+    choices.target = value;
+    return "";
+  }
+  if (name == "device")
+    return parse(name, value,
+                 llvm::cl::values(clEnumValN(Device::Cpu, "cpu", ""),
+                                  clEnumValN(Device::Cuda, "cuda", "")),
+                 device);
+  if (name == "fuse")
+    return parse(name, value, getFuseModeValues(), choices.fuse);
+  if (name == "all-reduce")
+    return parse(name, value, getAllReduceModeValues(), choices.allReduce);
+  if (name == "gemm")
+    return parse(name, value, getGemmModeValues(), choices.gemm);
+  if (name == "overlap")
+    return parse(name, value, getOverlapModeValues(), choices.overlap);
+  if (name == "deterministic")
+    return parse(name, value,
+                 llvm::cl::values(clEnumValN(true, "true", ""),
+                                  clEnumValN(false, "false", "")),
+                 choices.deterministic);
+  if (name != "overlap-memory")
+    return formatv("there is no option '{0}'", name);
+  if (value.getAsInteger(10, choices.overlapMemory) ||
+      choices.overlapMemory < 0)
+    return formatv("'{0}' must be a number of bytes, not '{1}'", name, value);
+  return "";
+}
+
+static FailureOr<std::string> produce(ModuleOp module, Request request,
+                                      CommfuseArtifact artifact) {
+  bool isProgram = artifact == COMMFUSE_PROGRAM;
+  if (request.choices.target.empty())
+    request.choices.target =
+        isProgram && request.device == Device::Cpu ? "host" : Choices().target;
+  if (isProgram)
+    return compile(module, request.device, request.choices);
+  FailureOr<Plan> plan = Plan::make(module, request.choices);
+  if (failed(plan))
+    return failure();
+  if (artifact == COMMFUSE_PLAN_JSON)
+    return formatv("{0:2}\n", plan->toJson()).str();
+  std::string text;
+  llvm::raw_string_ostream out(text);
+  plan->print(out);
+  return text;
+}
+
+static CommfuseCompilation *refuse(const Twine &reason) {
+  return new CommfuseCompilation{failure(), ("error: " + reason + "\n").str()};
+}
+
+int32_t commfuseGetCompilerVersion() { return COMMFUSE_COMPILER_VERSION; }
+
+static std::string makeFingerprint() {
+  Dl_info library{};
+  dladdr(reinterpret_cast<void *>(makeFingerprint), &library);
+  llvm::sys::fs::file_status file;
+  // A library that is gone is like no other.
+  auto built = llvm::sys::fs::status(library.dli_fname, file)
+                   ? std::chrono::system_clock::now()
+                   : file.getLastModificationTime();
+  return formatv("{0} {1} {2}", built.time_since_epoch().count(),
+                 file.getSize(), llvm::sys::getHostCPUName());
+}
+
+const char *commfuseGetCompilerFingerprint() {
+  static const std::string fingerprint = makeFingerprint();
+  return fingerprint.c_str();
+}
+
+CommfuseCompilation *commfuseCompile(const char *source, size_t sourceBytes,
+                                     const char *sourceName,
+                                     const CommfuseOption *options,
+                                     int32_t optionCount,
+                                     CommfuseArtifact artifact) {
+  if (!source || !sourceName)
+    return refuse("the source or its name is null");
+  if (optionCount < 0 || (optionCount > 0 && !options))
+    return refuse("the options are null, or their number is negative");
+  if (artifact < COMMFUSE_PROGRAM || artifact > COMMFUSE_PLAN_JSON)
+    return refuse("there is no artifact " + Twine(artifact));
+  Request request;
+  for (auto [name, value] : ArrayRef(options, optionCount)) {
+    if (!name || !value)
+      return refuse("an option's name or value is null");
+    if (std::string why = request.set(name, value); !why.empty())
+      return refuse(why);
+  }
+
+  auto *compilation = new CommfuseCompilation;
+  llvm::raw_string_ostream diagnostics(compilation->diagnostics);
+  compilation->artifact = processSource(
+      {source, sourceBytes}, sourceName, diagnostics,
+      [&](ModuleOp module) { return produce(module, request, artifact); });
+  // LLVM took the signals over to remove scratch files. They are the caller's.
+  llvm::sys::unregisterHandlers();
+  return compilation;
+}
+
+const char *commfuseGetArtifact(const CommfuseCompilation *compilation,
+                                size_t *bytes) {
+  bool exists = compilation && succeeded(compilation->artifact);
+  if (bytes)
+    *bytes = exists ? compilation->artifact->size() : 0;
+  return exists ? compilation->artifact->c_str() : nullptr;
+}
+
+const char *commfuseGetDiagnostics(const CommfuseCompilation *compilation) {
+  return compilation ? compilation->diagnostics.c_str() : "";
+}
+
+void commfuseDestroyCompilation(CommfuseCompilation *compilation) {
+  delete compilation;
+}

@@ -1,0 +1,26 @@
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE
+  COMMAND_ERROR_IS_FATAL ANY)
+find_package(nanobind CONFIG REQUIRED)
+
+add_custom_target(commfuse-python)
+
+# Two modules, so that running a program loads no LLVM.
+function(commfuse_python_module name source library)
+  nanobind_add_module(${name} NB_SUPPRESS_WARNINGS ${source})
+  target_link_libraries(${name} PRIVATE ${library})
+  add_dependencies(commfuse-python ${name})
+  set_target_properties(${name} ${library} PROPERTIES
+    INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
+  install(TARGETS ${name} ${library} DESTINATION commfuse COMPONENT python)
+  if(NOT SKBUILD)
+    set_target_properties(${name} PROPERTIES
+      LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/commfuse)
+  endif()
+endfunction()
+
+commfuse_python_module(_runtime RuntimeModule.cpp commfuse_runtime)
+if(COMMFUSE_BUILD_COMPILER)
+  commfuse_python_module(_compiler CompilerModule.cpp commfuse_compiler)
+endif()

@@ -1,0 +1,332 @@
+//===- RuntimeModule.cpp - commfuse._runtime ------------------------------===//
+//
+// Every call that can wait for another rank releases the interpreter's lock,
+// since that rank may be a thread of this process.
+//
+//===----------------------------------------------------------------------===//
+
+#include "commfuse-rt/Runtime.h"
+
+#include <cstring>
+#include <memory>
+#include <mutex>
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+#include <span>
+
+namespace nb = nanobind;
+using Code = nb::dlpack::dtype_code;
+using Readable = nb::ndarray<nb::ro>;
+
+namespace {
+
+struct Error : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+void check(CommfuseStatus status) {
+  if (status != COMMFUSE_OK)
+    throw Error(commfuseGetLastError());
+}
+
+const char *check(const char *text) {
+  check(text ? COMMFUSE_OK : COMMFUSE_ERROR);
+  return text;
+}
+
+/// In the order of CommfuseType.
+constexpr struct {
+  const char *name;
+  Code code;
+  uint8_t bits;
+} kTypes[] = {{"float32", Code::Float, 32}, {"bfloat16", Code::Bfloat, 16},
+              {"float16", Code::Float, 16}, {"int32", Code::Int, 32},
+              {"int64", Code::Int, 64},     {"float64", Code::Float, 64},
+              {"int16", Code::Int, 16},     {"int8", Code::Int, 8}};
+
+CommfuseType findType(nb::dlpack::dtype dtype) {
+  for (CommfuseType type = 0; type < std::ssize(kTypes); ++type)
+    if (dtype == nb::dlpack::dtype{static_cast<uint8_t>(kTypes[type].code),
+                                   kTypes[type].bits, 1})
+      return type;
+  throw Error("a tensor must hold floats of 16 to 64 bits, or signed integers");
+}
+
+bool isDense(const Readable &array) {
+  int64_t stride = 1;
+  for (size_t dim = array.ndim(); dim-- > 0; stride *= array.shape_ptr()[dim])
+    if (array.shape(dim) > 1 && array.stride(dim) != stride)
+      return array.size() == 0;
+  return true;
+}
+
+/// Memory that came through DLPack, or that a rank has allocated.
+struct Tensor {
+  Tensor(const Readable &array, CommfuseType type)
+      : array(array), data(const_cast<void *>(array.data())), type(type) {
+    if (!isDense(array))
+      throw Error("a tensor must be dense and row-major");
+  }
+
+  static Tensor from(nb::handle object, bool isWritten) {
+    if (nb::isinstance<Tensor>(object))
+      return nb::cast<Tensor>(object);
+    Readable array;
+    if (nb::ndarray<> writable;
+        isWritten && nb::try_cast(object, writable, /*convert=*/false))
+      array = Readable(writable);
+    else if (isWritten || !nb::try_cast(object, array, /*convert=*/false))
+      throw Error(std::string("DLPack gives no ") +
+                  (isWritten ? "writable " : "") + "tensor for this " +
+                  nb::inst_name(object).c_str());
+    return {array, findType(array.dtype())};
+  }
+
+  CommfuseTensor describe() const {
+    return {data, type, static_cast<int32_t>(array.ndim()), array.shape_ptr()};
+  }
+
+  void checkOnHost() const {
+    if (owner || array.device_type() != nb::device::cpu::value)
+      throw Error("the tensor must be in the host's memory");
+  }
+
+  Readable array;
+  void *data;
+  CommfuseType type;
+  /// The rank whose memory `data` is, in which case `array` gives the shape.
+  const void *owner = nullptr;
+};
+
+std::vector<int64_t> getShape(const CommfuseTensor &tensor) {
+  return {tensor.shape, tensor.shape + tensor.dimensionCount};
+}
+
+nb::list describe(const CommfuseTensor *tensors, const int32_t *batchDimensions,
+                  int32_t count) {
+  nb::list list;
+  for (const CommfuseTensor &tensor : std::span(tensors, count))
+    list.append(nb::make_tuple(kTypes[tensor.type].name, getShape(tensor),
+                               *batchDimensions++));
+  return list;
+}
+
+struct Program {
+  explicit Program(const char *path) { check(commfuseOpenProgram(path, &raw)); }
+  Program(const Program &) = delete;
+  ~Program() { commfuseCloseProgram(raw); }
+
+  const CommfuseProgramInfo &info() const {
+    return *commfuseGetProgramInfo(raw);
+  }
+
+  nb::list listFunctions() const {
+    nb::list list;
+    for (const CommfuseSignature *function :
+         std::span(info().functions, info().functionCount))
+      list.append(nb::make_tuple(
+          function->name,
+          describe(function->arguments, function->argumentBatchDimensions,
+                   function->argumentCount),
+          describe(function->results, function->resultBatchDimensions,
+                   function->resultCount),
+          function->maxBatch));
+    return list;
+  }
+
+  CommfuseProgram *raw;
+};
+
+class Rank {
+public:
+  Rank(const Program &program, CommfuseDevice device, int32_t rank,
+       nb::object allGather, int64_t timeoutMs, int32_t gpu, bool shareGpu,
+       int32_t cpuThreads)
+      : allGather(std::move(allGather)), ranks(program.info().rankCount),
+        device(device), gpu(gpu) {
+    CommfuseRankOptions options{.structSize = sizeof(options),
+                                .device = device,
+                                .rank = rank,
+                                .allGather = gather,
+                                .allGatherContext = this,
+                                .timeoutMs = timeoutMs,
+                                .gpu = gpu,
+                                .shareGpu = shareGpu,
+                                .cpuThreads = cpuThreads};
+    runUnlocked(
+        [&] { return commfuseCreateRank(program.raw, &options, &raw); });
+  }
+  Rank(const Rank &) = delete;
+
+  /// The other ranks do not collect their garbage now, so they are not awaited.
+  ~Rank() {
+    allGather.reset();
+    commfuseDestroyRank(raw);
+  }
+
+  void close() {
+    runUnlocked(
+        [&] { return commfuseDestroyRank(std::exchange(raw, nullptr)); });
+  }
+
+  void call(const char *function, const nb::sequence &arguments,
+            const nb::sequence &results) {
+    std::vector<Tensor> held;
+    std::vector<CommfuseTensor> in = bind(arguments, false, held);
+    std::vector<CommfuseTensor> out = bind(results, true, held);
+    runUnlocked([&] {
+      return commfuseCall(open(), function, in.data(),
+                          static_cast<int32_t>(in.size()), out.data(),
+                          static_cast<int32_t>(out.size()));
+    });
+  }
+
+  void wait() {
+    runUnlocked([&] { return commfuseWait(open()); });
+  }
+
+  /// The copy is freed with the rank.
+  Tensor upload(nb::handle object) {
+    Tensor tensor = Tensor::from(object, false);
+    tensor.checkOnHost();
+    const void *from = tensor.data;
+    size_t bytes = tensor.array.nbytes();
+    runUnlocked([&] { return commfuseAllocate(open(), bytes, &tensor.data); });
+    runUnlocked(
+        [&] { return commfuseCopyToDevice(open(), tensor.data, from, bytes); });
+    tensor.owner = this;
+    return tensor;
+  }
+
+  /// Overwrites the tensor that `copy` was uploaded from.
+  void download(const Tensor &copy) {
+    runUnlocked([&] {
+      return commfuseCopyToHost(open(), const_cast<void *>(copy.array.data()),
+                                copy.data, copy.array.nbytes());
+    });
+  }
+
+  std::string report() {
+    std::string text;
+    runUnlocked([&] {
+      text = check(commfuseGetReport(open()));
+      return COMMFUSE_OK;
+    });
+    return text;
+  }
+
+private:
+  CommfuseRank *open() const {
+    if (!raw)
+      throw Error("the rank is closed");
+    return raw;
+  }
+
+  template <typename Work>
+  void runUnlocked(Work work) {
+    CommfuseStatus status;
+    {
+      nb::gil_scoped_release unlocked;
+      std::scoped_lock oneThread(mutex);
+      status = work();
+    }
+    if (gatherError)
+      std::rethrow_exception(std::exchange(gatherError, nullptr));
+    check(status);
+  }
+
+  std::vector<CommfuseTensor> bind(const nb::sequence &objects, bool isWritten,
+                                   std::vector<Tensor> &held) const {
+    std::vector<CommfuseTensor> tensors;
+    for (nb::handle object : objects) {
+      const Tensor &tensor = held.emplace_back(Tensor::from(object, isWritten));
+      if (tensor.owner != this)
+        checkDevice(tensor);
+      tensors.push_back(tensor.describe());
+    }
+    return tensors;
+  }
+
+  void checkDevice(const Tensor &tensor) const {
+    if (device == COMMFUSE_CPU)
+      return tensor.checkOnHost();
+    if (device == COMMFUSE_SIM)
+      throw Error("no tensor is in a simulated GPU's memory; use Program.run");
+    if (tensor.array.device_type() != nb::device::cuda::value ||
+        tensor.array.device_id() != gpu)
+      throw Error("the tensor must be on GPU " + std::to_string(gpu));
+  }
+
+  static int32_t gather(void *context, const void *own, void *all,
+                        size_t bytes) {
+    Rank &self = *static_cast<Rank *>(context);
+    if (!self.allGather)
+      return 1;
+    nb::gil_scoped_acquire locked;
+    try {
+      nb::bytes joined(
+          nb::bytes("").attr("join")(self.allGather(nb::bytes(own, bytes))));
+      if (joined.size() != self.ranks * bytes)
+        throw Error("all_gather must return the bytes of each of " +
+                    std::to_string(self.ranks) + " ranks");
+      std::memcpy(all, joined.data(), joined.size());
+      return 0;
+    } catch (...) {
+      self.gatherError = std::current_exception();
+      return 1;
+    }
+  }
+
+  nb::object allGather;
+  /// Exceptions cannot pass through C, so they wait here.
+  std::exception_ptr gatherError;
+  size_t ranks;
+  CommfuseDevice device;
+  int32_t gpu;
+  std::mutex mutex;
+  CommfuseRank *raw = nullptr;
+};
+
+} // namespace
+
+NB_MODULE(_runtime, module) {
+  // PyTorch keeps compiled graphs, and so ranks, beyond the interpreter's end.
+  nb::set_leak_warnings(false);
+  nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  error.attr("__module__") = "commfuse";
+
+  nb::class_<Tensor> opaque(module, "Tensor");
+  module.def("view_as_bfloat16", [](const nb::ndarray<const uint16_t> &bits) {
+    return Tensor(Readable(bits), COMMFUSE_BF16);
+  });
+  module.def("describe", [](nb::handle object) {
+    Tensor tensor = Tensor::from(object, false);
+    return nb::make_tuple(kTypes[tensor.type].name,
+                          getShape(tensor.describe()));
+  });
+  module.def("find_gpu_target", [] { return check(commfuseFindGpuTarget()); });
+  module.def("count_gpus", [] {
+    int32_t count;
+    check(commfuseCountGpus(&count));
+    return count;
+  });
+
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<const char *>())
+      .def_prop_ro("ranks", [](Program &self) { return self.info().rankCount; })
+      .def_prop_ro("device", [](Program &self) { return self.info().device; })
+      .def_prop_ro("target", [](Program &self) { return self.info().target; })
+      .def("list_functions", &Program::listFunctions);
+
+  nb::class_<Rank>(module, "Rank")
+      .def(nb::init<const Program &, CommfuseDevice, int32_t, nb::object,
+                    int64_t, int32_t, bool, int32_t>())
+      .def("call", &Rank::call)
+      .def("wait", &Rank::wait)
+      .def("upload", &Rank::upload)
+      .def("download", &Rank::download)
+      .def("report", &Rank::report)
+      .def("close", &Rank::close);
+}

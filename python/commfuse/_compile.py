@@ -1,0 +1,96 @@
+"""Calls the compiler. It is imported on first use, since it loads LLVM."""
+
+import contextlib
+import json
+import os
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Literal, TypedDict, Unpack
+
+from . import _cache, _runtime
+from ._plan import Plan
+from ._program import Device, Program, check_device, load
+from ._runtime import Error
+
+Target = str | os.PathLike[str]
+
+
+class Choices(TypedDict, total=False):
+    """The options of commfuse-compile."""
+
+    fuse: Literal["auto", "always", "never"]
+    all_reduce: Literal["auto", "library", "one-shot", "two-shot", "multimem"]
+    gemm: Literal["auto", "library", "generated"]
+    overlap: Literal["auto", "always", "never"]
+    overlap_memory: int
+    deterministic: bool
+
+
+def compile(
+    text: str | bytes,
+    device: Device = "cpu",
+    target: Target | None = None,
+    **choices: Unpack[Choices],
+) -> Program:
+    """Compiles MLIR text or bytecode, or finds the program in the cache on disk."""
+    from . import _compiler
+
+    check_device(device)
+    source = _encode(text)
+    options = _spell(target or default_target(device), choices)
+    options["device"] = "cpu" if device == "cpu" else "cuda"
+    profile = b""
+    # A built-in name is no file, and the compiler explains a file that it cannot read.
+    with contextlib.suppress(OSError):
+        profile = Path(options["target"]).read_bytes()
+    key = [_compiler.FINGERPRINT.encode(), json.dumps(options, sort_keys=True).encode()]
+    return _cache.fetch(
+        [*key, profile, source],
+        lambda: _produce(source, options, _compiler.PROGRAM),
+        lambda path: load(path, device),
+    )
+
+
+def plan(text: str | bytes, target: Target = "h100-sxm", **choices: Unpack[Choices]) -> Plan:
+    """What the compiler decides about a program, and why."""
+    from . import _compiler
+
+    source, options = _encode(text), _spell(target, choices)
+    return Plan(
+        json.loads(_produce(source, options, _compiler.PLAN_JSON)),
+        lambda: _produce(source, options, _compiler.PLAN_TEXT).decode(),
+    )
+
+
+def default_target(device: Device) -> str:
+    if device == "cuda":
+        # Without a GPU here, the program is for another machine.
+        with contextlib.suppress(Error):
+            return _runtime.find_gpu_target()
+    return "host" if device == "cpu" else "h100-sxm"
+
+
+def _encode(text: str | bytes) -> bytes:
+    if not isinstance(text, str | bytes):
+        raise TypeError(f"a program is MLIR text or bytecode, not a {type(text).__name__}")
+    return text.encode() if isinstance(text, str) else text
+
+
+def _spell(target: Target, choices: Mapping[str, object]) -> dict[str, str]:
+    return {"target": os.fspath(target)} | {
+        name.replace("_", "-"): json.dumps(value) if isinstance(value, bool) else str(value)
+        for name, value in choices.items()
+    }
+
+
+def _produce(source: bytes, options: dict[str, str], kind: int) -> bytes:
+    from . import _compiler
+
+    artifact, diagnostics = _compiler.compile(source, "<string>", options, kind)
+    message = diagnostics.decode(errors="replace").strip()
+    if artifact is None:
+        raise Error(message)
+    if message:
+        warnings.warn(message, stacklevel=2)
+    return artifact

@@ -1,0 +1,37 @@
+"""The compiler's decisions about a program."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Decision:
+    function: str
+    kind: str
+    choice: str
+    reason: str
+    location: str
+    # The predicted time of each choice, in microseconds.
+    alternatives: dict[str, float]
+
+
+class Plan(dict[str, Any]):
+    """The object of `commfuse-plan --json`, which prints as `commfuse-plan` does."""
+
+    def __init__(self, fields: dict[str, Any], describe: Callable[[], str]) -> None:
+        super().__init__(fields)
+        self._describe = describe
+
+    @property
+    def decisions(self) -> list[Decision]:
+        return [
+            Decision(
+                f["name"], d["kind"], d["choice"], d["reason"], d["location"], d["alternatives"]
+            )
+            for f in self["functions"]
+            for d in f["decisions"]
+        ]
+
+    def __str__(self) -> str:
+        return self._describe()

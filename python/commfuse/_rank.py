@@ -1,0 +1,49 @@
+"""One rank of a running program."""
+
+import json
+from collections.abc import Sequence
+from typing import Any, Self
+
+import ml_dtypes
+import numpy as np
+
+from . import _runtime
+
+
+def export(tensor: object) -> object:
+    """NumPy's DLPack does not know bfloat16."""
+    if isinstance(tensor, np.ndarray) and tensor.dtype == ml_dtypes.bfloat16:
+        return _runtime.view_as_bfloat16(tensor.view(np.uint16))
+    return tensor
+
+
+class Rank:
+    """Made by `Program.join`. All ranks must make the same calls in the same order."""
+
+    def __init__(self, native: _runtime.Rank) -> None:
+        self._native = native
+
+    def call(self, function: str, arguments: Sequence[object], results: Sequence[object]) -> None:
+        """Reads and writes dense DLPack tensors on the rank's device, and copies none.
+
+        On a GPU this only enqueues the work, and the tensors must live until it is done.
+        """
+        self._native.call(function, [*map(export, arguments)], [*map(export, results)])
+
+    def wait(self) -> None:
+        """Waits, for a bounded time, until the results of all calls are written."""
+        self._native.wait()
+
+    def report(self) -> dict[str, Any]:
+        """What the rank runs on, and how."""
+        return dict(json.loads(self._native.report()))
+
+    def close(self) -> None:
+        """Collective."""
+        self._native.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

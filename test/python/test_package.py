@@ -1,0 +1,163 @@
+import json
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import commfuse
+import ml_dtypes
+import numpy as np
+import pytest
+from commfuse._threads import run_ranks
+from runtime_support import BUILD, ROOT
+
+LAYER = """
+func.func @layer(%x: tensor<?x16xbf16> {commfuse.max_size = 8}, %w: tensor<24x16xbf16>)
+    -> tensor<?x24xbf16> {
+  %all = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<?x16xbf16> -> tensor<?x16xbf16>
+  %y = commfuse.gemm %all, %w transposed
+      : (tensor<?x16xbf16>, tensor<24x16xbf16>) -> tensor<?x24xbf16>
+  return %y : tensor<?x24xbf16>
+}"""
+SUM = """
+func.func @sum(%x: tensor<4xf32>) -> tensor<4xf32> {
+  %y = commfuse.all_reduce sum %x over [[0, 1]] : tensor<4xf32>
+  return %y : tensor<4xf32>
+}"""
+ONES = np.ones(4, np.float32)
+
+
+def python(code):
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("device", ["cpu", "sim"])
+def test_runs_all_ranks_at_any_batch(device):
+    program = commfuse.compile(LAYER, device, fuse="always")
+    rng = np.random.default_rng(0)
+    for rows in (3, 8):
+        x = rng.integers(-3, 4, (2, rows, 16)).astype(ml_dtypes.bfloat16)
+        # Not row-major, so `run` has to copy it.
+        w = rng.integers(-3, 4, (2, 16, 24)).astype(ml_dtypes.bfloat16).transpose(0, 2, 1)
+        for [y], own in zip(program.run([[x[0], w[0]], [x[1], w[1]]]), w, strict=True):
+            assert y.dtype == ml_dtypes.bfloat16
+            np.testing.assert_array_equal(y, x.reshape(-1, 16).astype(int) @ own.T.astype(int))
+
+
+def test_a_rank_writes_the_callers_tensors_and_refuses_others():
+    program = commfuse.compile(SUM)
+    frozen = np.broadcast_to(ONES, (4,))
+
+    def work(index, all_gather):
+        result = np.zeros(4, np.float32)
+        with program.join(index, all_gather) as rank:
+            for argument, output, message in [
+                (np.ones(8, np.float32)[::2], result, "dense and row-major"),
+                (ONES.astype(np.uint32), result, "signed integers"),
+                (ONES[:3], result, "argument 0 of sum must be"),
+                ([1, 1, 1, 1], result, "no tensor for this list"),
+                (ONES, frozen, "no writable tensor"),
+                (result, result, "overlaps"),
+            ]:
+                with pytest.raises(commfuse.Error, match=message):
+                    rank.call("sum", [argument], [output])
+            rank.call("sum", [frozen * (index + 1)], [result])
+        with pytest.raises(commfuse.Error, match="closed"):
+            rank.wait()
+        return result.tolist()
+
+    assert run_ranks(2, work) == [[3] * 4] * 2
+
+
+def test_an_error_in_the_callers_all_gather_comes_back():
+    program = commfuse.compile(SUM)
+    with pytest.raises(ZeroDivisionError):
+        program.join(0, lambda own: 1 / 0)
+    with pytest.raises(commfuse.Error, match="each of 2 ranks"):
+        program.join(0, lambda own: [own])
+
+
+def test_a_run_checks_every_ranks_arguments_first():
+    with pytest.raises(commfuse.Error, match="rank 1: argument 0 of sum must be"):
+        commfuse.compile(SUM).run([[ONES], [ONES[:3]]])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (SUM.replace("sum %x", "sum %z"), {}, r"<string>:3:32: error: use of undeclared"),
+        (b"\xff", {}, "not UTF-8"),
+        (SUM, {"device": "tpu"}, "must be cpu, cuda or sim"),
+        (SUM, {"target": "h1000"}, "h1000"),
+        (SUM, {"fuse": "yes"}, "'fuse' must be one of auto, always, never, not 'yes'"),
+        (SUM, {"overlap_memory": -1}, "number of bytes"),
+        (SUM, {"fusion": "always"}, "no option 'fusion'"),
+    ],
+)
+def test_diagnostics_become_exceptions(text, options, message, capfd):
+    with pytest.raises(commfuse.Error, match=message):
+        commfuse.compile(text, **options)
+    assert capfd.readouterr().err == ""
+
+
+def test_the_plan_is_the_tools():
+    text = (ROOT / "examples" / "llama_mlp.mlir").read_text()
+
+    def tool(*flags):
+        command = [
+            BUILD / "bin" / "commfuse-plan",
+            "-",
+            "--target=a100-sxm",
+            "--fuse=never",
+            *flags,
+        ]
+        return subprocess.check_output(command, input=text, text=True).replace("stdin", "string")
+
+    plan = commfuse.plan(text, target="a100-sxm", fuse="never")
+    assert str(plan) == tool()
+    assert plan == json.loads(tool("--json"))
+    assert {decision.choice for decision in plan.decisions} == {"unfused"}
+
+
+def test_importing_loads_no_framework_and_compiling_leaves_signals_alone():
+    python(f"""
+import signal, sys, commfuse
+assert not {{"torch", "jax", "jaxlib", "commfuse._compiler"}} & set(sys.modules)
+seen = []
+signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
+commfuse.compile({SUM.replace("@sum", "@fresh")!r})
+signal.raise_signal(signal.SIGUSR1)
+assert seen""")
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("COMMFUSE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def test_processes_that_compile_at_once_share_one_file(cache):
+    code = f"import commfuse; print(commfuse.compile({SUM!r}).path.stat().st_ino)"
+    with ThreadPoolExecutor(4) as pool:
+        inodes = set(pool.map(python, [code] * 4))
+    [file] = cache.rglob("*.so")
+    assert inodes == {f"{file.stat().st_ino}\n"}
+
+
+def test_the_cache_tells_options_and_profiles_apart(cache, tmp_path):
+    profile = tmp_path / "mine.json"
+    fields = json.loads((ROOT / "targets" / "host.json").read_text())
+    for name in ("first", "second"):
+        profile.write_text(json.dumps(fields | {"name": name}))
+        assert commfuse.compile(SUM, target=profile).target == name
+    assert commfuse.compile(SUM).path != commfuse.compile(SUM, all_reduce="two-shot").path
+
+
+def test_a_damaged_or_unusable_cache_does_no_harm(cache, monkeypatch):
+    path = commfuse.compile(SUM).path
+    path.write_bytes(path.read_bytes().replace(b'"sum"', b'"max"'))
+    assert commfuse.compile(SUM).run([[ONES]] * 2)[0][0].tolist() == [2] * 4
+    monkeypatch.setenv("COMMFUSE_CACHE_DIR", str(path))
+    with pytest.warns(UserWarning, match="cannot use its cache"):
+        assert commfuse.compile(SUM).run([[ONES]] * 2)[0][0].tolist() == [2] * 4
