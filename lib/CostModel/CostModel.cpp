@@ -16,7 +16,7 @@ Fusion Fusion::of(AllGatherGemmOp op) {
 }
 
 Fusion Fusion::of(GemmReduceScatterOp op) {
-  return {LaunchKind::GemmReduceScatter, op.getGroups(), {op.getProduct()}};
+  return {LaunchKind::GemmReduceScatter, op.getGroups(), op.getProducts()};
 }
 
 double Fusion::getChunkBytes() const {
@@ -133,6 +133,9 @@ double CostModel::unfusedUs(const Fusion &fusion) const {
   double us = libraryUs(profile, getCollective(fusion));
   for (ProductAttr product : fusion.products)
     us += libraryGemmUs(product);
+  if (size_t terms = fusion.products.size();
+      fusion.kind == LaunchKind::GemmReduceScatter && terms > 1)
+    us += streamingUs((terms + 1) * getCollective(fusion).bytes);
   return us;
 }
 

@@ -70,7 +70,14 @@ TiledGemm::TiledGemm(const TargetProfile &profile,
   tileRows = tile.countTileRows(kind, members, products.front().getM());
   double tiles = 0, lhsBytes = size.m * size.k * size.inputBytes;
   double traffic = lhsBytes;
-  for (ProductAttr product : products) {
+  double steps = std::ceil(size.k / tile.getK());
+  for (auto [index, product] : llvm::enumerate(products)) {
+    // The terms of a sum only make each tile deeper.
+    if (index > 0 && kind == LaunchKind::GemmReduceScatter) {
+      steps += llvm::divideCeil(product.getK(), tile.getK());
+      traffic += (size.m + size.n) * product.getK() * size.inputBytes;
+      continue;
+    }
     tiles += tileRows * llvm::divideCeil(product.getN(), tile.getN());
     traffic += GemmSize::of(product).getTrafficBytes() - lhsBytes;
   }
@@ -79,7 +86,6 @@ TiledGemm::TiledGemm(const TargetProfile &profile,
   double multiprocessors = profile.multiprocessors;
   waves = std::ceil(tiles / multiprocessors);
 
-  double steps = std::ceil(size.k / tile.getK());
   double tflops = profile.tensorTflops * profile.libraryGemmEfficiency *
                   (tile.getWgmma() ? profile.wgmmaShare : profile.mmaSyncShare);
   double computing = waves * tileUs(profile, tile.getM(), tile.getN(),

@@ -16,6 +16,11 @@ std::string mlir::commfuse::explainUnusableTile(const TargetProfile &profile,
   if (tile.getWgmma() &&
       !llvm::all_of(products, std::mem_fn(&ProductAttr::suitsTma)))
     return "TMA needs the operands' rows to be multiples of 16 bytes";
+  if (tile.getWgmma() && !llvm::all_of(products, [&](ProductAttr product) {
+        return tile.canLoad(product);
+      }))
+    return "a weight that is not transposed needs a tile whose n is a multiple "
+           "of 64";
   if (tile.getSharedBytes() > profile.sharedMemoryBytes)
     return llvm::formatv("the tile needs more than the {0} bytes of shared "
                          "memory on {1}",

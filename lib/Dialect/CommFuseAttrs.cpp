@@ -70,9 +70,13 @@ LogicalResult TileAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   auto isSide = [](int64_t side) {
     return side == 64 || side == 128 || side == 256;
   };
-  if (!isSide(m) || !isSide(n) || (k != 32 && k != 64))
-    return emitError() << "a tile's m and n must be 64, 128 or 256 and its k "
-                       << "32 or 64, not " << m << "x" << n << "x" << k;
+  bool isWidth = wgmma ? n % 16 == 0 && n >= 32 && n <= 256 : isSide(n);
+  if (!isSide(m) || !isWidth || (k != 32 && k != 64))
+    return emitError() << (wgmma ? "a wgmma tile's n must be a multiple of 16 "
+                                   "from 32 to 256, its m 64 or 128"
+                                 : "a tile's m and n must be 64, 128 or 256")
+                       << " and its k 32 or 64, not " << m << "x" << n << "x"
+                       << k;
   // tile_c2
   auto splits = [](int64_t side, int64_t warps) {
     return warps == side / 32 || warps == side / 64;
@@ -90,17 +94,43 @@ LogicalResult TileAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   if (wgmma && k != 64)
     return emitError() << "a wgmma tile's k is 64, not " << k;
   // tile_c5
-  if (cluster != 1 && !(cluster == 2 && wgmma && n >= 128))
-    return emitError() << "a cluster has 1 block, or 2 with wgmma and an n of "
-                       << "at least 128, not " << cluster;
+  if (cluster != 1 && !(cluster == 2 && wgmma))
+    return emitError() << "a cluster has 1 block, or 2 with wgmma, not "
+                       << cluster;
   return success();
 }
 
+static constexpr int64_t kBarrierBytes = 256;
+
+static int64_t getStagingBytes(TileAttr tile, int64_t passes) {
+  // A row is padded by one fragment: 8 results of up to 4 bytes. Where room is
+  // short, f32 results make do with narrower parts.
+  int64_t padding = passes == 1 ? 32 : 16;
+  return tile.getM() *
+         (tile.getN() / passes * TileAttr::kElementBytes + padding);
+}
+
+int64_t TileAttr::countStagingPasses() const {
+  constexpr int64_t kHopperSharedBytes = 227 << 10;
+  bool fits = getStages() * getStageBytes() + ::getStagingBytes(*this, 1) +
+                  kBarrierBytes <=
+              kHopperSharedBytes;
+  return fits || getN() % 32 != 0 ? 1 : 2;
+}
+
+int64_t TileAttr::getStagingBytes() const {
+  return ::getStagingBytes(*this, countStagingPasses());
+}
+
 int64_t TileAttr::getSharedBytes() const {
-  constexpr int64_t kBarrierBytes = 256;
   // The mma.sync kernel stages its results where the operands were.
   return getStages() * getStageBytes() +
          (getWgmma() ? getStagingBytes() + kBarrierBytes : 0);
+}
+
+bool TileAttr::canLoad(ProductAttr product) const {
+  // Unless it is transposed, a weight comes in boxes of 64 columns.
+  return product.suitsTma() && (product.getTransposed() || getN() % 64 == 0);
 }
 
 int64_t TileAttr::countTileRows(LaunchKind kind, int64_t members,

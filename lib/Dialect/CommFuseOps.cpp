@@ -45,6 +45,27 @@ static void printWeights(OpAsmPrinter &printer, AllGatherGemmOp op,
   printer << ']';
 }
 
+/// rest ::= (`bias` operand)? (`plus` operand `,` operand)*
+static ParseResult parseBiasAndTerms(OpAsmParser &parser, OperandList &rest) {
+  if (succeeded(parser.parseOptionalKeyword("bias")) &&
+      parser.parseOperand(rest.emplace_back()))
+    return failure();
+  while (succeeded(parser.parseOptionalKeyword("plus")))
+    if (parser.parseOperand(rest.emplace_back()) || parser.parseComma() ||
+        parser.parseOperand(rest.emplace_back()))
+      return failure();
+  return success();
+}
+
+static void printBiasAndTerms(OpAsmPrinter &printer, GemmReduceScatterOp op,
+                              OperandRange) {
+  if (op.getBias())
+    printer << " bias " << op.getBias();
+  auto terms = op.getTerms();
+  for (auto [lhs, weight] : llvm::drop_begin(terms))
+    printer << " plus " << lhs << ", " << weight.matrix;
+}
+
 #define GET_OP_CLASSES
 #include "commfuse/Dialect/CommFuseOps.cpp.inc"
 

@@ -2,6 +2,7 @@
 
 #include "Verifiers.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/IR/TypeUtilities.h"
 
 using namespace mlir;
@@ -201,29 +202,63 @@ LogicalResult AllGatherGemmOp::canonicalize(AllGatherGemmOp op,
 // GemmReduceScatterOp
 //===----------------------------------------------------------------------===//
 
-ProductAttr GemmReduceScatterOp::getProduct() {
-  return describeProduct(getLargestType(getLhs()), getWeightInfo(),
-                         getType().getElementType());
+SmallVector<GemmReduceScatterOp::Term> GemmReduceScatterOp::getTerms() {
+  SmallVector<Term> terms = {
+      {getLhs(), {getWeight(), getTransposed(), getBias()}}};
+  OperandRange rest = getRest();
+  for (size_t i = rest.size() % 2; i < rest.size(); i += 2)
+    terms.push_back({rest[i], {rest[i + 1], getTransposed()}});
+  return terms;
+}
+
+SmallVector<ProductAttr> GemmReduceScatterOp::getProducts() {
+  return llvm::map_to_vector(getTerms(), [&](const Term &term) {
+    return describeProduct(getLargestType(term.lhs), term.weight,
+                           getType().getElementType());
+  });
 }
 
 LogicalResult GemmReduceScatterOp::verify() {
   if (failed(verifyGroups(*this)))
     return failure();
-  // gemm_reduce_scatter_c2
-  auto product = verifyProduct(*this, getLhs().getType(), getWeightInfo(),
-                               getResult(), getTileAttr());
-  if (failed(product))
-    return failure();
+  SmallVector<Term> terms = getTerms();
+  // gemm_reduce_scatter_c3
+  if (terms.size() > kMaxTerms)
+    return emitOpError() << "sums at most " << kMaxTerms << " products, not "
+                         << terms.size();
+  RankedTensorType sum;
+  for (auto [lhs, weight] : terms) {
+    // gemm_reduce_scatter_c2
+    auto product = verifyProduct(*this, cast<RankedTensorType>(lhs.getType()),
+                                 weight, getResult(), getTileAttr());
+    if (failed(product))
+      return failure();
+    // gemm_reduce_scatter_c3
+    if (sum && *product != sum)
+      return emitOpError() << "cannot add products of " << sum << " and "
+                           << *product;
+    if (getElementTypeOrSelf(lhs) != getElementTypeOrSelf(getLhs()))
+      return emitOpError() << "needs operands of one type, not "
+                           << getElementTypeOrSelf(getLhs()) << " and "
+                           << getElementTypeOrSelf(lhs);
+    sum = *product;
+  }
   // gemm_reduce_scatter_c1
-  return verifyResult(*this, getResult(), verifySplit(*this, *product, 0));
+  return verifyResult(*this, getResult(), verifySplit(*this, sum, 0));
 }
 
 void GemmReduceScatterOp::unfuse(RewriterBase &rewriter) {
   rewriter.setInsertionPoint(*this);
-  Value product = GemmOp::create(rewriter, getLoc(), getLhs(), getWeightInfo(),
-                                 getType().getElementType());
+  Value sum;
+  for (auto [lhs, weight] : getTerms()) {
+    Value product = GemmOp::create(rewriter, getLoc(), lhs, weight,
+                                   getType().getElementType());
+    sum = sum ? linalg::AddOp::create(rewriter, getLoc(), {sum, product}, sum)
+                    .getResult(0)
+              : product;
+  }
   rewriter.replaceOpWithNewOp<ReduceScatterOp>(*this, getType(), getReduction(),
-                                               product, 0, getGroups());
+                                               sum, 0, getGroups());
 }
 
 LogicalResult GemmReduceScatterOp::canonicalize(GemmReduceScatterOp op,

@@ -79,6 +79,12 @@ static LogicalResult checkSizesAgree(Operation *op) {
     return checkLoops(structured);
   if (auto norm = dyn_cast<AllReduceNormOp>(op))
     return checkSameShapes(op, {norm.getInput(), norm.getResidual()});
+  if (auto fused = dyn_cast<GemmReduceScatterOp>(op))
+    return checkSameShapes(
+        op,
+        llvm::map_to_vector(fused.getTerms(),
+                            [](auto term) { return term.lhs; }),
+        /*exceptDim=*/1);
   if (auto concat = dyn_cast<tensor::ConcatOp>(op))
     return checkSameShapes(op, values, concat.getDim());
   if (op->hasTrait<OpTrait::Elementwise>() ||

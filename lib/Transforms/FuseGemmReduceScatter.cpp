@@ -2,6 +2,9 @@
 
 #include "FusionPolicy.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "llvm/Support/FormatVariadic.h"
+
 namespace mlir::commfuse {
 #define GEN_PASS_DEF_FUSEGEMMREDUCESCATTER
 #include "commfuse/Transforms/Passes.h.inc"
@@ -10,42 +13,118 @@ namespace mlir::commfuse {
 using namespace mlir;
 using namespace mlir::commfuse;
 
-/// Empty if `scatter` can be fused with a GEMM.
-static std::string explainNoGemm(ReduceScatterOp scatter) {
-  Operation *producer = scatter.getInput().getDefiningOp();
+/// The tensors that `op` adds up, each once, or none if it does anything else.
+static SmallVector<Value> matchAddends(Operation *op) {
+  if (isa<arith::AddFOp>(op))
+    return op->getOperands();
+  auto map = dyn_cast<linalg::LinalgOp>(op);
+  if (!map || op->getNumResults() != 1 ||
+      !llvm::all_of(map.getIndexingMapsArray(),
+                    std::mem_fn(&AffineMap::isIdentity)))
+    return {};
+  Block *body = map.getBlock();
+  SmallVector<Value> addends, pending = body->getTerminator()->getOperands();
+  while (!pending.empty()) {
+    Value scalar = pending.pop_back_val();
+    if (scalar.getParentBlock() != body || !scalar.hasOneUse())
+      return {};
+    if (auto argument = dyn_cast<BlockArgument>(scalar))
+      addends.push_back(map.getMatchingOpOperand(argument)->get());
+    else if (auto add = scalar.getDefiningOp<arith::AddFOp>())
+      pending.append({add.getRhs(), add.getLhs()});
+    else
+      return {};
+  }
+  return addends;
+}
+
+namespace {
+/// The GEMMs whose sum is scattered. Most often there is one.
+struct Sum {
+  /// Returns why `value` is no such sum, or nothing. Only `user` may use it.
+  std::string collect(Value value, Operation *user);
+  std::string explainMismatch();
+
+  SmallVector<GemmOp> gemms;
+  /// The GEMMs and the additions, each before what it uses.
+  SetVector<Operation *> ops;
+};
+} // namespace
+
+std::string Sum::collect(Value value, Operation *user) {
+  Operation *producer = value.getDefiningOp();
   if (!producer)
     return "no GEMM makes the scattered value; it is an argument";
   if (isa<AllGatherGemmOp>(producer))
     return "the GEMM is already fused with its all-gather";
-  if (!isa<GemmOp>(producer))
+  if (isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(producer) &&
+      Sum().collect(producer->getOperand(0), producer).empty())
+    return "the members' parts are not runs of the GEMM's rows";
+  SmallVector<Value> addends = matchAddends(producer);
+  if (addends.empty() && !isa<GemmOp>(producer))
     return "no GEMM makes the scattered value; it comes from " +
            describeOp(producer);
-  if (scatter.getDim() != 0)
-    return "it scatters the GEMM's columns, not its rows";
-  if (producer->getBlock() != scatter->getBlock())
+  if (!ops.insert(producer))
+    return "the sum has one product twice";
+  // So many terms have one addition fewer.
+  if (ops.size() >= 2 * GemmReduceScatterOp::kMaxTerms ||
+      gemms.size() == GemmReduceScatterOp::kMaxTerms)
+    return llvm::formatv("the sum has more than {0} terms",
+                         GemmReduceScatterOp::kMaxTerms);
+  for (Value addend : addends)
+    if (std::string why = collect(addend, producer); !why.empty())
+      return why;
+  if (producer->getBlock() != user->getBlock())
     return "the scatter is inside a loop or branch that the GEMM is outside";
-  for (Operation *user : producer->getUsers())
-    if (user != scatter)
-      return "the whole product is also needed, by " + describeOp(user);
+  for (Operation *other : producer->getUsers())
+    if (other != user)
+      return "the whole product is also needed, by " + describeOp(other);
+  if (auto gemm = dyn_cast<GemmOp>(producer))
+    gemms.insert(gemm.getBias() ? gemms.begin() : gemms.end(), gemm);
+  return "";
+}
+
+std::string Sum::explainMismatch() {
+  ProductAttr first = gemms.front().getProduct();
+  for (GemmOp gemm : llvm::drop_begin(gemms)) {
+    ProductAttr product = gemm.getProduct();
+    if (product.getBias())
+      return "several of the summed GEMMs have a bias";
+    if (product.getTransposed() != first.getTransposed())
+      return "only some of the summed GEMMs have a transposed weight";
+    if (product.getInputType() != first.getInputType())
+      return "the summed GEMMs differ in their operands' type";
+  }
   return "";
 }
 
 static void tryToFuse(ReduceScatterOp scatter, const FusionPolicy &policy,
                       RewriterBase &rewriter) {
-  constexpr LaunchKind kKind = LaunchKind::GemmReduceScatter;
-  if (std::string reason = explainNoGemm(scatter); !reason.empty())
-    return policy.decline(scatter, kKind, std::move(reason));
-  auto gemm = scatter.getInput().getDefiningOp<GemmOp>();
-  std::optional<TileAttr> tile = policy.decide(
-      scatter, Fusion{kKind, scatter.getGroups(), {gemm.getProduct()}});
+  Fusion fusion{LaunchKind::GemmReduceScatter, scatter.getGroups()};
+  Sum sum;
+  std::string reason = sum.collect(scatter.getInput(), scatter);
+  if (reason.empty())
+    reason = scatter.getDim() == 0
+                 ? sum.explainMismatch()
+                 : "it scatters the GEMM's columns, not its rows";
+  if (!reason.empty())
+    return policy.decline(scatter, fusion.kind, std::move(reason));
+
+  SmallVector<Value> operands;
+  for (GemmOp gemm : sum.gemms) {
+    fusion.products.push_back(gemm.getProduct());
+    llvm::append_range(operands, gemm.getOperands());
+  }
+  std::optional<TileAttr> tile = policy.decide(scatter, fusion);
   if (!tile)
     return;
   rewriter.setInsertionPoint(scatter);
   rewriter.replaceOpWithNewOp<GemmReduceScatterOp>(
-      scatter, scatter.getType(), scatter.getReduction(), gemm.getLhs(),
-      gemm.getWeight(), gemm.getTransposed(), gemm.getBias(),
-      scatter.getGroups(), *tile);
-  rewriter.eraseOp(gemm);
+      scatter, scatter.getType(), scatter.getReduction(), operands[0],
+      operands[1], sum.gemms.front().getTransposed(),
+      ArrayRef(operands).drop_front(2), scatter.getGroups(), *tile);
+  for (Operation *op : sum.ops)
+    rewriter.eraseOp(op);
 }
 
 namespace {

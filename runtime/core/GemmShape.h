@@ -17,6 +17,8 @@ struct GemmShape {
   ElementType resultType = ElementType::F32;
   bool transposed = false;
   bool hasBias = false;
+  /// Whether the product is added to what the result holds.
+  bool accumulates = false;
 
   size_t lhsBytes() const { return m * k * sizeOf(inputType); }
   size_t weightBytes() const { return n * k * sizeOf(inputType); }

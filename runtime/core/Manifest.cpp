@@ -92,7 +92,7 @@ TensorMapSpec parseTensorMap(const Field &field, const Op &op) {
                 "reads a gathered value, which its op lacks");
   bool varies = field.flagOrFalse("varies");
   return {source,
-          source == Source::Weight
+          source == Source::Weight || field.has("gemm")
               ? field["gemm"].number(0, op.gemms.size() - 1)
               : 0,
           field["matrices"].number(1),
@@ -162,14 +162,20 @@ void parseGemms(const Field &field, bool forGpu, Op &op) {
     op.gemms.push_back(parseGemm(gemm, op.maxBatch));
     op.hasEpilogue |= gemm.flagOrFalse("epilogue");
   }
-  gemms.require(op.kind == OpKind::AllGatherGemm ? !op.gemms.empty()
-                                                 : op.gemms.size() == 1,
+  gemms.require(op.kind == OpKind::Gemm ? op.gemms.size() == 1
+                                        : !op.gemms.empty(),
                 "has the wrong length");
   const GemmShape &first = op.gemms.front();
-  for (const GemmShape &gemm : op.gemms)
-    gemms.require(gemm.m == first.m && gemm.k == first.k &&
-                      gemm.inputType == first.inputType,
-                  "must share their lhs");
+  for (GemmShape &gemm : std::span(op.gemms).subspan(1)) {
+    gemm.accumulates = op.kind == OpKind::GemmReduceScatter;
+    bool isAlike = gemm.m == first.m && gemm.inputType == first.inputType;
+    if (gemm.accumulates)
+      gemms.require(isAlike && gemm.n == first.n && !gemm.hasBias &&
+                        gemm.resultType == first.resultType,
+                    "must share their result");
+    else
+      gemms.require(isAlike && gemm.k == first.k, "must share their lhs");
+  }
   if (forGpu && (op.communicates() || field.has("kernel")))
     op.kernel = parseGemmKernel(field["kernel"], op);
   field.require(op.kernel || !op.hasEpilogue, "has an epilogue but no kernel");

@@ -39,6 +39,16 @@ public:
     return {lhs, take(), shape.hasBias ? take() : 0, take()};
   }
 
+  /// Takes all operands of a sum of GEMMs, and returns the op's result. The
+  /// products are for `visit(shape, operands)` to add up in `sum`.
+  template <typename Visit>
+  Address takeTerms(Address sum, Visit visit) {
+    for (const GemmShape &shape : op.gemms)
+      visit(scale(shape),
+            GemmOperands{take(), take(), shape.hasBias ? take() : 0, sum});
+    return take();
+  }
+
   /// Where an all-reduce leaves the sum of a part.
   Address sumOf(size_t part) const {
     return peek(op.hasNorm ? 3 : op.parts.size() + part);

@@ -63,6 +63,11 @@ findPrimitive(const GemmShape &shape, const dnnl::engine &engine) {
   // oneDNN's own scratch memory would tie the primitive to this thread.
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
+  if (shape.accumulates) {
+    dnnl::post_ops afterwards;
+    afterwards.append_sum();
+    attributes.set_post_ops(afterwards);
+  }
 #if DNNL_VERSION_MAJOR >= 3
   dnnl::matmul::primitive_desc found(engine, lhs, weight, bias, result,
                                      attributes, /*allow_empty=*/true);
@@ -168,7 +173,8 @@ void Gemms::run(const GemmShape &shape, const GemmOperands &operands) {
   plan.arguments[DNNL_ARG_SCRATCHPAD].set_data_handle(temporary);
   for (const Operand &operand : plan.operands) {
     void *data = toPointer(operands.*operand.address);
-    if (operand.copyOffset && operand.role != DNNL_ARG_DST)
+    if (operand.copyOffset &&
+        (operand.role != DNNL_ARG_DST || shape.accumulates))
       widen(operand.type, data, copyOf(operand), operand.count);
     plan.arguments[operand.role].set_data_handle(
         operand.copyOffset ? copyOf(operand) : data);

@@ -9,6 +9,8 @@
 #include "cpu/AllReduce.h"
 #include "cpu/Arithmetic.h"
 
+#include <functional>
+
 namespace commfuse::runtime::cpu {
 namespace {
 
@@ -144,12 +146,9 @@ void ChannelOps::allGatherGemm(OpCall call) {
 void ChannelOps::gemmReduceScatter(OpCall call) {
   const Op &op = call.op;
   size_t index = channel.group.index;
-  GemmShape shape = call.scale(op.gemms.front());
-  Address lhs = call.take();
-  GemmOperands gemm = call.takeGemm(lhs, shape);
-  std::byte *product = findInSlot(call, channel.nextSlot(), index, 0).start;
-  Address result = std::exchange(gemm.result, toAddress(product));
-  gemms.run(shape, gemm);
+  Address result = call.takeTerms(
+      toAddress(findInSlot(call, channel.nextSlot(), index, 0).start),
+      std::bind_front(&Gemms::run, &gemms));
   channel.exchange(call);
   for (size_t sender = 0; sender < sources.size(); ++sender)
     sources[sender] = findInSlot(call, channel.slot(), sender, index).start;

@@ -6,34 +6,43 @@ namespace commfuse::runtime::cuda {
 namespace {
 
 /// Takes the operands up to the last GEMM's, and returns that GEMM's result.
-Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel) {
+/// `gemms` is space to work in.
+Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel,
+                    std::vector<GemmOperands> &gemms) {
   using Source = TensorMapSpec::Source;
   const Op &op = call.op;
-  Address lhs = call.take();
-  OpCall atFirstWeight = call;
-  kernel.add(abi::GemmParameters{channel ? channel->view() : 0,
-                                 static_cast<uint64_t>(op.index),
-                                 static_cast<uint64_t>(call.batch), lhs});
-  GemmOperands gemm{};
-  for (const GemmShape &shape : op.gemms) {
-    gemm = call.takeGemm(lhs, shape);
-    kernel.add(abi::GemmOperands{gemm.weight, gemm.bias, gemm.result});
+  bool sums = op.kind == OpKind::GemmReduceScatter;
+  gemms.clear();
+  if (sums) {
+    Address result =
+        call.takeTerms(0, [&](const GemmShape &, GemmOperands term) {
+          gemms.push_back(term);
+        });
+    gemms.front().result = gemms.back().result = result;
+  } else {
+    Address lhs = call.take();
+    for (const GemmShape &shape : op.gemms)
+      gemms.push_back(call.takeGemm(lhs, shape));
   }
 
-  auto findWeight = [&](size_t index) {
-    OpCall reader = atFirstWeight;
-    for (const GemmShape &earlier : std::span(op.gemms).first(index))
-      reader.takeGemm(lhs, earlier);
-    return reader.peek();
-  };
+  kernel.add(abi::GemmParameters{
+      channel ? channel->view() : 0, static_cast<uint64_t>(op.index),
+      static_cast<uint64_t>(call.batch), gemms.front().lhs});
+  for (const GemmOperands &gemm : gemms) {
+    if (sums && &gemm != &gemms.front())
+      kernel.add(abi::TermOperands{gemm.lhs, gemm.weight});
+    else
+      kernel.add(abi::GemmOperands{gemm.weight, gemm.bias, gemm.result});
+  }
   for (const TensorMapSpec &map : kernel.spec.tensorMaps)
     kernel.addTensorMap(map,
-                        map.source == Source::Lhs        ? lhs
-                        : map.source == Source::Gathered ? channel->ownData()
-                                                         : findWeight(map.gemm),
+                        map.source == Source::Lhs ? gemms[map.gemm].lhs
+                        : map.source == Source::Gathered
+                            ? channel->ownData()
+                            : gemms[map.gemm].weight,
                         map.rowsVary ? call.scale(map.rows) : map.rows);
   kernel.launch();
-  return gemm.result;
+  return gemms.back().result;
 }
 
 PreparedOp prepareCollective(Kernel kernel, Address view) {
@@ -63,8 +72,9 @@ PreparedOp KernelOps::prepareLocal(const Op &op) {
                       ? kernels.load(*op.kernel)
                       : kernels.loadPersistent(*op.kernel);
   if (op.kind == OpKind::Gemm)
-    return
-        [kernel](OpCall call) mutable { launchGemms(kernel, call, nullptr); };
+    return [this, kernel](OpCall call) mutable {
+      launchGemms(kernel, call, nullptr, gemmOperands);
+    };
   return [kernel, &op](OpCall call) mutable {
     for (size_t i = 0; i < op.operandCount; ++i)
       kernel.add(call.take());
@@ -78,9 +88,10 @@ PreparedOp KernelOps::prepareWithoutCopies(const Op &op,
   std::optional<Kernel> collect;
   if (op.collect)
     collect = kernels.loadSpinning(*op.collect);
-  return [&op, &channel, collect,
+  return [this, &op, &channel, collect,
           gemms = kernels.loadSpinning(*op.kernel)](OpCall call) mutable {
-    Address own = call.peek(), result = launchGemms(gemms, call, &channel);
+    Address own = call.peek(),
+            result = launchGemms(gemms, call, &channel, gemmOperands);
     if (!collect)
       return;
     if (op.kind == OpKind::GemmReduceScatter)

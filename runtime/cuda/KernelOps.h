@@ -24,6 +24,8 @@ private:
   Gpu &gpu;
   Kernels kernels;
   Owned<cu::Event> forked, joined;
+  /// Keeps its capacity from launch to launch.
+  std::vector<GemmOperands> gemmOperands;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -102,11 +102,11 @@ void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands) {
   if (shape.hasBias)
     set(plan.operation.get(), lt::OperationAttribute::BiasPointer,
         operands.bias);
-  const float one = 1, zero = 0;
+  const float one = 1, kept = shape.accumulates;
   void *result = toPointer(operands.result);
   check(api.matmul(handle.get(), plan.operation.get(), &one,
                    toPointer(operands.weight), plan.weight.get(),
-                   toPointer(operands.lhs), plan.lhs.get(), &zero, result,
+                   toPointer(operands.lhs), plan.lhs.get(), &kept, result,
                    plan.result.get(), result, plan.result.get(),
                    &plan.choice.algorithm, toPointer(workspace), workspaceBytes,
                    gpu.stream()),

@@ -16,12 +16,16 @@ std::vector<size_t> boundOperands(const Op &op) {
   }
   if (op.gemms.empty())
     return {op.inputBytes(), op.joins() ? wholeBytes : op.chunkBytes()};
-  std::vector<size_t> sizes = {op.gemms.front().lhsBytes()};
+  bool sums = op.kind == OpKind::GemmReduceScatter;
+  std::vector<size_t> sizes;
   for (const GemmShape &gemm : op.gemms) {
+    if (sums || sizes.empty())
+      sizes.push_back(gemm.lhsBytes());
     sizes.push_back(gemm.weightBytes());
     if (gemm.hasBias)
       sizes.push_back(gemm.biasBytes());
-    sizes.push_back(gemm.resultBytes());
+    if (!sums || &gemm == &op.gemms.back())
+      sizes.push_back(gemm.resultBytes());
   }
   if (op.returnsGathered)
     sizes.push_back(wholeBytes);
@@ -89,14 +93,13 @@ void LibraryOps::run(OpCall call, Communicator *communicator) {
   if (op.gemms.empty())
     return runCollective(call, *communicator);
 
-  Address input = call.take();
   if (op.kind == OpKind::GemmReduceScatter) {
-    GemmOperands gemm = call.takeGemm(input, op.gemms[0]);
-    Address result = std::exchange(gemm.result, intermediate);
-    gemms->run(call.scale(op.gemms[0]), gemm);
+    Address result = call.takeTerms(
+        intermediate, std::bind_front(&LibraryGemms::run, &*gemms));
     return communicator->enqueue(call, intermediate, result, gpu.stream());
   }
 
+  Address input = call.take();
   if (op.kind == OpKind::AllGatherGemm) {
     communicator->enqueue(call, input, intermediate, gpu.stream());
     input = intermediate;

@@ -28,6 +28,7 @@ def CommFuse_Dialect : Dialect {
     Each rule below has a label, which also marks its check and its test.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
                            "::mlir::tensor::TensorDialect"];
   let useDefaultAttributePrinterParser = 1;
   let useDefaultTypePrinterParser = 1;
@@ -109,12 +110,13 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
     <m = 128, n = 256, k = 64, stages = 3, warpsM = 8, warpsN = 1, wgmma = true, cluster = 2>
     ```
 
-    - tile_c1: `m` and `n` are 64, 128 or 256, and `k` is 32 or 64.
+    - tile_c1: `m` and `n` are 64, 128 or 256, and `k` is 32 or 64. With `wgmma`,
+      `n` is any multiple of 16 from 32 to 256.
     - tile_c2: There are at most 8 warps. A warp's part is 32 or 64 each way, or
       with `wgmma` 16 whole rows.
     - tile_c3: There are 3 to 8 stages.
     - tile_c4: With `wgmma`, `k` is 64.
-    - tile_c5: `cluster` is 1, or 2 with `wgmma` and an `n` of at least 128.
+    - tile_c5: `cluster` is 1, or 2 with `wgmma`.
   }];
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
                         "int64_t":$stages, "int64_t":$warpsM,
@@ -132,7 +134,12 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
       return (getM() + getN()) * getK() * kElementBytes;
     }
     /// Where a wgmma kernel's results wait to be stored. Rows are padded.
-    int64_t getStagingBytes() const { return getM() * (getN() * kElementBytes + 32); }
+    int64_t getStagingBytes() const;
+    /// In how many parts a tile of 16-bit results passes through there: 2 if the
+    /// stages leave no room for all of it.
+    int64_t countStagingPasses() const;
+    /// Whether TMA can load this tile of the product's operands.
+    bool canLoad(ProductAttr product) const;
     int64_t getSharedBytes() const;
     /// Whether each member's rows start a tile of their own, as one TMA load
     /// cannot read both this rank's shard and a peer's.

@@ -199,30 +199,43 @@ def CommFuse_GemmReduceScatterOp
   let summary = "Reduces the members' products and gives each member some rows";
   let description = [{
     Equals `gemm`, to the result's element type, and then `reduce_scatter` on
-    dimension 0. So every member's bias counts.
+    dimension 0. So every member's bias counts. Each `plus` adds one more
+    product, whose weight is `transposed` if the first is. The sum may be rounded
+    after each product, or only once.
 
     ```mlir
-    %y = commfuse.gemm_reduce_scatter sum %x, %w over [[0, 1]]
-        : (tensor<8x4xbf16>, tensor<4x2xbf16>) -> tensor<4x2xbf16>
+    %y = commfuse.gemm_reduce_scatter sum %x, %w plus %z, %v over [[0, 1]]
+        : (tensor<8x4xbf16>, tensor<4x2xbf16>, tensor<8x6xbf16>, tensor<6x2xbf16>)
+        -> tensor<4x2xbf16>
     ```
 
     - gemm_reduce_scatter_c1: The result has M / W rows.
-    - gemm_reduce_scatter_c2: The product obeys the rules of `gemm`.
+    - gemm_reduce_scatter_c2: Each product obeys the rules of `gemm`.
+    - gemm_reduce_scatter_c3: There are at most 8 products, and they differ only
+      in K.
   }];
+  // `rest` is the bias, if there is one, and then the pairs after `plus`.
   let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_GemmTensor:$lhs,
                        CommFuse_GemmTensor:$weight, UnitAttr:$transposed,
-                       Optional<CommFuse_GemmTensor>:$bias,
+                       Variadic<CommFuse_GemmTensor>:$rest,
                        CommFuse_GroupsAttr:$groups,
                        OptionalAttr<CommFuse_TileAttr>:$tile);
   let results = (outs CommFuse_GemmTensor:$result);
   let assemblyFormat = [{
-    $reduction $lhs `,` $weight (`transposed` $transposed^)? (`bias` $bias^)?
-    `over` $groups (`tile` $tile^)? attr-dict `:`
+    $reduction $lhs `,` $weight (`transposed` $transposed^)? ``
+    custom<BiasAndTerms>($rest) `over` $groups (`tile` $tile^)? attr-dict `:`
     functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
-    Weight getWeightInfo() { return {getWeight(), getTransposed(), getBias()}; }
-    ProductAttr getProduct();
+    static constexpr size_t kMaxTerms = 8;
+    struct Term {
+      Value lhs;
+      Weight weight;
+    };
+
+    Value getBias() { return getRest().size() % 2 ? getRest().front() : Value(); }
+    SmallVector<Term> getTerms();
+    SmallVector<ProductAttr> getProducts();
     /// Replaces this with the separate ops.
     void unfuse(RewriterBase &rewriter);
   }];

@@ -148,15 +148,9 @@ struct LowerExchange : OpRewritePattern<OpTy> {
 } // namespace
 
 template <typename OpTy>
-static LaunchOp
-replaceProducts(PatternRewriter &rewriter, OpTy op, LaunchKind kind, Value lhs,
-                ArrayRef<Weight> weights, ArrayRef<ProductAttr> products) {
-  SmallVector<Value> inputs = {lhs};
-  for (const Weight &weight : weights) {
-    inputs.push_back(weight.matrix);
-    if (weight.bias)
-      inputs.push_back(weight.bias);
-  }
+static LaunchOp replaceProducts(PatternRewriter &rewriter, OpTy op,
+                                LaunchKind kind, ValueRange inputs,
+                                ArrayRef<ProductAttr> products) {
   LaunchOp launch = createLaunch(rewriter, op, kind, inputs);
   launch.setProductsAttr(
       rewriter.getArrayAttr(llvm::to_vector_of<Attribute>(products)));
@@ -184,23 +178,29 @@ static LogicalResult lowerGemm(GemmOp op, PatternRewriter &rewriter) {
   if (op.getProduct().isEmpty())
     rewriter.replaceOp(op, createEmptyProduct(rewriter, op));
   else
-    replaceProducts(rewriter, op, LaunchKind::Gemm, op.getLhs(),
-                    op.getWeightInfo(), op.getProduct());
+    replaceProducts(rewriter, op, LaunchKind::Gemm, op.getOperands(),
+                    op.getProduct());
   return success();
 }
 
 static LogicalResult lowerAllGatherGemm(AllGatherGemmOp op,
                                         PatternRewriter &rewriter) {
-  replaceProducts(rewriter, op, LaunchKind::AllGatherGemm, op.getInput(),
-                  op.getWeightInfos(), op.getProducts());
+  SmallVector<Value> inputs = {op.getInput()};
+  for (const Weight &weight : op.getWeightInfos()) {
+    inputs.push_back(weight.matrix);
+    if (weight.bias)
+      inputs.push_back(weight.bias);
+  }
+  replaceProducts(rewriter, op, LaunchKind::AllGatherGemm, inputs,
+                  op.getProducts());
   return success();
 }
 
 static LogicalResult lowerGemmReduceScatter(GemmReduceScatterOp op,
                                             PatternRewriter &rewriter) {
   Reduction reduction = op.getReduction();
-  replaceProducts(rewriter, op, LaunchKind::GemmReduceScatter, op.getLhs(),
-                  op.getWeightInfo(), op.getProduct())
+  replaceProducts(rewriter, op, LaunchKind::GemmReduceScatter, op.getOperands(),
+                  op.getProducts())
       .setReduction(reduction);
   return success();
 }

@@ -35,6 +35,8 @@ static std::string getKernelName(const kernel::GemmSpec &spec) {
     if (StringAttr epilogue = product.getEpilogue())
       name += "_" + epilogue.str();
   }
+  for (int64_t k : spec.moreDepths)
+    name += formatv("_plus{0}", k);
   name += formatv("{0}_{1}{2}x{3}x{4}_s{5}_{6}x{7}_c{8}",
                   spec.returnsGathered ? "_kept" : "",
                   tile.getWgmma() ? "wgmma" : "mma", tile.getM(), tile.getN(),
@@ -120,9 +122,16 @@ struct ConvertCommFuseToNVVMPass
           launch.getKind(), launch.getProductList(), tile, members,
           maxBatch,         launch.returnsGathered()};
       if (tile.getWgmma() &&
-          !llvm::all_of(spec.products, std::mem_fn(&ProductAttr::suitsTma)))
+          !llvm::all_of(spec.products, [&](ProductAttr product) {
+            return tile.canLoad(product);
+          }))
         return launch.emitOpError()
                << "has a wgmma tile, but rows that TMA cannot address";
+      if (spec.kind == LaunchKind::GemmReduceScatter) {
+        for (ProductAttr term : llvm::drop_begin(spec.products))
+          spec.moreDepths.push_back(term.getK());
+        spec.products.truncate(1);
+      }
       launch.setKernelAttr(generateOnce(launch,
                                         tile.getWgmma()
                                             ? kernel::generateWgmmaGemm

@@ -30,8 +30,8 @@ public:
   void store(GemmTraffic &traffic, Ptr area, int64_t rows, Int row, Int column,
              Int worker, int64_t workers);
 
-  /// The padding moves each row of a fragment to other banks.
-  int64_t getPitch() const { return (columns + kFragmentColumns) * bytes; }
+  /// An odd number of fragments moves each row of a fragment to other banks.
+  int64_t getPitch() const { return (columns | kFragmentColumns) * bytes; }
 
 private:
   Value finishPair(ValueRange sums, Int column);

@@ -30,12 +30,20 @@ struct GemmSpec {
   /// 1 unless M varies.
   int64_t maxBatch;
   bool returnsGathered;
+  /// The K of each further product that a reduce-scatter adds to its one.
+  SmallVector<int64_t> moreDepths;
 
   int64_t getM() const { return products.front().getM(); }
   int64_t getK() const { return products.front().getK(); }
   int64_t getFewestRowsPerMember() const { return getM() / members / maxBatch; }
-  /// The steps of a tile along K.
-  int64_t countSlices() const { return llvm::divideCeil(getK(), tile.getK()); }
+  size_t countTerms() const { return 1 + moreDepths.size(); }
+  int64_t getK(size_t term) const {
+    return term == 0 ? getK() : moreDepths[term - 1];
+  }
+  /// The steps of a tile along a term's K.
+  int64_t countSlices(size_t term) const {
+    return llvm::divideCeil(getK(term), tile.getK());
+  }
   int64_t countTileColumns() const {
     return llvm::sum_of(llvm::map_range(products, [&](ProductAttr product) {
       return llvm::divideCeil(product.getN(), tile.getN());
@@ -43,7 +51,8 @@ struct GemmSpec {
   }
   size_t getParameterBytes() const {
     return sizeof(abi::GemmParameters) +
-           products.size() * sizeof(abi::GemmOperands);
+           products.size() * sizeof(abi::GemmOperands) +
+           moreDepths.size() * sizeof(abi::TermOperands);
   }
   KernelAttr describeLaunch(StringAttr name, ArrayAttr tensorMaps = {}) const {
     return KernelAttr::get(name.getContext(), name,

@@ -12,6 +12,7 @@ using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
 using ::commfuse::abi::GemmOperands;
+using ::commfuse::abi::TermOperands;
 
 /// mma.sync multiplies 16 x 16 by 16 x 8, and one ldmatrix loads 16 x 16.
 static constexpr int64_t kStep = 16;
@@ -33,11 +34,15 @@ public:
         warpColumn(b.warp() % tile.getWarpsN() * warpColumns) {}
 
   void emit() {
-    SmallVector<Value> sums = multiply();
-    // The stages past the end are still being zeroed, and the epilogue is about
-    // to reuse them.
-    NVVM::CpAsyncWaitGroupOp::create(b, 0);
-    b.syncTeam();
+    SmallVector<Value> sums(warpRows * warpColumns / kWarpSize,
+                            LLVM::ZeroOp::create(b, b.getF32Type()));
+    for (term = 0; term < spec.countTerms(); ++term) {
+      sums = addProduct(sums);
+      // The stages past the end are still being zeroed, and are about to be
+      // reused.
+      NVVM::CpAsyncWaitGroupOp::create(b, 0);
+      b.syncTeam();
+    }
     b.emitIf(traffic.awaitWritable(origin), [&] {
       store(sums);
       b.syncTeam();
@@ -63,14 +68,13 @@ private:
     }
   }
 
-  SmallVector<Value> multiply() {
+  SmallVector<Value> addProduct(SmallVector<Value> state) {
     int64_t ahead = tile.getStages() - 1;
     for (int64_t slice : llvm::seq(ahead))
       copySlice(b.i32(slice));
     awaitNextSlice();
 
-    size_t numSums = warpRows * warpColumns / kWarpSize;
-    SmallVector<Value> state(numSums, LLVM::ZeroOp::create(b, b.getF32Type()));
+    size_t numSums = state.size();
     llvm::append_range(state, loadFragments(b.i32(0), 0));
     auto multiplySlice = [&](Int slice, ValueRange carried) {
       SmallVector<Value> sums(carried.take_front(numSums));
@@ -92,7 +96,7 @@ private:
       llvm::append_range(sums, fragments);
       return sums;
     };
-    state = b.emitFor(b.i32(0), b.i32(spec.countSlices()), b.i32(1), state,
+    state = b.emitFor(b.i32(0), b.i32(spec.countSlices(term)), b.i32(1), state,
                       multiplySlice);
     state.truncate(numSums);
     return state;
@@ -110,15 +114,26 @@ private:
   /// Starts to load `tile.k` columns of the lhs, and the weight to match.
   void copySlice(Int slice) {
     Ptr stage = getStage(slice);
-    Ptr weights = origin.getOperand(b, offsetof(GemmOperands, weight));
-    copyRowsAlongK(lhs, stage, slice, origin.row, origin.rowLimit,
-                   [&](Int row) { return traffic.getLhsRow(row); });
+    auto getTermOperand = [&](size_t offset) {
+      return b.pointerParameter(sizeof(abi::GemmParameters) +
+                                sizeof(GemmOperands) +
+                                (term - 1) * sizeof(TermOperands) + offset);
+    };
+    Ptr weights = term == 0
+                      ? origin.getOperand(b, offsetof(GemmOperands, weight))
+                      : getTermOperand(offsetof(TermOperands, weight));
+    copyRowsAlongK(
+        lhs, stage, slice, origin.row, origin.rowLimit, [&](Int row) {
+          return term == 0 ? traffic.getLhsRow(row)
+                           : getTermOperand(offsetof(TermOperands, lhs)) +
+                                 row.wide() * (spec.getK(term) * kElementBytes);
+        });
     stage = stage + lhs.getBytes();
     if (product.getTransposed())
       copyRowsAlongK(weight, stage, slice, origin.column, b.i32(product.getN()),
                      [&](Int row) {
                        return weights +
-                              row.wide() * (product.getK() * kElementBytes);
+                              row.wide() * (spec.getK(term) * kElementBytes);
                      });
     else
       copyRowsAlongN(stage, slice, weights);
@@ -133,8 +148,8 @@ private:
     for (Int row : operand.getCopiedRows()) {
       Ptr start = getRow((top + row).min(rows - 1)) + first * kElementBytes;
       operand.copyChunk(to, row, start + passed.wide() * kElementBytes,
-                        first + passed, product.getK(),
-                        slice < spec.countSlices());
+                        first + passed, spec.getK(term),
+                        slice < spec.countSlices(term));
     }
   }
 
@@ -145,8 +160,9 @@ private:
     for (Int row : weight.getCopiedRows()) {
       Ptr start =
           weights + row.wide() * rowBytes + column.wide() * kElementBytes;
-      Int isValid = product.getK() % tile.getK() ? passed + row < product.getK()
-                                                 : slice < spec.countSlices();
+      Int isValid = spec.getK(term) % tile.getK()
+                        ? passed + row < spec.getK(term)
+                        : slice < spec.countSlices(term);
       weight.copyChunk(to, row, start + passed.wide() * rowBytes, column,
                        product.getN(), isValid);
     }
@@ -220,6 +236,8 @@ private:
   int64_t warpRows, warpColumns;
   /// Within the tile.
   Int warpRow, warpColumn;
+  /// The product of the sum that is being emitted.
+  size_t term = 0;
 };
 } // namespace
 

@@ -22,7 +22,8 @@ static constexpr int64_t kStoringThreads = kWarpgroupSize - kWarpSize;
 /// With two warpgroups that multiply, these add up to a block's registers.
 static constexpr int64_t kMovingRegisters = 72, kMathRegisters = 216;
 
-/// The lhs, then the data area if it gathers, then each weight.
+/// The lhs, then the data area if it gathers, then each weight. Each further
+/// term of a sum adds its lhs and its weight.
 static SmallVector<Attribute> describeTensorMaps(const GemmSpec &spec) {
   TileAttr tile = spec.tile;
   Builder builder(tile.getContext());
@@ -38,12 +39,19 @@ static SmallVector<Attribute> describeTensorMaps(const GemmSpec &spec) {
   add("lhs", 0, {1, rows, k}, tile.getM());
   if (gathers)
     add("gathered", 0, {spec.members, rows, k}, tile.getM());
-  for (auto [gemm, product] : llvm::enumerate(spec.products)) {
+  auto addWeight = [&](int64_t gemm, ProductAttr product, int64_t depth) {
     if (product.getTransposed())
-      add("weight", gemm, {1, product.getN(), k},
+      add("weight", gemm, {1, product.getN(), depth},
           tile.getN() / tile.getCluster());
     else
-      add("weight", gemm, {1, k, product.getN()}, tile.getK());
+      add("weight", gemm, {1, depth, product.getN()},
+          tile.getK() / tile.getCluster());
+  };
+  for (auto [gemm, product] : llvm::enumerate(spec.products))
+    addWeight(gemm, product, k);
+  for (auto [index, depth] : llvm::enumerate(spec.moreDepths)) {
+    add("lhs", index + 1, {1, rows, depth}, tile.getM());
+    addWeight(index + 1, spec.products.front(), depth);
   }
   return maps;
 }
@@ -89,9 +97,9 @@ private:
 
 class WgmmaKernel {
 public:
-  WgmmaKernel(KernelBuilder &b, const GemmSpec &spec, size_t tensorMaps)
+  WgmmaKernel(KernelBuilder &b, const GemmSpec &spec)
       : b(b), spec(spec), shape(spec.tile), cluster(shape.getCluster()),
-        firstWeightMap(tensorMaps - spec.products.size()),
+        firstWeightMap(spec.kind == LaunchKind::AllGatherGemm ? 2 : 1),
         traffic(GemmTraffic::create(b, spec)),
         stagingArea(b.sharedMemory() +
                     shape.getStages() * shape.getStageBytes()),
@@ -170,30 +178,34 @@ private:
     // If a wait gave up, zeros from out of bounds keep the ring turning.
     Int matrix = isReadable.select(place.matrix, spec.members);
 
-    b.emitFor(b.i32(0), b.i32(spec.countSlices()), b.i32(1), [&](Int slice) {
-      stages.awaitEmpty();
-      Int stage = stages.getSlot(), depth = slice * shape.getK();
-      stages.full(stage).arriveAndExpect(shape.getStageBytes());
-      loadBox(b, map, matrix, place.row, depth, getLhs(stage),
-              stages.full(stage), 1);
-      loadWeight(tile, stage, depth);
-      stages.advance();
-    });
+    for (size_t term : llvm::seq(spec.countTerms())) {
+      Value lhs = term == 0 ? map : b.tensorMap(2 * term);
+      Value weight = b.tensorMap(firstWeightMap + tile.gemm + 2 * term);
+      b.emitFor(b.i32(0), b.i32(spec.countSlices(term)), b.i32(1),
+                [&](Int slice) {
+                  stages.awaitEmpty();
+                  Int stage = stages.getSlot(), depth = slice * shape.getK();
+                  stages.full(stage).arriveAndExpect(shape.getStageBytes());
+                  loadBox(b, lhs, matrix, place.row, depth, getLhs(stage),
+                          stages.full(stage), 1);
+                  loadWeight(tile, weight, stage, depth);
+                  stages.advance();
+                });
+    }
   }
 
-  /// Each block of the cluster loads some of the columns for all.
-  void loadWeight(const Tile &tile, Int stage, Int depth) {
-    Value map = b.tensorMap(firstWeightMap + tile.gemm);
+  /// Each block of the cluster loads some of each box's rows for all.
+  void loadWeight(const Tile &tile, Value map, Int stage, Int depth) {
     bool transposed = tile.product.getTransposed();
-    int64_t share = shape.getN() / cluster;
-    for (int64_t offset = 0; offset < share;
-         offset += transposed ? share : kSwizzleElements) {
-      Int left = b.block() % cluster * share + offset;
+    Int skipped = b.block() % cluster *
+                  ((transposed ? shape.getN() : shape.getK()) / cluster);
+    for (int64_t left = 0; left < shape.getN();
+         left += transposed ? shape.getN() : kSwizzleElements) {
       Int column = tile.column + left;
-      loadBox(b, map, b.i32(0), transposed ? column : depth,
+      loadBox(b, map, b.i32(0), (transposed ? column : depth) + skipped,
               transposed ? depth : column,
-              getWeight(stage) + left * kSwizzleBytes, stages.full(stage),
-              cluster);
+              getWeight(stage) + (skipped + left) * kSwizzleBytes,
+              stages.full(stage), cluster);
     }
   }
 
@@ -217,9 +229,12 @@ private:
       return {sums, stage};
     };
     Value zeros = createZeroSums(b, shape.getN());
+    int64_t slices = 0;
+    for (size_t term : llvm::seq(spec.countTerms()))
+      slices += spec.countSlices(term);
     KernelBuilder::Carried last =
-        b.emitFor(b.i32(0), b.i32(spec.countSlices()), b.i32(1),
-                  {zeros, Value(b.i32(0))}, multiplySlice);
+        b.emitFor(b.i32(0), b.i32(slices), b.i32(1), {zeros, Value(b.i32(0))},
+                  multiplySlice);
     SmallVector<Value> sums = finishWgmmas(b, last[0]);
     handBack(b.wrap(last[1]), b.i1(true));
     return sums;
@@ -235,10 +250,14 @@ private:
     });
   }
 
-  /// The staging area holds a tile of 16-bit results, or half of one in f32.
+  /// The widest equal parts of a tile that the staging area holds.
   int64_t getStagedColumns(const Tile &tile) const {
-    return shape.getN() * TileAttr::kElementBytes /
-           getElementBytes(tile.product.getOutputType());
+    int64_t columns = shape.getN();
+    while (shape.getN() % columns != 0 ||
+           shape.getM() * Staging(b, tile, columns).getPitch() >
+               shape.getStagingBytes())
+      columns -= kFragmentColumns;
+    return columns;
   }
 
   void stageResults(const Tile &tile, Int warp, ValueRange sums) {
@@ -293,6 +312,6 @@ KernelAttr kernel::generateWgmmaGemm(const Destination &to,
   SmallVector<Attribute> maps = describeTensorMaps(spec);
   KernelBuilder b(to.module, to.loc, to.name, spec.getParameterBytes(),
                   spec.tile.getThreads(), maps.size(), spec.tile.getCluster());
-  WgmmaKernel(b, spec, maps.size()).emit();
+  WgmmaKernel(b, spec).emit();
   return spec.describeLaunch(to.name, b.getArrayAttr(maps));
 }

@@ -113,13 +113,18 @@ constexpr int kFailedOpShift = 32;
 ///  - All-gather: `lhs` is this member's shard, and the other shards are read
 ///    from the data area (step 3). Does step 4 unless the op has `collect`.
 ///  - Reduce-scatter: does steps 1 and 2, and writes its own chunk into its own
-///    data area. `result` is ignored.
+///    data area. `result` is ignored. It has one GemmOperands, and then the
+///    TermOperands of each further product of its sum.
 struct GemmParameters {
   uint64_t view, op, batch, lhs;
 };
 
 struct GemmOperands {
   uint64_t weight, bias, result;
+};
+
+struct TermOperands {
+  uint64_t lhs, weight;
 };
 
 /// For the kernels of the four collectives, and followed by the op's operands.

@@ -200,8 +200,10 @@ Status matmul(Handle handle, Operation operation, const void *alpha,
           findShape(operation, aLayout, bLayout, cLayout, dLayout, shape);
       status != Status::Success)
     return status;
+  float kept = *static_cast<const float *>(beta);
+  shape.accumulates = kept == 1 && c == d;
   if (!algorithm || *static_cast<const float *>(alpha) != 1 ||
-      *static_cast<const float *>(beta) != 0)
+      (kept != 0 && !shape.accumulates))
     return Status::NotSupported;
   Choice choice;
   std::memcpy(&choice, algorithm, sizeof(choice));

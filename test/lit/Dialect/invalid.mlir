@@ -250,6 +250,14 @@ func.func @gemm_reduce_scatter_c2(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>) {
 
 // -----
 
+func.func @gemm_reduce_scatter_c3(%x: tensor<4x8xf16>, %w: tensor<8x2xf16>, %v: tensor<8x3xf16>) {
+  // expected-error @+1 {{cannot add products of 'tensor<4x2xf16>' and 'tensor<4x3xf16>'}}
+  %0 = commfuse.gemm_reduce_scatter sum %x, %w plus %x, %v over [[0, 1]] : (tensor<4x8xf16>, tensor<8x2xf16>, tensor<4x8xf16>, tensor<8x3xf16>) -> tensor<2x2xf16>
+  return
+}
+
+// -----
+
 func.func @launch_c1(%a: memref<8xf32>) {
   // expected-error @+1 {{needs groups}}
   commfuse.launch all_reduce ins(%a : memref<8xf32>) outs(%a : memref<8xf32>)

@@ -74,3 +74,11 @@ func.func @a_row_that_small_batches_lack(%x: tensor<?x4xf32> {commfuse.max_size 
   %1 = tensor.extract_slice %x[1, 0] [1, 4] [1, 1] : tensor<?x4xf32> to tensor<4xf32>
   return
 }
+
+// -----
+
+func.func @terms(%x: tensor<?x8xf16> {commfuse.max_size = 8}, %z: tensor<?x8xf16> {commfuse.max_size = 16}, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{one is up to 8 and the other up to 16}}
+  %0 = commfuse.gemm_reduce_scatter sum %x, %w plus %z, %w over [[0, 1]] : (tensor<?x8xf16>, tensor<8x8xf16>, tensor<?x8xf16>, tensor<8x8xf16>) -> tensor<?x8xf16>
+  return
+}
