@@ -41,20 +41,27 @@ commfuse_library(CommFuseTransforms
   Transforms/ChooseCollectives.cpp
   Transforms/ChooseGemmKernels.cpp
   Transforms/Decision.cpp
+  Transforms/Elementwise.cpp
   Transforms/FuseAllGatherGemm.cpp
   Transforms/FuseGemmReduceScatter.cpp
   Transforms/FuseNorm.cpp
   Transforms/FusionPolicy.cpp
   Transforms/OverlapCollectives.cpp
+  Transforms/Parts.cpp
+  Transforms/Rearrangement.cpp
+  Transforms/ReorderRows.cpp
   Transforms/RewriteAllReduces.cpp
+  Transforms/RewriteGathersAndScatters.cpp
   Transforms/ScalarTrace.cpp
   Transforms/Schedule.cpp
   Transforms/SeeThroughViews.cpp
+  Transforms/TurnProducts.cpp
   LINK CommFuseCostModel)
 
 commfuse_library(CommFuseConversion
   Conversion/Buffers/CommFuseToLaunches.cpp
   Conversion/Buffers/ExpandSwitches.cpp
+  Conversion/Buffers/HostLoads.cpp
   Conversion/Buffers/LegalizeBuffers.cpp
   Conversion/Buffers/LowerAllReduces.cpp
   Conversion/Buffers/PlanArenas.cpp
@@ -79,6 +86,7 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToNVVM/SwizzledTile.cpp
   Conversion/CommFuseToNVVM/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp
+  Conversion/Import/Products.cpp
   Conversion/Import/ShardToCommFuse.cpp
   LINK CommFuseDialect)
 

@@ -60,6 +60,8 @@ static LogicalResult absorbBias(GemmOp op, PatternRewriter &rewriter) {
   if (!bias)
     return failure();
   rewriter.setInsertionPoint(user);
+  bias =
+      createReshape(rewriter, user->getLoc(), bias, op.getType().getDimSize(1));
   Type element = op.getType().getElementType();
   if (getElementTypeOrSelf(bias) != element)
     bias = arith::ExtFOp::create(

@@ -5,6 +5,7 @@
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 using namespace mlir;
 
@@ -18,10 +19,15 @@ struct Read {
   Value ifIdentity() const {
     return tensor && map.isIdentity() ? tensor : nullptr;
   }
-  Value ifRow() const {
-    return tensor && map.getNumResults() == 1 && map.isMinorIdentity()
-               ? tensor
-               : nullptr;
+  /// If each row of the result is one of the tensor's.
+  Value ifRows() const {
+    if (!tensor || map.getNumResults() == 0 || map.getNumDims() == 0)
+      return nullptr;
+    unsigned last = map.getNumDims() - 1;
+    bool keepsRows =
+        map.getResults().back() == getAffineDimExpr(last, map.getContext()) &&
+        !map.dropResult(map.getNumResults() - 1).isFunctionOfDim(last);
+    return keepsRows ? tensor : nullptr;
   }
 };
 } // namespace
@@ -66,11 +72,36 @@ Operation *mlir::commfuse::getOnlyUser(Value value) {
   return *value.user_begin();
 }
 
-Value mlir::commfuse::matchTranspose(Value value) {
+bool mlir::commfuse::isReshape(Operation *op) {
+  return isa_and_present<tensor::CollapseShapeOp, tensor::ExpandShapeOp>(op);
+}
+
+Value mlir::commfuse::skipReshapes(Value value) {
+  while (isReshape(value.getDefiningOp()))
+    value = value.getDefiningOp()->getOperand(0);
+  return value;
+}
+
+Value mlir::commfuse::matchPermutation(Value value, AffineMap &map) {
   Read read = getRead(value, getYieldedScalar(value));
-  AffineMap swap = AffineMap::getPermutationMap(ArrayRef<unsigned>{1, 0},
-                                                value.getContext());
-  return read.map == swap ? read.tensor : nullptr;
+  map = read.map;
+  return read.tensor && map.isPermutation() ? read.tensor : nullptr;
+}
+
+std::pair<Value, Value> mlir::commfuse::matchAddition(Value value) {
+  auto add = getYieldedOp<arith::AddFOp>(value);
+  if (!add)
+    return {};
+  Value lhs = getRead(value, add.getLhs()).ifIdentity();
+  Value rhs = getRead(value, add.getRhs()).ifIdentity();
+  return lhs && rhs ? std::pair(lhs, rhs) : std::pair<Value, Value>();
+}
+
+Value mlir::commfuse::matchTranspose(Value value) {
+  AffineMap map;
+  Value source = matchPermutation(value, map);
+  return source && map.getNumDims() == 2 && !map.isIdentity() ? source
+                                                              : nullptr;
 }
 
 Value mlir::commfuse::matchExtension(Value value) {
@@ -85,11 +116,29 @@ Value mlir::commfuse::matchTruncation(Value value) {
   return getRead(value, truncation.getIn()).ifIdentity();
 }
 
+static ArrayRef<int64_t> getShape(Value tensor) {
+  return cast<ShapedType>(tensor.getType()).getShape();
+}
+
+static bool isOneRow(Value tensor) {
+  return llvm::all_of(getShape(tensor).drop_back(),
+                      [](int64_t size) { return size == 1; });
+}
+
 Value mlir::commfuse::matchRepeatedRow(Value value) {
-  Read read = getRead(value, skipExtension(getYieldedScalar(value)));
-  if (Value whole = read.ifIdentity())
-    return matchRepeatedRow(whole);
-  return read.ifRow();
+  // One row of a matrix that has no more is no sign of a bias.
+  bool repeats = !isOneRow(value);
+  while (getShape(value).size() > 1 && !(repeats && isOneRow(value))) {
+    Value source =
+        isReshape(value.getDefiningOp())
+            ? value.getDefiningOp()->getOperand(0)
+            : getRead(value, skipExtension(getYieldedScalar(value))).ifRows();
+    if (!source || getShape(source).empty() ||
+        getShape(source).back() != getShape(value).back())
+      return nullptr;
+    value = source;
+  }
+  return value;
 }
 
 Value mlir::commfuse::matchRowAddition(Operation *op, Value matrix) {
@@ -103,9 +152,11 @@ Value mlir::commfuse::matchRowAddition(Operation *op, Value matrix) {
     if (getRead(sum, add->getOperand(side)).ifIdentity() != matrix)
       continue;
     Read other = getRead(sum, skipExtension(add->getOperand(1 - side)));
-    if (Value whole = other.ifIdentity())
-      return matchRepeatedRow(whole);
-    return other.ifRow();
+    Value rows = other.ifRows();
+    if (!rows)
+      return nullptr;
+    return !other.ifIdentity() && isOneRow(rows) ? rows
+                                                 : matchRepeatedRow(rows);
   }
   return nullptr;
 }

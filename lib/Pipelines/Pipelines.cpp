@@ -44,6 +44,11 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   pm.addNestedPass<func::FuncOp>(createBoundSizes());
   addCleanup(pm);
   pm.addPass(createSeeThroughViews());
+  // Equal casts and views of one value merge, and then its gathers can.
+  pm.addPass(createCSEPass());
+  bool overlaps = choices.overlap != OverlapMode::Never;
+  pm.addPass(createRewriteGathersAndScatters(
+      {choices.target, choices.fuse, overlaps}));
   addCleanup(pm);
   // Before the elementwise ops merge, which would hide the residual.
   bool keepsAllReduces =
@@ -59,7 +64,6 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   addCleanup(pm);
 
   // Decide.
-  bool overlaps = choices.overlap != OverlapMode::Never;
   pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse, overlaps}));
   pm.addPass(
       createFuseGemmReduceScatter({choices.target, choices.fuse, overlaps}));
@@ -83,7 +87,7 @@ void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
   // Twice: equal slices must merge before a copy between them can fold.
   addCleanup(pm);
   addCleanup(pm);
-  pm.addNestedPass<func::FuncOp>(createLegalizeBuffers());
+  pm.addNestedPass<func::FuncOp>(createLegalizeBuffers({forGpu}));
   pm.addPass(createExpandSwitches());
   pm.addPass(createPlanArenas());
   if (!forGpu)

@@ -73,7 +73,7 @@ static std::vector<Plan::Entry> inSourceOrder(ArrayRef<Plan::Entry> entries) {
 static bool hasRewrite(const EntriesByFunction &entries) {
   return llvm::any_of(entries, [](const auto &function) {
     return llvm::any_of(function.second, [](const Plan::Entry &entry) {
-      return entry.decision.kind == "all_reduce_rewrite" &&
+      return entry.decision.kind.ends_with("_rewrite") &&
              entry.decision.choice != "unfused";
     });
   });

@@ -1,6 +1,7 @@
 //===- FuseAllGatherGemm.cpp ----------------------------------------------===//
 
 #include "FusionPolicy.h"
+#include "Parts.h"
 
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -47,15 +48,18 @@ static LogicalResult planHoist(Value value, Operation *point, Value gathered,
 static std::string explainNoGemm(AllGatherOp gather, Operation *firstReader) {
   if (!firstReader)
     return "nothing reads the gathered value";
-  for (Operation *user : gather->getUsers()) {
-    auto gemm = dyn_cast<GemmOp>(user);
+  for (OpOperand *use : findUsesOfViews(gather)) {
+    auto gemm = dyn_cast<GemmOp>(use->getOwner());
     if (!gemm)
       continue;
-    if (gemm.getLhs() != gather || gemm.getWeight() == gather)
+    if (use != &gemm.getLhsMutable() || gemm.getWeight() == gather)
       return "the gathered value is a GEMM's weight or bias, and only rows of "
              "the left operand can be used as they arrive";
-    if (gather.getDim() != 0)
+    std::optional<Place> place = Parts::of(gather).locate(gemm.getLhs());
+    if (place && place->dim == 1)
       return "it gathers the dimension that the GEMM sums over, not rows";
+    if (gemm.getLhs() != gather)
+      return "the members' parts are not runs of the GEMM's rows";
     if (gemm->getBlock() != gather->getBlock())
       return "the GEMM is inside a loop or branch that the gather is outside";
     return "the GEMM's weight is not ready when the gathered value is first "

@@ -161,6 +161,25 @@ static double findEpiloguesUs(Operation *op, const Fusion &fusion,
   return us;
 }
 
+std::optional<double> FusionPolicy::findGainUs(const Fusion &fusion) const {
+  if (!explainObstacle(fusion, nullptr).empty())
+    return std::nullopt;
+  auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
+  TileAttr tile;
+  if (model.getProfile().isGpu())
+    tile = chooseTile(model, fusion.kind, fusion.products, nullptr, timeOf);
+  return model.unfusedUs(fusion) - timeOf(tile);
+}
+
+double FusionPolicy::findHiddenUs(Operation *collective) const {
+  if (!overlaps)
+    return 0;
+  const TargetProfile &profile = model.getProfile();
+  Exchange library{libraryUs(profile, *model.getCollective(collective)),
+                   profile.overlapShare};
+  return library.us - library.getDelayUs(work.findUs(collective));
+}
+
 std::optional<TileAttr> FusionPolicy::decide(Operation *op,
                                              const Fusion &fusion,
                                              bool isWritten,
@@ -180,10 +199,7 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
   TileAttr tile;
   if (profile.isGpu())
     tile = chooseTile(model, fusion.kind, fusion.products, written, timeOf);
-  Exchange library{libraryUs(profile, model.getCollective(fusion)),
-                   profile.overlapShare};
-  double hidden =
-      overlaps ? library.us - library.getDelayUs(work.findUs(op)) : 0;
+  double hidden = findHiddenUs(op);
   double epilogues = findEpiloguesUs(op, fusion, model);
   double fused = timeOf(tile);
   unfused += epilogues - hidden;

@@ -43,6 +43,16 @@ public:
     return decide(op, fusion, /*isWritten=*/false, /*written=*/nullptr);
   }
 
+  /// What fusing is predicted to save, which may be negative, or nothing if the
+  /// target cannot fuse. Reports nothing.
+  std::optional<double> findGainUs(const Fusion &fusion) const;
+
+  /// The part of the library's time for `collective` that other work hides.
+  double findHiddenUs(Operation *collective) const;
+
+  const CostModel &getModel() const { return model; }
+  FuseMode getMode() const { return mode; }
+
   /// For a collective that has no GEMM to fuse with.
   void decline(Operation *op, LaunchKind kind, std::string reason) const;
 

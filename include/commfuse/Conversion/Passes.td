@@ -18,12 +18,12 @@ def ConvertShardToCommFuse : Pass<"convert-shard-to-commfuse", "ModuleOp"> {
 def ConvertLinalgToCommFuse : Pass<"convert-linalg-to-commfuse"> {
   let summary = "Recover GEMMs from linalg contractions";
   let description = [{
-    Takes any f32, bf16 or f16 contraction, named or generic, of a matrix with a
-    tensor over one dimension. The sum is then kept in f32, whatever the type of
-    the result. Batched and integer contractions stay in linalg, as do those
-    with a dynamic size other than the rows.
+    Takes any f32, bf16 or f16 contraction, named or generic, over any number of
+    dimensions. The sum is then kept in f32, whatever the type of the result.
+    One that is batched, or that sums over a dynamic size, becomes a loop of
+    GEMMs if each product has 2^24 multiplications or more.
   }];
-  let dependentDialects = ["CommFuseDialect"];
+  let dependentDialects = ["CommFuseDialect", "scf::SCFDialect"];
 }
 
 def ConvertCommFuseToLaunches : Pass<"convert-commfuse-to-launches"> {
@@ -74,8 +74,14 @@ def LegalizeBuffers : Pass<"commfuse-legalize-buffers", "func::FuncOp"> {
   let description = [{
     Each value that a loop carries gets one buffer for all trips, and every
     operand of a launch becomes dense and aligned. All copies become linalg ops.
+
+    A GPU's host cannot read a tensor. So an element that it would read is set
+    aside, and the offsets and scalars that follow from it are computed by the
+    kernels that need them.
   }];
-  let dependentDialects = ["linalg::LinalgDialect", "memref::MemRefDialect"];
+  let options = [Option<"gpu", "gpu", "bool", "false", "Lower for a GPU">];
+  let dependentDialects = ["linalg::LinalgDialect", "memref::MemRefDialect",
+                           "scf::SCFDialect"];
 }
 
 def PlanArenas : Pass<"commfuse-plan-arenas", "ModuleOp"> {

@@ -28,13 +28,18 @@ def BoundSizes : Pass<"commfuse-bound-sizes", "func::FuncOp"> {
 }
 
 def SeeThroughViews : Pass<"commfuse-see-through-views"> {
-  let summary = "Move reshapes out from between collectives and GEMMs";
+  let summary = "Move views out from between collectives and GEMMs";
   let description = [{
     Activations often have a batch dimension, which is collapsed for the GEMM
     and restored after it. This makes a collective on contiguous parts work on
     the GEMM's own matrix, so that the fusion passes find the two side by side.
+
+    A split and a concat beside a collective become its dimension. Roundings and
+    transpositions move to the side where the tensor is small, and products are
+    added as matrices.
   }];
-  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect"];
+  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect",
+                           "linalg::LinalgDialect"];
 }
 
 def TargetOption : Option<"target", "target", "std::string",
@@ -44,6 +49,28 @@ def FuseOption : Option<"fuse", "fuse", "FuseMode", "FuseMode::Auto",
 
 def OverlapsOption : Option<"overlaps", "overlaps", "bool", "true",
                             "Whether other work will run during collectives">;
+
+def RewriteGathersAndScatters
+    : Pass<"commfuse-rewrite-gathers-and-scatters", "ModuleOp"> {
+  let summary = "Rearrange gathers and scatters so that they can fuse";
+  let description = [{
+    A rewrite is kept if the model predicts a gain, with its copies counted, or
+    if it allows a fusion under `fuse=always`. Each emits a remark, and none is
+    tried under `fuse=never`.
+
+    | Name | From | To |
+    |---|---|---|
+    | `merged` | several gathers of one value | the first |
+    | `sum` | a sum of two scatters | a scatter of the sum |
+    | `widened` | a cast to f32 between the collective and the GEMM | a cast of the shard, or an f32 product |
+    | `transposed` | parts that are the product's columns | the transposed product |
+    | `resharded` | a gather of the summed dimension | an all-to-all and a gather of the other |
+    | `reordered` | rows that interleave | rows in the members' order |
+  }];
+  let options = [TargetOption, FuseOption, OverlapsOption];
+  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect",
+                           "linalg::LinalgDialect"];
+}
 
 def RewriteAllReduces : Pass<"commfuse-rewrite-all-reduces", "ModuleOp"> {
   let summary = "Replace all-reduces by cheaper forms, where the model agrees";

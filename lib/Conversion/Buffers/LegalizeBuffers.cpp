@@ -1,5 +1,6 @@
 //===- LegalizeBuffers.cpp ------------------------------------------------===//
 
+#include "HostLoads.h"
 #include "Views.h"
 
 #include "commfuse/Conversion/Passes.h"
@@ -46,13 +47,15 @@ static void pinCarriedBuffers(scf::ForOp loop) {
   }
 }
 
-/// `end` is the launch itself, or its wait.
-static void stageOperands(LaunchOp launch, LaunchOp end) {
+/// `end` is the launch itself, or its wait. The host does not know the address
+/// of a view that is `loaded`.
+static void stageOperands(LaunchOp launch, LaunchOp end,
+                          const DenseSet<Value> &loaded) {
   Location loc = launch.getLoc();
   for (OpOperand &operand : launch->getOpOperands()) {
     Value buffer = operand.get();
     if (!isa<MemRefType>(buffer.getType()) ||
-        (isDense(buffer) && isAligned(buffer)))
+        (isDense(buffer) && isAligned(buffer) && !loaded.contains(buffer)))
       continue;
     OpBuilder builder(launch);
     Value staged = allocateLike(builder, loc, buffer);
@@ -70,22 +73,29 @@ static void stageOperands(LaunchOp launch, LaunchOp end) {
 namespace {
 struct LegalizeBuffersPass
     : mlir::commfuse::impl::LegalizeBuffersBase<LegalizeBuffersPass> {
+  using Base::Base;
+
   void runOnOperation() override {
     if (failed(verifyBounds(getOperation())))
       return signalPassFailure();
     getOperation().walk(pinCarriedBuffers);
+    DenseSet<Value> loaded;
+    if (gpu)
+      loaded = findLoadedValues(getOperation());
     DenseMap<int64_t, LaunchOp> started;
     getOperation().walk([&](LaunchOp launch) {
       if (!launch.getToken())
-        return stageOperands(launch, launch);
+        return stageOperands(launch, launch, loaded);
       auto [start, isNew] = started.try_emplace(*launch.getToken(), launch);
       if (!isNew)
-        stageOperands(start->second, launch);
+        stageOperands(start->second, launch, loaded);
     });
     getOperation().walk([](memref::CopyOp copy) {
       IRRewriter(copy).replaceOpWithNewOp<linalg::CopyOp>(
           copy, copy.getSource(), copy.getTarget());
     });
+    if (!loaded.empty() && failed(sinkLoadedValues(getOperation())))
+      signalPassFailure();
   }
 };
 } // namespace

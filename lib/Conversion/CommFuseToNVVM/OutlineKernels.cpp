@@ -1,5 +1,6 @@
 //===- OutlineKernels.cpp -------------------------------------------------===//
 
+#include "../Buffers/HostLoads.h"
 #include "../Buffers/Views.h"
 #include "Distribution.h"
 
@@ -51,9 +52,32 @@ static Value getStorage(Value buffer) {
 static bool suitsCopyEngine(linalg::CopyOp copy) {
   Value from = copy.getInputs()[0], to = copy.getOutputs()[0];
   return isa<MemRefType>(from.getType()) &&
+         !isa<scf::ExecuteRegionOp>(copy->getParentOp()) &&
          getElementTypeOrSelf(from) == getElementTypeOrSelf(to) &&
          isDense(from) && isDense(to) && getStorage(from) && getStorage(to) &&
          getStorage(from) != getStorage(to);
+}
+
+static void unwrap(scf::ExecuteRegionOp wrapper) {
+  IRRewriter rewriter(wrapper);
+  Block *body = &wrapper.getRegion().front();
+  rewriter.eraseOp(body->getTerminator());
+  rewriter.inlineBlockBefore(body, wrapper);
+  rewriter.eraseOp(wrapper);
+}
+
+/// Moves the loads that were wrapped with an op, and all that follows from
+/// them, into its kernel.
+static void moveLoadsInside(gpu::LaunchOp launch) {
+  auto wrapper = dyn_cast<scf::ExecuteRegionOp>(launch->getParentOp());
+  if (!wrapper)
+    return;
+  DenseSet<Value> loaded = findLoadedValues(wrapper);
+  Operation *first = &launch.getBody().front().front();
+  for (Operation &op : llvm::make_early_inc_range(*launch->getBlock()))
+    if (op.getNumResults() > 0 && loaded.contains(op.getResult(0)))
+      op.moveBefore(first);
+  unwrap(wrapper);
 }
 
 /// A kernel takes buffers as bare pointers, so it rebuilds each view from its
@@ -84,7 +108,8 @@ public:
   LogicalResult outline(linalg::LinalgOp op) {
     rewriter.setInsertionPoint(op);
     if (llvm::is_contained(op.getStaticLoopRanges(), 0)) {
-      rewriter.eraseOp(op);
+      Operation *parent = op->getParentOp();
+      rewriter.eraseOp(isa<scf::ExecuteRegionOp>(parent) ? parent : op);
       return success();
     }
     if (auto copy = dyn_cast<linalg::CopyOp>(*op);
@@ -176,6 +201,7 @@ private:
     op->moveBefore(guard.thenYield());
     distribute(thread);
 
+    moveLoadsInside(launch);
     rebuildViewsInside(launch);
     (void)sinkOperationsIntoLaunchOp(launch, llvm::IsaPred<arith::ConstantOp>);
     SmallVector<Value> parameters;
@@ -216,7 +242,9 @@ struct OutlineKernelsPass
     SmallVector<Operation *> accesses;
     for (auto function : getOperation().getOps<func::FuncOp>())
       function.walk<WalkOrder::PreOrder>([&](Operation *op) {
-        if (!isa<linalg::LinalgOp, memref::StoreOp, memref::LoadOp>(op))
+        bool isOnHost = !isa<scf::ExecuteRegionOp>(op->getParentOp());
+        if (!isa<linalg::LinalgOp, memref::StoreOp>(op) &&
+            !(isa<memref::LoadOp>(op) && isOnHost))
           return WalkResult::advance();
         accesses.push_back(op);
         return WalkResult::skip();
@@ -226,8 +254,7 @@ struct OutlineKernelsPass
     for (Operation *op : accesses) {
       if (isa<memref::LoadOp>(op)) {
         emitError(op->getLoc())
-            << "on GPUs, a tensor's elements can be read only inside the body "
-               "of a linalg op";
+            << "a GPU's host cannot load; run commfuse-legalize-buffers=gpu";
         return signalPassFailure();
       }
       if (auto store = dyn_cast<memref::StoreOp>(op))

@@ -1,5 +1,7 @@
 //===- LinalgToCommFuse.cpp -----------------------------------------------===//
 
+#include "Products.h"
+
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse.h"
 
@@ -18,14 +20,27 @@ namespace mlir::commfuse {
 using namespace mlir;
 using namespace mlir::commfuse;
 
+/// The multiplications from which a GEMM in a loop repays a GPU's launches.
+static constexpr double kLeastWorkInLoop = 1 << 24;
+
+using LoopList = SmallVector<int64_t>;
+
 namespace {
 /// A tensor with the loop that runs along each of its dimensions.
 struct Indexed {
   Value tensor;
-  SmallVector<int64_t> loops;
+  LoopList loops;
 
   ArrayRef<int64_t> getShape() const {
     return cast<ShapedType>(tensor.getType()).getShape();
+  }
+  int64_t find(int64_t loop) const {
+    return llvm::find(loops, loop) - loops.begin();
+  }
+  /// The trips of those loops together.
+  int64_t count(const LoopList &some) const {
+    return countElements(llvm::map_to_vector(
+        some, [&](int64_t loop) { return getShape()[find(loop)]; }));
   }
 };
 } // namespace
@@ -76,9 +91,8 @@ static Indexed arrange(ImplicitLocOpBuilder &builder, const Indexed &source,
                        ArrayRef<int64_t> loops) {
   if (ArrayRef(source.loops) == loops)
     return source;
-  auto permutation = llvm::map_to_vector(loops, [&](int64_t loop) -> int64_t {
-    return llvm::find(source.loops, loop) - source.loops.begin();
-  });
+  auto permutation = llvm::map_to_vector(
+      loops, [&](int64_t loop) { return source.find(loop); });
   auto type =
       RankedTensorType::get(applyPermutation(source.getShape(), permutation),
                             getElementTypeOrSelf(source.tensor));
@@ -96,17 +110,44 @@ static Value widen(ImplicitLocOpBuilder &builder, Value tensor, Type element) {
   return arith::ExtFOp::create(builder, type.clone(element), tensor);
 }
 
+/// The loops of `indexed` that are among `wanted`, in its order.
+static LoopList select(const Indexed &indexed, ArrayRef<unsigned> wanted) {
+  return llvm::filter_to_vector(indexed.loops, [&](int64_t loop) {
+    return llvm::is_contained(wanted, loop);
+  });
+}
+
+static LoopList join(const LoopList &batch, const LoopList &rows,
+                     const LoopList &columns) {
+  return llvm::to_vector(llvm::concat<const int64_t>(batch, rows, columns));
+}
+
+/// Copies `source` only if it is laid out neither by rows nor by columns.
+static Matrices toMatrices(ImplicitLocOpBuilder &builder, const Indexed &source,
+                           const LoopList &batch, const LoopList &rows,
+                           const LoopList &columns) {
+  bool transposed = source.loops == join(batch, columns, rows);
+  const LoopList &outer = transposed ? columns : rows;
+  const LoopList &inner = transposed ? rows : columns;
+  SmallVector<int64_t> shape = {source.count(outer), source.count(inner)};
+  if (source.count(batch) != 1)
+    shape.insert(shape.begin(), source.count(batch));
+  Value arranged = arrange(builder, source, join(batch, outer, inner)).tensor;
+  return {createReshape(builder, builder.getLoc(), arranged, shape),
+          transposed};
+}
+
 static void convertContraction(linalg::LinalgOp op) {
   if (op.getNumDpsInputs() != 2 || op->getNumResults() != 1 ||
-      op.getNumReductionLoops() != 1 || !op.hasOnlyProjectedPermutations() ||
+      !op.hasOnlyProjectedPermutations() ||
       !llvm::all_of(op->getOperandTypes(), isGemmOperand) ||
       !multipliesAndAdds(*op.getBlock()))
     return;
   FailureOr<linalg::ContractionDimensions> dims =
       linalg::inferContractionDims(op);
-  if (failed(dims) || dims->k.size() != 1 || dims->m.empty() ||
-      dims->n.empty() ||
-      dims->m.size() + dims->n.size() + 1 != op.getNumLoops())
+  if (failed(dims) || dims->k.empty() || dims->m.empty() || dims->n.empty() ||
+      dims->batch.size() + dims->m.size() + dims->n.size() + dims->k.size() !=
+          op.getNumLoops())
     return;
 
   auto getIndexed = [&](unsigned operand) {
@@ -117,42 +158,43 @@ static void convertContraction(linalg::LinalgOp op) {
     return indexed;
   };
   Indexed lhs = getIndexed(0), weight = getIndexed(1), init = getIndexed(2);
-  // The weight is the matrix, and if both are, the one with the result's
-  // columns.
-  if (weight.loops.size() != 2 ||
-      (lhs.loops.size() == 2 &&
-       llvm::is_contained(lhs.loops, init.loops.back())))
-    std::swap(lhs, weight);
-  int64_t k = dims->k.front();
-  if (weight.loops.size() != 2 || llvm::is_contained(init.loops, k) ||
-      varies(weight.tensor) || varies(lhs.tensor) != varies(init.tensor) ||
-      ShapedType::isDynamic(
-          lhs.getShape()[llvm::find(lhs.loops, k) - lhs.loops.begin()]))
+  if (!select(init, dims->k).empty())
     return;
-  bool transposed = weight.loops.back() == k;
-  int64_t n = weight.loops[transposed ? 0 : 1];
+  LoopList batch = select(init, dims->batch);
+  LoopList m = select(init, dims->m), n = select(init, dims->n);
+  // The weight is the operand with a static number of columns; if both are, the
+  // one with fewer dimensions, and then the one with the result's last.
+  auto unfitness = [&](const LoopList &columns) {
+    return std::tuple(ShapedType::isDynamic(init.count(columns)),
+                      columns.size(), columns.back() != init.loops.back());
+  };
+  if (unfitness(m) < unfitness(n)) {
+    std::swap(lhs, weight);
+    std::swap(m, n);
+  }
+  LoopList k = select(weight, dims->k);
+  if (init.count(batch) != 1 || ShapedType::isDynamic(lhs.count(k))) {
+    double work = getLargestType(lhs.tensor).getNumElements();
+    work *= init.count(n);
+    for (int64_t loop : batch)
+      work /= getLargestType(init.tensor).getDimSize(init.find(loop));
+    if (work < kLeastWorkInLoop)
+      return;
+  }
 
   ImplicitLocOpBuilder builder(op.getLoc(), op);
-  SmallVector<int64_t> loops = init.loops;
-  llvm::erase(loops, n);
-  loops.push_back(k);
-  lhs = arrange(builder, lhs, loops);
-  SmallVector<int64_t> shape(lhs.getShape());
-  int64_t rows = countElements(ArrayRef(shape).drop_back());
-  Value matrix =
-      createReshape(builder, op.getLoc(), lhs.tensor, {rows, shape.back()});
-
+  Matrices left = toMatrices(builder, lhs, batch, m, k);
+  Matrices right = toMatrices(builder, weight, batch, k, n);
   Type element = getElementTypeOrSelf(init.tensor);
-  if (getElementTypeOrSelf(matrix) != getElementTypeOrSelf(weight.tensor)) {
-    matrix = widen(builder, matrix, element);
-    weight.tensor = widen(builder, weight.tensor, element);
+  if (getElementTypeOrSelf(left.tensor) != getElementTypeOrSelf(right.tensor)) {
+    left.tensor = widen(builder, left.tensor, element);
+    right.tensor = widen(builder, right.tensor, element);
   }
-  auto gemm = GemmOp::create(builder, matrix, Weight{weight.tensor, transposed},
-                             element);
-
-  loops.back() = n;
-  shape.back() = gemm.getType().getDimSize(1);
-  Indexed product{createReshape(builder, op.getLoc(), gemm, shape), loops};
+  Indexed product{createProducts(builder, left, right, element),
+                  join(batch, m, n)};
+  auto shape = llvm::map_to_vector(
+      product.loops, [&](int64_t loop) { return init.count({loop}); });
+  product.tensor = createReshape(builder, op.getLoc(), product.tensor, shape);
   Value result = arrange(builder, product, init.loops).tensor;
   if (!isZero(init.tensor))
     result = arith::AddFOp::create(builder, result, init.tensor);

@@ -17,7 +17,7 @@ func.func @f(%x: memref<3x100xf32>, %y: memref<3x100xf32>) {
 // -----
 
 func.func @host_read(%x: memref<f32>) {
-  // expected-error @+1 {{on GPUs, a tensor's elements can be read only inside}}
+  // expected-error @+1 {{a GPU's host cannot load}}
   %0 = memref.load %x[] : memref<f32>
   return
 }
