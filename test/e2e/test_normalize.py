@@ -2,7 +2,7 @@
 
 import pytest
 from e2e_graph import BATCH, Dynamic, Graph, count
-from e2e_support import DEVICES, assert_equal, decisions_of, execute, one_group
+from e2e_support import DEVICES, assert_equal, decisions_of, execute
 
 D, F = 8, 24
 # The batch and a member's part of the sequence.
