@@ -1,0 +1,122 @@
+"""Counted loops become `scf.for`, and branches become selections."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, scf
+from jaxlib.mlir.dialects import stablehlo as hlo
+
+from ._ir import (
+    Value,
+    before,
+    body_of,
+    cast,
+    compare,
+    constant,
+    element_of,
+    find_ops,
+    integer,
+    producer_of,
+    refusal,
+    replace,
+    splice,
+    terminator_of,
+    to_scalar,
+    to_tensor,
+)
+
+# Takes the counter as an i64 tensor, the carried values and the op to insert before.
+Body = Callable[[Value, Sequence[Value], ir.OpView], Sequence[Value]]
+
+
+def build_loop(bounds: Sequence[Value], inits: Sequence[Value], body: Body) -> list[Value]:
+    """`bounds` are the counter's start, end and step, as tensors."""
+    start, end, step = (
+        arith.index_cast(ir.IndexType.get(), to_scalar(cast(bound, integer(64))))
+        for bound in bounds
+    )
+    loop: Any = scf.ForOp(start, end, step, list(inits))  # type: ignore[call-arg, arg-type]
+    with ir.InsertionPoint(loop.body):
+        counter = to_tensor(arith.index_cast(integer(64), loop.induction_variable))
+        terminator = scf.YieldOp(list(inits))
+    with ir.InsertionPoint(terminator):
+        for index, value in enumerate(body(counter, list(loop.inner_iter_args), terminator)):
+            terminator.operands[index] = value
+    return list(loop.results)
+
+
+def _match_counter(loop: Any) -> tuple[int, Value, int] | None:
+    """For `while i < end: i += step`, gives the place of i among the carried values, end, step."""
+    condition, body = body_of(loop, 0), body_of(loop, 1)
+    test = producer_of(terminator_of(condition).operands[0], "stablehlo.compare")
+    tested, carried = list(condition.arguments), list(body.arguments)
+    if (
+        not test
+        or hlo.ComparisonDirectionAttr(test.comparison_direction).value != "LT"
+        or test.lhs not in tested
+        or not isinstance(element_of(test.lhs), ir.IntegerType)
+    ):
+        return None
+    yielded = terminator_of(body).operands
+    end = test.rhs
+    if end in tested:
+        place = tested.index(end)
+        if yielded[place] != carried[place]:
+            return None
+        end = loop.operands[place]
+    elif end.owner in list(condition):
+        if not producer_of(end, "stablehlo.constant"):
+            return None
+        end.owner.move_before(loop)
+
+    place = tested.index(test.lhs)
+    add = producer_of(yielded[place], "stablehlo.add")
+    if not add or carried[place] not in list(add.operands):
+        return None
+    step = producer_of(add.rhs if add.lhs == carried[place] else add.lhs, "stablehlo.constant")
+    if not step or int(step.value[0]) < 1:
+        return None
+    return place, end, int(step.value[0])
+
+
+def _convert_while(loop: Any) -> None:
+    counted = _match_counter(loop)
+    if not counted:
+        raise refusal(
+            loop,
+            "only loops that count up to a fixed end are taken, as lax.scan and fori_loop make",
+        )
+    place, end, step = counted
+    block = body_of(loop, 1)
+
+    def body(counter: Value, carried: Sequence[Value], point: ir.OpView) -> list[Value]:
+        arguments = list(carried)
+        arguments[place] = cast(counter, element_of(carried[place]))
+        return splice(block, arguments, point)
+
+    with before(loop):
+        results = build_loop([loop.operands[place], end, constant(step)], list(loop.operands), body)
+    replace(loop, results)
+
+
+def _convert_branches(op: Any) -> None:
+    """Every branch runs, as a GPU's host cannot see the data, and ranks must not disagree."""
+    *branches, results = (splice(region.blocks[0], [], op) for region in op.regions)
+    with before(op):
+        for number, values in enumerate(branches):
+            is_taken = op.operands[0]
+            if isinstance(op, hlo.CaseOp):
+                is_taken = compare(cast(is_taken, integer(64)), "EQ", constant(number))
+            results = [hlo.select(is_taken, *pair) for pair in zip(values, results, strict=True)]
+    replace(op, results)
+
+
+def convert_branches(main: ir.OpView) -> None:
+    for op in find_ops(main, "stablehlo.case", "stablehlo.if"):
+        _convert_branches(op)
+
+
+def convert_loops(main: ir.OpView) -> None:
+    for loop in find_ops(main, "stablehlo.while"):
+        _convert_while(loop)

@@ -1,0 +1,112 @@
+"""Reads text or bytecode, and leaves one function."""
+
+from typing import Any
+
+from jaxlib.mlir import ir
+from jaxlib.mlir._mlir_libs import _jax_mlir_ext
+from jaxlib.mlir.dialects import chlo, func, mhlo, sdy
+from jaxlib.mlir.dialects import stablehlo as hlo
+
+from commfuse import Error
+
+from ._ir import body_of, describe, find_ops, name_of, refusal, replace, run_passes, splice
+from ._layout import DTYPES
+
+_BYTECODE_MAGIC = b"ML\xefR"
+
+
+def make_context() -> ir.Context:
+    registry = ir.DialectRegistry()
+    _jax_mlir_ext.register_dialects(registry)
+    context = ir.Context()
+    context.enable_multithreading(False)
+    context.append_dialect_registry(registry)
+    context.load_all_available_dialects()
+    for dialect in (hlo, chlo, sdy):
+        dialect.register_dialect(context)
+    mhlo.register_mhlo_dialect(context)
+    hlo.register_stablehlo_passes()
+    # A pass loads the dialects that it makes, and there is no other way to load `tensor`.
+    with context, ir.Location.unknown():
+        run_passes(ir.Module.create(), "func.func(stablehlo-legalize-to-linalg)")
+    return context
+
+
+def parse(source: str | bytes) -> ir.Module:
+    if not isinstance(source, str | bytes):
+        raise TypeError(f"expected StableHLO as str or bytes, not {type(source).__name__}")
+    if isinstance(source, bytes) and not source.startswith(_BYTECODE_MAGIC):
+        try:
+            source = source.decode()
+        except UnicodeDecodeError:
+            raise Error(
+                "this is neither text nor MLIR bytecode; of a jax.export.Exported, "
+                "pass mlir_module_serialized"
+            ) from None
+    module = ir.Module.parse(source)
+    if any(name_of(op).startswith("vhlo.") for op in module.body):
+        run_passes(
+            module,
+            f"vhlo-to-version{{target={hlo.get_current_version()}}}",
+            "vhlo-legalize-to-stablehlo",
+        )
+    run_passes(
+        module,
+        "func.func(stablehlo-legalize-composite-to-call,chlo-legalize-to-stablehlo)",
+    )
+    ir.Context.current.allow_unregistered_dialects = True
+    return module
+
+
+def count_ranks(module: ir.Module) -> int:
+    def count(name: str) -> int:
+        attributes = module.operation.attributes
+        return ir.IntegerAttr(attributes[name]).value if name in attributes else 1
+
+    if count("mhlo.num_replicas") != 1:
+        raise Error("a program with several replicas is not supported; use jax.shard_map")
+    return count("mhlo.num_partitions")
+
+
+def _inline_calls(root: ir.OpView, symbols: ir.SymbolTable, callers: tuple[str, ...]) -> None:
+    """jaxlib's inliner leaves the calls of `func` as they are."""
+    for call in find_ops(root, "func.call"):
+        name = call.callee.value
+        if name in callers or not symbols[name].regions[0].blocks:
+            raise refusal(call, f"'{name}' has no body, or is recursive")
+        callee: Any = symbols[name].clone(ip=False)
+        for op in find_ops(callee):
+            if not describe(op.location):
+                op.location = call.location
+        _inline_calls(callee, symbols, (*callers, name))
+        replace(call, splice(body_of(callee), list(call.operands), call))
+        callee.erase()
+
+
+def inline_into_main(module: ir.Module) -> Any:
+    functions: list[Any] = [op for op in module.body if isinstance(op, func.FuncOp)]
+    main = next((op for op in functions if op.name.value == "main" and not op.is_external), None)
+    if main is None:
+        raise Error("the program has no function @main")
+    _inline_calls(main, ir.SymbolTable(module.operation), ("main",))
+    for function in functions:
+        if function != main:
+            function.erase()
+    for op in find_ops(main, "stablehlo.optimization_barrier"):
+        replace(op, list(op.operands))
+    return main
+
+
+def check(main: Any) -> None:
+    """Refuses what the later steps cannot read."""
+    for op in [main, *reversed(find_ops(main))]:
+        types = main.type.inputs if op == main else op.results.types
+        for kind in types:
+            if not isinstance(kind, ir.RankedTensorType) or str(kind.element_type) not in DTYPES:
+                raise refusal(op, f"{kind} is no tensor of one of {', '.join(DTYPES)}")
+            if not kind.has_static_shape:
+                raise refusal(op, f"{kind} has a dynamic size; export it with static shapes")
+    for op in find_ops(main, "stablehlo.custom_call"):
+        raise refusal(op)
+    for op in find_ops(main, "stablehlo.rng", "stablehlo.rng_bit_generator"):
+        raise refusal(op, "its numbers would not be XLA's; use jax.random with threefry keys")

@@ -1,0 +1,88 @@
+"""Where jaxlib's conversion to linalg would fail, or would differ from XLA."""
+
+from typing import Any
+
+import numpy as np
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import stablehlo as hlo
+
+from ._ir import (
+    before,
+    body_of,
+    cast,
+    combiner_of,
+    compare,
+    element_of,
+    fill,
+    find_ops,
+    integer,
+    interpose,
+    name_of,
+    replace,
+    shape_of,
+    tensor_type,
+)
+from ._layout import DTYPES
+
+
+def fold_empty_tensors(main: ir.OpView) -> None:
+    for op in find_ops(main):
+        if not name_of(op).startswith("stablehlo.") or not op.results:
+            continue
+        with before(op):
+            if all(0 in shape_of(result) for result in op.results):
+                replace(op, [fill(result, 0) for result in op.results])
+            elif isinstance(op, hlo.ReduceOp | hlo.PadOp) and 0 in shape_of(op.operands[0]):
+                values = zip(op.results, op.operands[len(op.results) :], strict=True)
+                replace(op, [hlo.broadcast_in_dim(old.type, value, []) for old, value in values])
+
+
+def _sum_in_f32(op: Any) -> None:
+    """The conversion would round each partial sum to the result's type."""
+    narrow, wide = element_of(op.results[0]), ir.F32Type.get()
+    if str(narrow) not in ("bf16", "f16"):
+        return
+    if isinstance(op, hlo.ReduceOp):
+        if combiner_of(op) != "stablehlo.add":
+            return
+        with before(op):
+            for index, operand in enumerate(op.operands):
+                op.operands[index] = cast(operand, wide)
+        for scalar in [*body_of(op).arguments, body_of(op).operations[0].result]:
+            scalar.set_type(tensor_type([], wide))
+    result = op.results[0]
+    result.set_type(tensor_type(shape_of(result), wide))
+    with ir.InsertionPoint.after(op), op.location:
+        rounded = cast(result, narrow)
+    interpose(result, rounded)
+
+
+def _saturate(op: Any) -> None:
+    """The conversion leaves a float outside the integer's range undefined."""
+    target = element_of(op.result)
+    if (
+        not isinstance(element_of(op.operand), ir.FloatType)
+        or not isinstance(target, ir.IntegerType)
+        or target == integer(1)
+    ):
+        return
+    limits = np.iinfo(DTYPES[str(target)])
+    with before(op):
+        wide = op.operand
+        if str(element_of(wide)) != "f64":
+            wide = cast(wide, ir.F32Type.get())
+        result = cast(wide, target)
+        for direction, bound, limit in (
+            ("LE", limits.min, limits.min),
+            ("GE", limits.max + 1, limits.max),
+        ):
+            is_past = compare(wide, direction, fill(wide, float(bound)))
+            result = hlo.select(is_past, fill(result, limit), result)
+        replace(op, [hlo.select(compare(wide, "NE", wide), fill(result, 0), result)])
+
+
+def round_as_xla_does(main: ir.OpView) -> None:
+    for op in find_ops(main, "stablehlo.convert"):
+        _saturate(op)
+    for op in find_ops(main, "stablehlo.dot_general", "stablehlo.reduce"):
+        _sum_in_f32(op)
