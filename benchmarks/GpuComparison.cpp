@@ -18,7 +18,10 @@ using namespace commfuse::run;
 
 namespace {
 
-constexpr int kRounds = 9;
+struct Effort {
+  int rounds = 9;
+  double burstMicroseconds = 20'000;
+};
 
 struct Variant {
   std::span<const CommfuseSignature *const> functions() const {
@@ -97,7 +100,8 @@ private:
 };
 
 nlohmann::json compare(const char *function, std::span<Contender> contenders,
-                       Rendezvous::Member &member, bool simulated) {
+                       Rendezvous::Member &member, bool simulated,
+                       Effort effort) {
   // Freeing waits for the whole GPU, so no virtual rank may be in a call.
   member.barrier();
   std::vector<const Contender *> entered;
@@ -107,9 +111,10 @@ nlohmann::json compare(const char *function, std::span<Contender> contenders,
 
   std::vector<Stopwatch> watches;
   for (const Contender *contender : entered)
-    watches.emplace_back(member, contender->rank, simulated,
-                         [=] { contender->enqueue(); });
-  for (int round = 0; round < (simulated ? 1 : kRounds); ++round)
+    watches.emplace_back(
+        member, contender->rank, simulated, [=] { contender->enqueue(); },
+        effort.burstMicroseconds);
+  for (int round = 0; round < (simulated ? 1 : effort.rounds); ++round)
     for (Stopwatch &watch : watches)
       watch.addBurst();
 
@@ -119,7 +124,7 @@ nlohmann::json compare(const char *function, std::span<Contender> contenders,
   return times;
 }
 
-void runRank(const std::vector<Variant> &variants,
+void runRank(const std::vector<Variant> &variants, Effort effort,
              const CommfuseRankOptions &options, Rendezvous::Member &member) {
   std::vector<Contender> contenders;
   nlohmann::json result;
@@ -133,8 +138,9 @@ void runRank(const std::vector<Variant> &variants,
     about["basis"] = contender.basis;
   }
   for (const CommfuseSignature *function : variants.front().functions())
-    result["median_us"][function->name] = compare(
-        function->name, contenders, member, options.device == COMMFUSE_SIM);
+    result["median_us"][function->name] =
+        compare(function->name, contenders, member,
+                options.device == COMMFUSE_SIM, effort);
   for (Contender &contender : contenders)
     check(commfuseDestroyRank(contender.rank));
   if (options.rank == 0)
@@ -151,6 +157,10 @@ void benchmark(int argc, char **argv) {
       ->required();
   app.add_option("--device", device)->check(CLI::IsMember({"cuda", "sim"}));
   app.add_option("--timeout-ms", options.timeoutMs);
+  Effort effort;
+  app.add_option("--rounds", effort.rounds)->check(CLI::PositiveNumber);
+  app.add_option("--burst-us", effort.burstMicroseconds)
+      ->check(CLI::PositiveNumber);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success &help) {
@@ -167,7 +177,8 @@ void benchmark(int argc, char **argv) {
            " rank(s), and the first variant on ", ranks);
   options.device = device == "sim" ? COMMFUSE_SIM : COMMFUSE_CUDA;
   options.shareGpu = device == "cuda" && countGpus() < ranks;
-  runRanks(options, ranks, std::bind_front(runRank, std::cref(variants)));
+  runRanks(options, ranks,
+           std::bind_front(runRank, std::cref(variants), effort));
 }
 
 } // namespace

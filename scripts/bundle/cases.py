@@ -49,6 +49,8 @@ class Check:
     error: str = ""
     # The case is skipped on fewer GPUs. By default, ranks then share one.
     gpus: int = 1
+    # If set, a directory whose in.st gives the inputs, and whose out.st is the reference.
+    recording: str = ""
 
 
 @dataclass

@@ -17,6 +17,7 @@ from typing import Any
 
 from cases import Benchmark, Check, Setting
 from checks import check_every_tile, list_checks
+from replays import list_replays
 from timings import list_benchmarks, list_tuning_runs
 
 HERE = Path(__file__).resolve().parent
@@ -65,20 +66,29 @@ class Programs:
 def describe(case: Check | Benchmark, target: str, programs: Programs) -> dict[str, Any]:
     """The case as run.py reads it, with paths in place of sources."""
     entry = dataclasses.asdict(case)
-    if isinstance(case, Check):
+    if isinstance(case, Check) and case.recording:
+        entry["recording"] = f"recordings/{case.name}"
+        shutil.copytree(case.recording, programs.bundle / entry["recording"], dirs_exist_ok=True)
+    elif isinstance(case, Check):
         entry["reference"] = programs.add(case.reference, "--fuse", "never")
     for variant in entry["variants"].values():
-        choices = ["--device", "cuda", "--target", target, *variant.pop("choices")]
+        choices = ["--device", "cuda", *variant.pop("choices")]
+        if "--target" not in choices:
+            choices += ["--target", target]
         variant["program"] = programs.add(variant.pop("source"), *choices)
     return entry
 
 
-def list_cases(target: str, small: bool, tune: bool) -> list[Check | Benchmark]:
+def list_cases(target: str, options: argparse.Namespace) -> list[Check | Benchmark]:
+    if options.replay:
+        return list(list_replays(options.replay))
     command = [COMPILER, "-", "--device", "cuda", "--target", target, "--emit", "tiles", "-o", "-"]
     any_program = "func.func @f() { return }"
     lines = subprocess.check_output(command, input=any_program, text=True).splitlines()
-    setting = Setting(PROFILES[target], [line.removeprefix("tile") for line in lines], small)
-    if tune:
+    setting = Setting(
+        PROFILES[target], [line.removeprefix("tile") for line in lines], options.small
+    )
+    if options.tune:
         return [check_every_tile(setting), *list_tuning_runs(setting)]
     return [*list_checks(setting), *list_benchmarks(setting)]
 
@@ -108,7 +118,12 @@ def copy_runtime(bundle: Path) -> None:
             shutil.copy(path, bundle / "lib" / name)
 
 
-def pack(output: Path, targets: list[str], small: bool, tune: bool) -> None:
+def pack(options: argparse.Namespace) -> None:
+    # Recordings name their own targets.
+    output, targets = (
+        options.output,
+        options.target or DEFAULT_TARGETS[: 1 if options.replay else 2],
+    )
     with tempfile.TemporaryDirectory(dir=output.parent) as work:
         bundle = Path(work, NAME)
         bundle.mkdir()
@@ -116,14 +131,14 @@ def pack(output: Path, targets: list[str], small: bool, tune: bool) -> None:
         programs = Programs(bundle)
         index: dict[str, Any] = {"target_by_gpu": choose_targets(targets), "targets": {}}
         for target in targets:
-            cases = [describe(case, target, programs) for case in list_cases(target, small, tune)]
+            cases = [describe(case, target, programs) for case in list_cases(target, options)]
             index["targets"][target] = {"arch": PROFILES[target]["arch"], "cases": cases}
         (bundle / "cases.json").write_text(json.dumps(index, indent=1))
         print(f"Compiling {len(programs.commands)} programs", flush=True)
         programs.compile()
 
         draft = Path(work, "draft")
-        with tarfile.open(draft, "w:gz", compresslevel=1 if small else 6) as archive:
+        with tarfile.open(draft, "w:gz", compresslevel=1 if options.small else 6) as archive:
             archive.add(bundle, NAME)
         size = draft.stat().st_size
         if size >= MAX_BYTES:
@@ -141,9 +156,10 @@ def main() -> None:
     )
     parser.add_argument("--small", action="store_true", help="sizes that suit the simulator")
     parser.add_argument("--tune", action="store_true", help="time every tile instead")
+    parser.add_argument("--replay", type=Path, help="repeat the runs recorded there instead")
     options = parser.parse_args()
     try:
-        pack(options.output, options.target or DEFAULT_TARGETS, options.small, options.tune)
+        pack(options)
     except (OSError, ValueError, subprocess.CalledProcessError) as error:
         sys.exit(f"gpu-bundle: error: {error}")
 

@@ -94,7 +94,10 @@ class Runner:
         failures = []
         for name, variant in case["variants"].items():
             command = ["bin/commfuse-run", variant["program"], "--json", *case["flags"]]
-            command += ["--check", "--reference", case["reference"]]
+            if recording := case["recording"]:
+                command += ["--inputs", f"{recording}/in.st", "--expect", f"{recording}/out.st"]
+            else:
+                command += ["--check", "--reference", case["reference"]]
             try:
                 variants[name] = self.execute(command, CHECK_SECONDS, case["environment"])
                 if case["error"]:

@@ -2,7 +2,10 @@
 
 import json
 import os
+import re
+import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -160,4 +163,15 @@ def evaluate(program, inputs, *arguments, **keys):
     inputs_path, outputs_path = program.parent / "in.st", program.parent / "out.st"
     save_file(inputs, inputs_path)
     succeed(program, "--inputs", inputs_path, "--outputs", outputs_path, *arguments, **keys)
+    if "COMMFUSE_RECORD" in os.environ and "sim" in arguments and program.suffix == ".mlir":
+        record(program, inputs_path, outputs_path, arguments)
     return load_tensors(outputs_path)
+
+
+def record(program, inputs, outputs, arguments):
+    """Keeps a run on the simulator, for `scripts/gpu-bundle --replay`."""
+    test = re.sub(r"\W+", "-", os.environ["PYTEST_CURRENT_TEST"].split("::")[-1].split(" (")[0])
+    directory = Path(tempfile.mkdtemp(prefix=f"{test}-", dir=os.environ["COMMFUSE_RECORD"]))
+    for source, name in [(program, "program.mlir"), (inputs, "in.st"), (outputs, "out.st")]:
+        shutil.copy(source, directory / name)
+    (directory / "options.json").write_text(json.dumps(list(map(str, arguments))))

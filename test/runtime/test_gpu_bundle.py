@@ -6,7 +6,9 @@ import shutil
 import subprocess
 
 import pytest
-from runtime_support import BUILD, COMPILE, ROOT, needs_compiler
+from e2e_gemm import Gemm
+from runtime_support import BUILD, COMPILE, ROOT, load_tensors, needs_compiler
+from safetensors.numpy import save_file
 
 pytestmark = needs_compiler
 
@@ -96,10 +98,9 @@ def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
     assert "check failed" in results["cases"]["wrong"]["reason"]
     assert results["cases"]["unnoticed"]["reason"] == "fused: did not fail with 'timed out'"
     assert results["cases"]["right"]["status"] == "passed"
-    assert results["cases"]["unsupported"] == {
-        "status": "skipped",
-        "reason": "the programs need multicast, but the ranks share one GPU",
-    }
+    skipped = results["cases"]["unsupported"]
+    assert skipped["status"] == "skipped"
+    assert skipped["reason"] == "the programs need multicast, but the ranks share one GPU"
 
 
 def test_running_out_of_time_is_a_failure(bundle, tmp_path):
@@ -121,6 +122,19 @@ def test_it_refuses_with_one_line(bundle, tmp_path, flags, message):
     assert (done.returncode, results) == (1, None)
     (line,) = done.stderr.splitlines()
     assert message in line
+
+
+def test_runs_on_the_simulator_can_be_replayed(tmp_path, monkeypatch):
+    (tmp_path / "runs").mkdir()
+    monkeypatch.setenv("COMMFUSE_RECORD", str(tmp_path / "runs"))
+    for seed in range(2):
+        gemm = Gemm("all_gather_gemm", 2, 8, 8, 8 + seed)
+        gemm.run_and_check(tmp_path, "--device", "sim", "--fuse", "always", "--sim-seed", seed)
+    spoiled = min((tmp_path / "runs").glob("*/out.st"))
+    save_file({key: -value for key, value in load_tensors(spoiled).items()}, spoiled)
+    _, results = run_bundle(pack(tmp_path, "--replay", "runs"), tmp_path, "--device", "sim")
+    assert results["counts"] == {"passed": 1, "failed": 1}
+    assert "check failed" in results["cases"][spoiled.parent.name]["reason"]
 
 
 def test_a_tuning_run_ends_in_a_profile(tmp_path):

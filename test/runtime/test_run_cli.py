@@ -36,6 +36,17 @@ def test_keys_name_no_call_by_default(program):
     assert evaluate(program, {"arg0": np.float32([2])}) == {"out0.0": 4, "out0.1": 4}
 
 
+def test_outputs_are_compared_with_stored_ones(program):
+    stored = program.with_name("expected.st")
+    save_file({"out0.0": np.float32([4]), "out0.1": np.float32([4])}, stored)
+    evaluate(program, {"arg0": np.float32([2])}, "--expect", stored)
+    inputs = ["--inputs", program.with_name("in.st"), "--expect", stored]
+    save_file({"out0.0": np.float32([4]), "out0.1": np.float32([5])}, stored)
+    assert "out0.1[0] is 4, but the reference has 5" in refuse(program, *inputs)
+    save_file({"out0.0": np.float32([4]), "out0.1": np.float32([4, 4])}, stored)
+    assert "the reference has no out0.1 of type 1xf32" in refuse(program, *inputs)
+
+
 def test_scalars_and_empty_tensors(tmp_path):
     program = Program(1, prologue="*(int64_t *)buffers[3] = *(int64_t *)buffers[1] + 1;")
     for add in (program.argument, program.result):

@@ -83,17 +83,24 @@ std::string describeIndex(size_t flat, const std::vector<int64_t> &shape) {
   return "[" + text + "]";
 }
 
+/// Copies them to `space` if they are not aligned.
 template <typename T>
-std::span<const T> elementsOf(const TensorView &tensor) {
-  return {reinterpret_cast<const T *>(tensor.bytes.data()),
-          tensor.bytes.size() / sizeof(T)};
+std::span<const T> elementsOf(const TensorView &tensor, std::vector<T> &space) {
+  size_t count = tensor.bytes.size() / sizeof(T);
+  if (reinterpret_cast<uintptr_t>(tensor.bytes.data()) % alignof(T) == 0)
+    return {reinterpret_cast<const T *>(tensor.bytes.data()), count};
+  space.resize(count);
+  std::ranges::copy(tensor.bytes,
+                    std::as_writable_bytes(std::span(space)).begin());
+  return space;
 }
 
 template <typename T>
 void compareTensor(const std::string &key, const TensorView &actualTensor,
                    const TensorView &expectedTensor, Comparison &comparison) {
-  std::span<const T> actual = elementsOf<T>(actualTensor),
-                     expected = elementsOf<T>(expectedTensor);
+  std::vector<T> spaces[2];
+  std::span<const T> actual = elementsOf(actualTensor, spaces[0]),
+                     expected = elementsOf(expectedTensor, spaces[1]);
   double scale = findRootMeanSquare(expected);
   size_t mismatches = 0, first = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
@@ -117,9 +124,12 @@ Comparison compare(const TensorMap &actual, const TensorMap &expected,
   Comparison comparison{chooseTolerance(source)};
   for (const auto &named : actual) {
     checkInterrupted();
+    auto found = expected.find(named.first);
+    if (found == expected.end() || found->second.type != named.second.type)
+      fail("check failed: the reference has no ", named.first, " of type ",
+           named.second.type.str());
     withElementType(named.second.type.element, [&]<typename T>(T) {
-      compareTensor<T>(named.first, named.second, expected.at(named.first),
-                       comparison);
+      compareTensor<T>(named.first, named.second, found->second, comparison);
     });
   }
   return comparison;

@@ -58,6 +58,9 @@ void addChoices(CLI::App &app, Options &options) {
   add("--gemm", "auto, library or generated");
   add("--overlap", "auto, always or never");
   add("--overlap-memory", "the bytes that overlap may add");
+  add("--group", "auto, all, by-dim, threshold or none");
+  add("--group-threshold", "the bytes that threshold groups inputs under");
+  add("--lookup-order", "auto, before-dist or after-dist");
   app.add_flag_callback(
          "--deterministic",
          [&] { options.choices.push_back("--deterministic"); },
@@ -95,6 +98,9 @@ void addBasics(CLI::App &app, Options &options) {
   app.add_option("--reference", options.reference,
                  "That unfused program, compiled beforehand")
       ->needs(check);
+  app.add_option("--expect", options.expected,
+                 "Compare with this safetensors file, from --outputs")
+      ->excludes(check);
   app.add_flag("--bench", options.bench, "Time a call in the steady state");
   app.add_flag("--json", options.json, "Print the summary as one JSON object");
   addNumber(app, "--timeout-ms", options.rank.timeoutMs, 1, kDayMs,

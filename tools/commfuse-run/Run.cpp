@@ -49,6 +49,12 @@ void run(Options options) {
   std::optional<Entry> reference;
   if (options.check)
     reference = loadReference(options, entry);
+  Mapping expectedFile;
+  TensorMap expected;
+  if (!options.expected.empty()) {
+    expectedFile = Mapping::readFile(options.expected);
+    expected = readSafetensors(expectedFile.bytes(), options.expected);
+  }
   if (lacksGpus)
     std::fprintf(stderr,
                  "commfuse-run: note: %d ranks and %d GPU(s), so the ranks are "
@@ -61,6 +67,8 @@ void run(Options options) {
     comparison = compare(outcome.tensors(),
                          launchReference(options, *reference, inputs).tensors(),
                          entry.info().source);
+  else if (!options.expected.empty())
+    comparison = compare(outcome.tensors(), expected, entry.info().source);
 
   std::string summary = summarize(options, entry, outcome, comparison);
   if (outputs)

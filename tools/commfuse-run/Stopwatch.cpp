@@ -7,13 +7,15 @@
 namespace commfuse::run {
 
 Stopwatch::Stopwatch(Rendezvous::Member &member, CommfuseRank *rank,
-                     bool simulated, std::function<void()> enqueue)
+                     bool simulated, std::function<void()> enqueue,
+                     double burstMicroseconds)
     : member(member), rank(rank), simulated(simulated),
       enqueue(std::move(enqueue)) {
-  constexpr double kBurstMicroseconds = 20'000;
-  if (!simulated)
-    burst = std::clamp(kBurstMicroseconds / member.maximum(timeBurst()), 1.0,
-                       2000.0);
+  if (simulated)
+    return;
+  // One call's time is mostly the wait for it, so the guess takes two steps.
+  for (double length : {burstMicroseconds / 4, burstMicroseconds})
+    burst = std::clamp(length / member.maximum(timeBurst()), 1.0, 2000.0);
 }
 
 double Stopwatch::timeBurst() {

@@ -15,7 +15,7 @@ class Stopwatch {
 public:
   /// `enqueue` makes one call on `rank`.
   Stopwatch(Rendezvous::Member &member, CommfuseRank *rank, bool simulated,
-            std::function<void()> enqueue);
+            std::function<void()> enqueue, double burstMicroseconds = 20'000);
 
   void addBurst() { times.push_back(timeBurst()); }
   /// Per call, on the slowest rank.

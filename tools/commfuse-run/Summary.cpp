@@ -27,10 +27,10 @@ std::string toText(const Json &summary) {
     out << "; only rank 0 ran, so the results mean nothing";
   out << "\n";
   if (summary.contains("check"))
-    out << std::setprecision(2)
-        << "check passed against the unfused program on the CPU: worst error "
-        << summary["worst_error"].get<double>() << ", tolerance "
-        << summary["tolerance"].get<double>() << "\n";
+    out << std::setprecision(2) << "check passed against "
+        << summary.value("expected", "the unfused program on the CPU")
+        << ": worst error " << summary["worst_error"].get<double>()
+        << ", tolerance " << summary["tolerance"].get<double>() << "\n";
   if (summary.contains("median_us"))
     out << std::fixed << std::setprecision(1)
         << summary["median_us"].get<double>()
@@ -58,6 +58,8 @@ std::string summarize(const Options &options, const Entry &entry,
     summary.update({{"check", "passed"},
                     {"worst_error", comparison->worstError},
                     {"tolerance", comparison->tolerance}});
+  if (!options.expected.empty())
+    summary["expected"] = "the expected outputs";
   if (options.bench)
     summary.update({{"median_us", notes.medianMicroseconds},
                     {"timed_calls", notes.timedCalls},
