@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commfuse import stablehlo
-from e2e_support import TOOLKIT
+from e2e_support import ROOT, TOOLKIT
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -205,3 +205,10 @@ def test_jaxlib_is_enough():
     )
     assert done.returncode == 0, done.stderr
     assert "jax" not in done.stdout.split()
+
+
+def test_the_manuals_example():
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.DOTALL)
+    done = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert "all_gather_gemm" in done.stdout

@@ -82,10 +82,11 @@ struct ExpandMathPass : mlir::commfuse::impl::ExpandMathBase<ExpandMathPass> {
     populateMathToLLVMConversionPatterns(converter, intrinsics);
     ConversionTarget target(*context);
     target.addLegalDialect<LLVM::LLVMDialect>();
-    target.addIllegalOp<math::AbsFOp, math::CeilOp, math::CopySignOp,
-                        math::FloorOp, math::FmaOp, math::IsFiniteOp,
-                        math::IsInfOp, math::IsNaNOp, math::RoundEvenOp,
-                        math::RsqrtOp, math::SqrtOp, math::TruncOp>();
+    target.addIllegalOp<
+        math::AbsFOp, math::CeilOp, math::CopySignOp, math::CountLeadingZerosOp,
+        math::CountTrailingZerosOp, math::CtPopOp, math::FloorOp, math::FmaOp,
+        math::IsFiniteOp, math::IsInfOp, math::IsNaNOp, math::RoundEvenOp,
+        math::RsqrtOp, math::SqrtOp, math::TruncOp>();
     // Left unmarked, these would become intrinsics that GPUs do not have.
     target.addLegalDialect<math::MathDialect>();
     if (failed(applyPartialConversion(getOperation(), target,

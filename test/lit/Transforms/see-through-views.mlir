@@ -24,3 +24,24 @@ func.func @batch_major(%x: tensor<3x2x8xf32>, %w: tensor<8x8xf32>) -> tensor<12x
   %2 = commfuse.gemm %1, %w : (tensor<12x8xf32>, tensor<8x8xf32>) -> tensor<12x8xf32>
   return %2 : tensor<12x8xf32>
 }
+
+// CHECK-LABEL: @split_and_concat
+// CHECK-NEXT: %[[ALL:.*]] = commfuse.all_gather %arg0 dim 1
+// CHECK-NEXT: return %[[ALL]]
+func.func @split_and_concat(%x: tensor<3x2xf32>) -> tensor<3x4xf32> {
+  %0 = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<3x2xf32> -> tensor<6x2xf32>
+  %1 = tensor.extract_slice %0[0, 0] [3, 2] [1, 1] : tensor<6x2xf32> to tensor<3x2xf32>
+  %2 = tensor.extract_slice %0[3, 0] [3, 2] [1, 1] : tensor<6x2xf32> to tensor<3x2xf32>
+  %3 = tensor.concat dim(1) %1, %2 : (tensor<3x2xf32>, tensor<3x2xf32>) -> tensor<3x4xf32>
+  return %3 : tensor<3x4xf32>
+}
+
+// CHECK-LABEL: @parts_out_of_order
+// CHECK-NEXT: commfuse.all_gather %arg0 dim 0
+func.func @parts_out_of_order(%x: tensor<3x2xf32>) -> tensor<3x4xf32> {
+  %0 = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<3x2xf32> -> tensor<6x2xf32>
+  %1 = tensor.extract_slice %0[0, 0] [3, 2] [1, 1] : tensor<6x2xf32> to tensor<3x2xf32>
+  %2 = tensor.extract_slice %0[3, 0] [3, 2] [1, 1] : tensor<6x2xf32> to tensor<3x2xf32>
+  %3 = tensor.concat dim(1) %2, %1 : (tensor<3x2xf32>, tensor<3x2xf32>) -> tensor<3x4xf32>
+  return %3 : tensor<3x4xf32>
+}
