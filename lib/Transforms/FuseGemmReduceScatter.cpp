@@ -2,6 +2,8 @@
 
 #include "FusionPolicy.h"
 
+#include "commfuse/Dialect/LinalgMatchers.h"
+
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "llvm/Support/FormatVariadic.h"
 
@@ -43,7 +45,6 @@ namespace {
 struct Sum {
   /// Returns why `value` is no such sum, or nothing. Only `user` may use it.
   std::string collect(Value value, Operation *user);
-  std::string explainMismatch();
 
   SmallVector<GemmOp> gemms;
   /// The GEMMs and the additions, each before what it uses.
@@ -57,9 +58,11 @@ std::string Sum::collect(Value value, Operation *user) {
     return "no GEMM makes the scattered value; it is an argument";
   if (isa<AllGatherGemmOp>(producer))
     return "the GEMM is already fused with its all-gather";
-  if (isa<tensor::ExpandShapeOp, tensor::CollapseShapeOp>(producer) &&
-      Sum().collect(producer->getOperand(0), producer).empty())
-    return "the members' parts are not runs of the GEMM's rows";
+  if (isReshape(producer)) {
+    std::string why = collect(producer->getOperand(0), producer);
+    return why.empty() ? "the members' parts are not runs of the GEMM's rows"
+                       : why;
+  }
   SmallVector<Value> addends = matchAddends(producer);
   if (addends.empty() && !isa<GemmOp>(producer))
     return "no GEMM makes the scattered value; it comes from " +
@@ -84,29 +87,13 @@ std::string Sum::collect(Value value, Operation *user) {
   return "";
 }
 
-std::string Sum::explainMismatch() {
-  ProductAttr first = gemms.front().getProduct();
-  for (GemmOp gemm : llvm::drop_begin(gemms)) {
-    ProductAttr product = gemm.getProduct();
-    if (product.getBias())
-      return "several of the summed GEMMs have a bias";
-    if (product.getTransposed() != first.getTransposed())
-      return "only some of the summed GEMMs have a transposed weight";
-    if (product.getInputType() != first.getInputType())
-      return "the summed GEMMs differ in their operands' type";
-  }
-  return "";
-}
-
 static void tryToFuse(ReduceScatterOp scatter, const FusionPolicy &policy,
                       RewriterBase &rewriter) {
   Fusion fusion{LaunchKind::GemmReduceScatter, scatter.getGroups()};
   Sum sum;
   std::string reason = sum.collect(scatter.getInput(), scatter);
-  if (reason.empty())
-    reason = scatter.getDim() == 0
-                 ? sum.explainMismatch()
-                 : "it scatters the GEMM's columns, not its rows";
+  if (reason.empty() && scatter.getDim() != 0)
+    reason = "it scatters the GEMM's columns, not its rows";
   if (!reason.empty())
     return policy.decline(scatter, fusion.kind, std::move(reason));
 

@@ -103,11 +103,27 @@ std::string mlir::commfuse::describeOp(Operation *op) {
                  describeLocation(op->getLoc()));
 }
 
+/// Why one op cannot sum `terms`; empty if it can.
+static std::string explainMismatch(ArrayRef<ProductAttr> terms) {
+  if (llvm::count_if(terms, std::mem_fn(&ProductAttr::getBias)) > 1)
+    return "several of the summed GEMMs have a bias";
+  for (ProductAttr term : terms) {
+    if (term.getTransposed() != terms.front().getTransposed())
+      return "only some of the summed GEMMs have a transposed weight";
+    if (term.getInputType() != terms.front().getInputType())
+      return "the summed GEMMs differ in their operands' type";
+  }
+  return "";
+}
+
 std::string FusionPolicy::explainObstacle(const Fusion &fusion,
                                           TileAttr written) const {
   const TargetProfile &profile = model.getProfile();
   if (llvm::any_of(fusion.products, std::mem_fn(&ProductAttr::isEmpty)))
     return "the product is empty";
+  if (fusion.kind == LaunchKind::GemmReduceScatter)
+    if (std::string why = explainMismatch(fusion.products); !why.empty())
+      return why;
   if (fusion.groups.getSize() == 1)
     return "each group has one rank";
   if (std::string why = explainNoPeers(profile, fusion.groups.getSize(),

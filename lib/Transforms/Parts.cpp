@@ -79,8 +79,8 @@ void mlir::commfuse::eraseWithUsers(RewriterBase &rewriter, Operation *op) {
   rewriter.eraseOp(op);
 }
 
-/// Longer sums are left as they are, which keeps matching linear.
-static constexpr size_t kMostSteps = 64;
+/// The terms and additions of the longest sum that one op takes.
+static constexpr size_t kMostSteps = 2 * GemmReduceScatterOp::kMaxTerms - 1;
 
 /// `accepts` sees each term or partial sum, with the op that reads it.
 static SmallVector<GemmOp>
