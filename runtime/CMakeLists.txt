@@ -27,17 +27,21 @@ add_library(commfuse_runtime_objects OBJECT
   api/Runtime.cpp
   core/Bootstrap.cpp
   core/ElfFile.cpp
+  core/Faults.cpp
   core/Manifest.cpp
   core/Program.cpp
+  core/Tables.cpp
   cpu/AllReduce.cpp
   cpu/Arithmetic.cpp
   cpu/Channel.cpp
   cpu/CpuDevice.cpp
+  cpu/Embeddings.cpp
   cpu/Gemms.cpp
   cpu/Ops.cpp
   cpu/RemoteMemory.cpp
   cpu/Roster.cpp
   cpu/SharedMemory.cpp
+  cpu/TableExchange.cpp
   cuda/Channels.cpp
   cuda/Communicator.cpp
   cuda/Discovery.cpp
@@ -52,6 +56,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/Progress.cpp
   cuda/SharedLibrary.cpp
   cuda/StandIns.cpp
+  cuda/TableOps.cpp
   cuda/Tracing.cpp
   cuda/Window.cpp
 )

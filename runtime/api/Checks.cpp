@@ -58,18 +58,28 @@ void checkTensors(const std::string &function, const char *role,
   }
 }
 
-/// The index of the first of `tensors` that shares a byte with the range.
-std::optional<size_t> findOverlap(Address start, size_t bytes,
-                                  std::span<const CommfuseTensor> tensors,
-                                  const std::vector<VaryingType> &types,
-                                  int64_t batch) {
-  for (size_t i = 0; i < tensors.size(); ++i) {
-    Address other = toAddress(tensors[i].data);
-    if (std::max(start, other) <
-        std::min(start + bytes, other + types[i].bytes(batch)))
-      return i;
+/// Only arguments may share bytes.
+void checkApart(const std::string &function, std::span<TensorRange> ranges) {
+  std::ranges::sort(ranges, {}, &TensorRange::start);
+  // Those that reach furthest so far.
+  TensorRange argument{}, result{};
+  for (const TensorRange &next : ranges) {
+    if (next.start == next.end)
+      continue;
+    TensorRange other =
+        next.start < result.end || !next.isResult ? result : argument;
+    if (next.start < other.end) {
+      auto [first, second] =
+          std::ranges::minmax(other, next, {}, [](const TensorRange &range) {
+            return std::pair(range.isResult, range.index);
+          });
+      fail("result ", second.index, " of ", function, " overlaps ",
+           first.isResult ? "result " : "argument ", first.index);
+    }
+    if (TensorRange &furthest = next.isResult ? result : argument;
+        next.end > furthest.end)
+      furthest = next;
   }
-  return std::nullopt;
 }
 
 } // namespace
@@ -122,21 +132,25 @@ void checkRanksAgree(const RankSetup &setup) {
 
 int64_t checkCall(const FunctionSpec &function,
                   std::span<const CommfuseTensor> arguments,
-                  std::span<const CommfuseTensor> results) {
+                  std::span<const CommfuseTensor> results,
+                  std::vector<TensorRange> &ranges) {
   std::optional<int64_t> found;
   checkTensors(function.name, "argument", function.arguments, arguments, found);
   checkTensors(function.name, "result", function.results, results, found);
   int64_t batch = found.value_or(1);
-  for (size_t i = 0; i < results.size(); ++i) {
-    Address start = toAddress(results[i].data);
-    size_t bytes = function.results[i].bytes(batch);
-    if (auto other =
-            findOverlap(start, bytes, arguments, function.arguments, batch))
-      fail("result ", i, " of ", function.name, " overlaps argument ", *other);
-    if (auto other = findOverlap(start, bytes, results.first(i),
-                                 function.results, batch))
-      fail("result ", i, " of ", function.name, " overlaps result ", *other);
-  }
+  ranges.clear();
+  auto add = [&](const CommfuseTensor &tensor, const VaryingType &type,
+                 uint32_t index, bool isResult) {
+    Address start = toAddress(tensor.data);
+    ranges.push_back({start, start + type.bytes(batch), index, isResult});
+  };
+  for (size_t i = 0; i < arguments.size(); ++i)
+    if (std::optional<size_t> into = function.updatedInto[i];
+        !into || results[*into].data != arguments[i].data)
+      add(arguments[i], function.arguments[i], i, /*isResult=*/false);
+  for (size_t i = 0; i < results.size(); ++i)
+    add(results[i], function.results[i], i, /*isResult=*/true);
+  checkApart(function.name, ranges);
   return batch;
 }
 

@@ -12,10 +12,18 @@ void checkOptions(const Manifest &manifest, const CommfuseRankOptions &options);
 /// Collective: compares the ranks' programs and options.
 void checkRanksAgree(const RankSetup &setup);
 
-/// Returns the batch.
+/// The bytes of an argument or result.
+struct TensorRange {
+  Address start, end;
+  uint32_t index;
+  bool isResult;
+};
+
+/// Returns the batch. `ranges` is space to work in.
 int64_t checkCall(const FunctionSpec &function,
                   std::span<const CommfuseTensor> arguments,
-                  std::span<const CommfuseTensor> results);
+                  std::span<const CommfuseTensor> results,
+                  std::vector<TensorRange> &ranges);
 
 } // namespace commfuse::runtime
 

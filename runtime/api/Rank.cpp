@@ -2,7 +2,7 @@
 
 #include "api/Rank.h"
 
-#include "api/Checks.h"
+#include "core/Faults.h"
 #include "cpu/CpuDevice.h"
 #include "cuda/GpuDevice.h"
 #include "sim/doubles/SimPlatform.h"
@@ -63,6 +63,7 @@ void Rank::runOrFail(Work work) {
     work();
   } catch (const std::exception &error) {
     failure = error.what();
+    hadBadInput = dynamic_cast<const BadInput *>(&error);
     device->abandon();
     throw;
   }
@@ -79,6 +80,12 @@ void Rank::Overlap::add(const Op &op) {
     ++opsBetween;
 }
 
+void Rank::Exchanges::add(const Op &op) {
+  counts += !op.exchange.tables.empty();
+  payloads += op.kind == OpKind::AllToAll || !op.exchange.parts.empty();
+  votes += op.kind == OpKind::AllToAllV && op.exchange.parts.empty();
+}
+
 int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
   Rank &self = *static_cast<Rank *>(rank);
   try {
@@ -89,6 +96,7 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
     if (call.batch > call.op.maxBatch)
       fail(call.op.describe(), " has a smaller max_batch than its function");
     self.overlap.add(call.op);
+    self.exchanges.add(call.op);
     self.device->runOp(call);
     return 0;
   } catch (...) {
@@ -104,7 +112,7 @@ void Rank::bind(std::string_view name,
   auto function = std::ranges::find(functions, name, &FunctionSpec::name);
   if (function == functions.end())
     fail("the program has no function '", name, "'");
-  current.batch = checkCall(*function, arguments, results);
+  current.batch = checkCall(*function, arguments, results, ranges);
   current.function = function - functions.begin();
 
   current.buffers.clear();
@@ -190,6 +198,11 @@ void Rank::copyToDevice(Address to, const void *from, size_t bytes) {
 }
 
 void Rank::copyToHost(void *to, Address from, size_t bytes) {
+  // The caller may want to save its embedding tables.
+  if (hadBadInput && bytes != 0) {
+    DeviceScope scope(*device);
+    return device->copyToHost(to, from, bytes);
+  }
   runOrFail([&] {
     device->wait();
     if (bytes != 0)
@@ -204,6 +217,9 @@ const std::string &Rank::report() {
   object["async"] = {{"starts", overlap.starts},
                      {"waits", overlap.waits},
                      {"ops_between", overlap.opsBetween}};
+  object["all_to_all"] = {{"count_exchanges", exchanges.counts},
+                          {"payload_exchanges", exchanges.payloads},
+                          {"votes", exchanges.votes}};
   return latestReport = object.dump();
 }
 

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_API_RANK_H
 #define COMMFUSE_RUNTIME_API_RANK_H
 
-#include "core/Device.h"
+#include "api/Checks.h"
 
 namespace commfuse::runtime {
 
@@ -48,6 +48,13 @@ private:
     uint64_t starts = 0, waits = 0, opsBetween = 0;
   };
 
+  /// Counts what all-to-alls have exchanged.
+  struct Exchanges {
+    void add(const Op &op);
+
+    uint64_t counts = 0, payloads = 0, votes = 0;
+  };
+
   void allocateArenas();
   /// Checks a call and makes it `current`.
   void bind(std::string_view function,
@@ -67,11 +74,14 @@ private:
 
   Address scratch = 0, constants = 0;
   Call current{};
+  std::vector<TensorRange> ranges;
   Overlap overlap;
+  Exchanges exchanges;
   std::vector<std::function<void()>> captured;
   /// Exceptions cannot pass through generated code, so they wait here.
   std::exception_ptr opError;
   std::optional<std::string> failure;
+  bool hadBadInput = false;
   std::string latestReport;
 };
 

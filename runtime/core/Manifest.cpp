@@ -22,7 +22,11 @@ constexpr std::string_view kOpNames[] = {"gemm",
                                          "gemm_reduce_scatter",
                                          "copy",
                                          "kernel",
-                                         "wait"};
+                                         "wait",
+                                         "all_to_all_v",
+                                         "embedding_lookup",
+                                         "embedding_index",
+                                         "embedding_update"};
 constexpr std::string_view kAlgorithmNames[] = {"library", "push", "one_shot",
                                                 "two_shot", "multimem"};
 constexpr std::string_view kReductionNames[] = {"sum", "avg", "min", "max"};
@@ -65,6 +69,18 @@ FunctionSpec parseFunction(const Field &field) {
           std::ranges::any_of(function.arguments, &VaryingType::varies) ||
           std::ranges::any_of(function.results, &VaryingType::varies),
       "has no tensor that gives its batch");
+  function.updatedInto.resize(function.arguments.size());
+  for (size_t index = 0; const Field &result : field["results"].list()) {
+    if (result.has("updates")) {
+      size_t argument = result["updates"].number(0);
+      result.require(argument < function.arguments.size() &&
+                         function.arguments[argument] ==
+                             function.results[index],
+                     "must be like the argument that it updates");
+      function.updatedInto[argument] = index;
+    }
+    ++index;
+  }
   return function;
 }
 
@@ -138,14 +154,15 @@ GemmShape parseGemm(const Field &field, int64_t maxBatch) {
   return shape;
 }
 
-Groups parseGroups(const Field &field, int ranks) {
+Groups parseGroups(const Field &field, int ranks, bool mayBeAlone = false) {
   Groups groups;
   Group listed;
   for (const Field &members : field.list()) {
     Group &group = groups.emplace_back();
     for (const Field &member : members.list())
       group.push_back(member.number(0, ranks - 1));
-    field.require(group.size() >= 2 && group.size() == groups.front().size(),
+    field.require(group.size() >= (mayBeAlone ? 1U : 2U) &&
+                      group.size() == groups.front().size(),
                   "must be equally long, with two or more ranks each");
     listed.insert(listed.end(), group.begin(), group.end());
   }
@@ -274,6 +291,27 @@ void parseCommunication(const Field &field, const Manifest &manifest, Op &op) {
     (fused ? parseFusedKernels : parseCollectiveKernels)(field, op);
 }
 
+void parseTableOp(const Field &field, const Manifest &manifest, Op &op) {
+  bool exchanges = op.kind == OpKind::AllToAllV;
+  (exchanges ? op.groups : op.shards) =
+      parseGroups(field[exchanges ? "groups" : "shards"], manifest.ranks,
+                  /*mayBeAlone=*/true);
+  (exchanges ? parseExchange : parseEmbeddings)(field, op);
+  op.isAsync = field.flagOrFalse("async");
+  if (!manifest.forGpu)
+    return;
+  for (const char *key : {"spill", "count", "pack", "unpack"})
+    if (field.has(key))
+      op.tableKernels[key] = parseKernel(field[key]);
+  if (exchanges && op.groupSize() > abi::kMaxChannelMembers)
+    return;
+  op.kernel = parseKernel(field["kernel"]);
+  if (exchanges) {
+    op.channel = field["channel"].text();
+    op.prefersKernel = field.flagOrFalse("peer");
+  }
+}
+
 Op parseOp(const Field &field, const Manifest &manifest) {
   Op op;
   op.index = manifest.ops.size();
@@ -293,6 +331,8 @@ Op parseOp(const Field &field, const Manifest &manifest) {
     op.operandCount = field["operands"].number(0, kMaxKernelParameters);
   } else if (op.kind == OpKind::Wait) {
     op.awaited = field["op"].number(0);
+  } else if (op.isTableOp()) {
+    parseTableOp(field, manifest, op);
   } else {
     parseCommunication(field, manifest, op);
   }
@@ -325,6 +365,13 @@ bool Op::joins() const {
 
 std::string Op::describe() const {
   return concat(kOpNames[static_cast<int>(kind)], " at ", location);
+}
+
+const KernelSpec &Op::tableKernel(const char *key) const {
+  auto found = tableKernels.find(key);
+  if (found == tableKernels.end())
+    fail(describe(), " has no kernel '", key, "'");
+  return found->second;
 }
 
 size_t Manifest::scratchBytes() const {

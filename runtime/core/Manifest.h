@@ -8,9 +8,11 @@
 #define COMMFUSE_RUNTIME_CORE_MANIFEST_H
 
 #include "core/GemmShape.h"
+#include "core/Tables.h"
 #include "core/VaryingType.h"
 
 #include <array>
+#include <map>
 #include <optional>
 
 namespace commfuse::runtime {
@@ -59,7 +61,11 @@ enum class OpKind {
   GemmReduceScatter,
   Copy,
   Kernel,
-  Wait
+  Wait,
+  AllToAllV,
+  EmbeddingLookup,
+  EmbeddingIndex,
+  EmbeddingUpdate
 };
 
 enum class Algorithm { Library, Push, OneShot, TwoShot, Multimem };
@@ -76,6 +82,7 @@ struct Run {
 struct Op {
   bool communicates() const { return !groups.empty(); }
   bool isFused() const { return communicates() && !gemms.empty(); }
+  bool isTableOp() const { return kind >= OpKind::AllToAllV; }
   /// Whether each member gets its own part of what a rank contributes.
   bool scatters() const;
   /// Whether the result holds a chunk of every member, rather than reducing.
@@ -90,6 +97,8 @@ struct Op {
 
   /// Such as "all_gather at mlp.mlir:3:8".
   std::string describe() const;
+  /// Throws if the op lacks it.
+  const KernelSpec &tableKernel(const char *key) const;
 
   int index = 0;
   OpKind kind = OpKind::Gemm;
@@ -126,7 +135,14 @@ struct Op {
   size_t copyBytes = 0;
   std::optional<KernelSpec> kernel, acquire, collect, withoutMulticast,
       normAlone;
-  /// Of a `kernel` op or one of the four collectives.
+
+  ExchangeSpec exchange;
+  /// The groups whose members hold the shards of `embeddings`.
+  Groups shards;
+  std::vector<EmbeddingSpec> embeddings;
+  std::map<std::string, KernelSpec> tableKernels;
+
+  /// Of a `kernel` op, a table op or one of the four collectives.
   size_t operandCount = 0;
 };
 
@@ -135,6 +151,8 @@ struct FunctionSpec {
   std::vector<VaryingType> arguments, results;
   int64_t maxBatch = 1;
   size_t scratchBytes = 0;
+  /// For each argument, the result that may share its buffer.
+  std::vector<std::optional<size_t>> updatedInto;
 };
 
 struct Manifest {

@@ -2,6 +2,8 @@
 
 #include "cpu/Arithmetic.h"
 
+#include "cpu/Vectorized.h"
+
 #include <algorithm>
 
 namespace commfuse::runtime::cpu {
@@ -9,25 +11,6 @@ namespace {
 
 /// Small enough that partial results stay in the first-level cache.
 constexpr size_t kBlock = 1024;
-
-#ifdef __x86_64__
-/// Without F16C, every conversion of an f16 is a call into a library.
-template <typename Loop>
-[[gnu::target("avx2,f16c"), gnu::flatten]] void runWithAvx2(Loop loop) {
-  loop();
-}
-#endif
-
-/// Runs `loop` as compiled for AVX2, if this CPU has it.
-template <typename Loop>
-void runVectorized(Loop loop) {
-#ifdef __x86_64__
-  // Every CPU with AVX2 has F16C.
-  if (__builtin_cpu_supports("avx2"))
-    return runWithAvx2(loop);
-#endif
-  loop();
-}
 
 template <typename From, typename To>
 void convert(const void *from, void *to, size_t count) {

@@ -3,6 +3,7 @@
 #include "cpu/CpuDevice.h"
 
 #include "cpu/AllReduce.h"
+#include "cpu/Embeddings.h"
 #include "cpu/HostBuffer.h"
 #include "cpu/Ops.h"
 #include "cpu/SharedMemory.h"
@@ -29,10 +30,11 @@ int chooseThreads(const RankSetup &setup) {
 class CpuDevice final : public Device {
 public:
   explicit CpuDevice(const RankSetup &setup)
-      : threads(chooseThreads(setup)), gemms(threads) {
+      : manifest(setup.program.manifest), threads(chooseThreads(setup)),
+        gemms(threads) {
     connect(setup);
-    for (const Op &op : setup.program.manifest.ops)
-      ops.push_back(prepare(op, setup.program.manifest));
+    for (const Op &op : manifest.ops)
+      ops.push_back(prepare(op, setup.bootstrap.rank));
   }
 
   Address allocate(size_t bytes) override {
@@ -53,6 +55,7 @@ public:
   }
 
   void runOp(const OpCall &call) override { ops[call.op.index](call); }
+  void endCall() override { checkFault(fault, manifest); }
 
   // The others have their own mappings, so there is nothing to wait for.
   void disconnect() override { roster->leave(); }
@@ -65,13 +68,17 @@ public:
   }
 
 private:
-  PreparedOp prepare(const Op &op, const Manifest &manifest) {
+  PreparedOp prepare(const Op &op, int rank) {
     for (const GemmShape &shape : op.gemms)
       gemms.prepare(shape);
     if (op.communicates())
       return std::bind_front(&ChannelOps::run, &channels.at(op.groups));
+    if (op.isTableOp())
+      return prepareEmbeddings(op, rank, fault);
     if (op.kind == OpKind::Wait) {
       const Op &awaited = manifest.ops[op.awaited];
+      if (!awaited.communicates())
+        return [](OpCall) {};
       return [&awaited, &channel = channels.at(awaited.groups)](OpCall) {
         channel.wait(awaited);
       };
@@ -112,12 +119,15 @@ private:
     for (const auto &[groups, bytes] : slotBytes) {
       Membership group(groups, setup.bootstrap.rank);
       std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
-      channels.try_emplace(groups,
-                           Channel(setup, *roster, group, memory, bytes), gemms,
-                           remote ? &*remote : nullptr);
+      channels.try_emplace(
+          groups, Channel(setup, *roster, group, memory, bytes), gemms,
+          remote ? &*remote : nullptr, TableExchange(manifest, fault));
     }
   }
 
+  const Manifest &manifest;
+  /// The word of TablesAbi.h.
+  uint64_t fault = 0;
   int threads;
   Gemms gemms;
   Mapping shared;

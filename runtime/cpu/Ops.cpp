@@ -8,43 +8,21 @@
 
 #include "cpu/AllReduce.h"
 #include "cpu/Arithmetic.h"
+#include "cpu/Chunk.h"
 
 #include <functional>
 
 namespace commfuse::runtime::cpu {
 namespace {
 
-/// One member's chunk of a tensor, which may be cut into runs.
-struct Chunk {
-  /// Lies in one piece.
-  Chunk(std::byte *start, size_t bytes)
-      : start(start), runBytes(bytes), stride(bytes) {}
-  Chunk(const OpCall &call, Address tensor, Run run, size_t member)
-      : start(toPointer(tensor) + member * call.runBytes(run)),
-        runBytes(call.runBytes(run)), stride(runBytes * call.op.groupSize()) {}
-
-  /// Its bytes from `offset` on, as far as they lie together.
-  std::span<std::byte> from(size_t offset) const {
-    size_t within = offset % runBytes;
-    return {start + offset / runBytes * stride + within, runBytes - within};
-  }
-
-  std::byte *start;
-  size_t runBytes, stride;
-};
-
-void copy(const Chunk &to, const Chunk &from, size_t bytes) {
-  for (size_t offset = 0, length; offset < bytes; offset += length) {
-    std::span target = to.from(offset), source = from.from(offset);
-    length = std::min(target.size(), source.size());
-    std::memcpy(target.data(), source.data(), length);
-  }
+Chunk findChunk(const OpCall &call, Address tensor, Run run, size_t member) {
+  return {tensor, call.runBytes(run), member, call.op.groupSize()};
 }
 
 /// The part of this rank's input that is meant for `receiver`.
 Chunk findInInput(const OpCall &call, size_t receiver) {
-  return {call, call.peek(), call.op.inputRun,
-          call.op.scatters() ? receiver : 0};
+  return findChunk(call, call.peek(), call.op.inputRun,
+                   call.op.scatters() ? receiver : 0);
 }
 
 Chunk findInSlot(const OpCall &call, std::byte *slot, size_t sender,
@@ -58,6 +36,8 @@ Chunk findInSlot(const OpCall &call, std::byte *slot, size_t sender,
 size_t slotBytesFor(const Op &op) {
   if (op.kind == OpKind::AllReduce)
     return AllReduce::slotBytesFor(op);
+  if (op.kind == OpKind::AllToAllV)
+    return TableExchange::slotBytesFor(op);
   return multiplySizes(op.inputBytes(), op.groupSize());
 }
 
@@ -90,6 +70,8 @@ void ChannelOps::finishPending() {
 void ChannelOps::start(const OpCall &call) {
   if (call.op.kind == OpKind::AllReduce)
     return AllReduce(call, channel, remote, sources).start();
+  if (call.op.kind == OpKind::AllToAllV)
+    return tables.start(call, channel);
   size_t index = channel.group.index;
   for (size_t receiver = 0; receiver < sources.size(); ++receiver) {
     if (receiver == index)
@@ -107,6 +89,8 @@ void ChannelOps::finish(const OpCall &call) {
   const Op &op = call.op;
   if (op.kind == OpKind::AllReduce)
     return AllReduce(call, channel, remote, sources).finish();
+  if (op.kind == OpKind::AllToAllV)
+    return tables.finish(call, channel);
   channel.await(call);
   size_t index = channel.group.index, chunkBytes = call.chunkBytes();
   auto findChunkOf = [&](size_t sender) {
@@ -116,7 +100,7 @@ void ChannelOps::finish(const OpCall &call) {
   Address result = call.peek(1);
   if (op.joins()) {
     for (size_t sender = 0; sender < sources.size(); ++sender)
-      copy({call, result, op.resultRun, sender}, findChunkOf(sender),
+      copy(findChunk(call, result, op.resultRun, sender), findChunkOf(sender),
            chunkBytes);
     return;
   }

@@ -6,6 +6,7 @@
 #include "cpu/Channel.h"
 #include "cpu/Gemms.h"
 #include "cpu/RemoteMemory.h"
+#include "cpu/TableExchange.h"
 
 namespace commfuse::runtime::cpu {
 
@@ -16,9 +17,10 @@ size_t slotBytesFor(const Op &op);
 /// an op finishes an async one that is still under way.
 class ChannelOps {
 public:
-  ChannelOps(Channel channel, Gemms &gemms, const RemoteMemory *remote)
+  ChannelOps(Channel channel, Gemms &gemms, const RemoteMemory *remote,
+             TableExchange tables)
       : channel(std::move(channel)), gemms(gemms), remote(remote),
-        sources(this->channel.group.size()) {}
+        tables(std::move(tables)), sources(this->channel.group.size()) {}
 
   /// An async op only publishes its input.
   void run(const OpCall &call);
@@ -35,6 +37,7 @@ private:
   Gemms &gemms;
   /// May be null.
   const RemoteMemory *remote;
+  TableExchange tables;
   std::vector<const std::byte *> sources;
   std::optional<OpCall> pending;
   /// Generated code keeps an op's operands only until it has started.

@@ -145,6 +145,31 @@ void Communicator::enqueueAllReduce(const OpCall &call, cu::Stream stream) {
   complete(inGroup(op.parts.size(), reducePart), op);
 }
 
+void Communicator::enqueueGather(const Op &op, Address input, Address result,
+                                 size_t bytes, cu::Stream stream) {
+  complete(api.allGather(toPointer(input), toPointer(result), bytes,
+                         nccl::DataType::I8, get(), stream),
+           op);
+}
+
+void Communicator::enqueueMessages(const Op &op, Address outbox,
+                                   std::span<const size_t> sentBytes,
+                                   Address inbox,
+                                   std::span<const size_t> receivedBytes,
+                                   size_t stride, cu::Stream stream) {
+  auto exchange = [&](int peer) {
+    Result status = Result::Success;
+    if (peer != group.index && sentBytes[peer] != 0)
+      status = api.send(toPointer(outbox + peer * stride), sentBytes[peer],
+                        nccl::DataType::I8, peer, get(), stream);
+    if (peer != group.index && receivedBytes[peer] != 0 && !isError(status))
+      status = api.recv(toPointer(inbox + peer * stride), receivedBytes[peer],
+                        nccl::DataType::I8, peer, get(), stream);
+    return status;
+  };
+  complete(inGroup(group.size(), exchange), op);
+}
+
 void Communicator::close() {
   check(api.commFinalize(get()), "disconnect");
   setup.bootstrap.barrier();

@@ -22,6 +22,14 @@ public:
                cu::Stream stream);
   /// Of all parts at once.
   void enqueueAllReduce(const OpCall &call, cu::Stream stream);
+  /// These two are for an exchange of tables. Its messages to and from each
+  /// other member lie `stride` bytes apart, and empty ones are left out.
+  void enqueueGather(const Op &op, Address input, Address result, size_t bytes,
+                     cu::Stream stream);
+  void enqueueMessages(const Op &op, Address outbox,
+                       std::span<const size_t> sentBytes, Address inbox,
+                       std::span<const size_t> receivedBytes, size_t stride,
+                       cu::Stream stream);
   /// Throws if NCCL has no such collective.
   static void checkSupported(const Op &op);
 

@@ -33,17 +33,17 @@ public:
   }
 
   /// Where the rank's work is ordered.
-  cu::Stream stream() const { return isAside ? aside() : mainStream.get(); }
+  cu::Stream stream() const { return chosen ? chosen : mainStream.get(); }
   /// Carries the communication that overlaps with that work.
   cu::Stream aside() const { return sideStream.get(); }
 
-  /// Runs `enqueue` with the side stream as `stream`.
+  /// Runs `enqueue` with `other` as `stream`.
   template <typename Enqueue>
-  void enqueueAside(Enqueue enqueue) {
+  void enqueueOn(cu::Stream other, Enqueue enqueue) {
     struct Restore {
-      ~Restore() { flag = false; }
-      bool &flag;
-    } restore{isAside = true};
+      ~Restore() { stream = nullptr; }
+      cu::Stream &stream;
+    } restore{chosen = other};
     enqueue();
   }
 
@@ -84,7 +84,7 @@ public:
 private:
   cu::Context context = nullptr;
   Owned<cu::Stream> mainStream, sideStream;
-  bool isAside = false;
+  cu::Stream chosen = nullptr;
   std::set<Address> allocations;
 };
 

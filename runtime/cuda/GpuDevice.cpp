@@ -5,6 +5,7 @@
 #include "cuda/PeerMemory.h"
 #include "cuda/Progress.h"
 #include "cuda/StandIns.h"
+#include "cuda/TableOps.h"
 #include "cuda/Tracing.h"
 
 #include <nlohmann/json.hpp>
@@ -31,6 +32,8 @@ public:
     for (const Op &op : setup.program.manifest.ops)
       ops.push_back(addTraceRange(op, prepare(op)));
     libraryOps.finishPreparing(waitInSetUp);
+    if (tableOps)
+      tableOps->warmUp();
     waitInSetUp();
     gpu.leave();
   }
@@ -72,6 +75,9 @@ public:
 
   void wait() override {
     await(setup.timeout() + kGrace);
+    // Bad input comes first, since a time-out may follow from it.
+    if (tableOps)
+      tableOps->checkFault();
     peerMemory->checkFailure();
     if (standIns)
       standIns->checkFailure();
@@ -113,6 +119,10 @@ private:
   PreparedOp prepare(const Op &op) {
     if (op.kind == OpKind::Wait)
       return prepareWait(setup.program.manifest.ops[op.awaited]);
+    if (op.isTableOp() && !tableOps)
+      tableOps.emplace(gpu, kernelOps.getKernels(), setup);
+    if (op.isTableOp() && !op.communicates())
+      return prepareEmbeddings(op);
     if (!op.communicates()) {
       bool usesLibrary = op.kind == OpKind::Gemm && !op.kernel;
       return usesLibrary ? libraryOps.prepare(op) : kernelOps.prepareLocal(op);
@@ -121,9 +131,9 @@ private:
     if (op.isAsync)
       return [this, run, event = eventOf(op)](OpCall call) {
         gpu.order(gpu.stream(), gpu.aside(), event);
-        gpu.enqueueAside([&] { run(call); });
-        gpu.check(gpu.driver.eventRecord(event, gpu.aside()),
-                  "record an event");
+        if (lastLookup)
+          follow(gpu.aside(), lastLookup);
+        enqueueAndRecord(gpu.aside(), event, [&] { run(call); });
       };
     if (!usesNccl(op))
       return run;
@@ -133,16 +143,57 @@ private:
     };
   }
 
+  template <typename Enqueue>
+  void enqueueAndRecord(cu::Stream stream, cu::Event event, Enqueue enqueue) {
+    gpu.enqueueOn(stream, enqueue);
+    gpu.check(gpu.driver.eventRecord(event, stream), "record an event");
+  }
+
+  void follow(cu::Stream stream, cu::Event event) {
+    gpu.check(gpu.driver.streamWaitEvent(stream, event, 0),
+              "wait for an event");
+  }
+
   PreparedOp prepareWait(const Op &op) {
-    return [this, &op, event = eventOf(op), marks = usesNccl(op)](OpCall) {
-      gpu.check(gpu.driver.streamWaitEvent(gpu.stream(), event, 0),
-                "wait for an event");
+    bool marks = op.communicates() && usesNccl(op);
+    return [this, &op, event = eventOf(op), marks](OpCall) {
+      if (marks && op.isTableOp())
+        enqueueAndRecord(gpu.aside(), event, [&] { tableOps->finish(op); });
+      follow(gpu.stream(), event);
+      if (event == lastLookup)
+        lastLookup = nullptr;
       if (marks)
         mark(&op);
     };
   }
 
+  PreparedOp prepareEmbeddings(const Op &op) {
+    PreparedOp run = tableOps->prepareEmbeddings(op);
+    if (!op.isAsync)
+      return run;
+    if (!lookupStream)
+      lookupStream = gpu.createStream();
+    return [this, run, event = eventOf(op)](OpCall call) {
+      gpu.order(gpu.stream(), lookupStream->get(), event);
+      enqueueAndRecord(lookupStream->get(), event, [&] { run(call); });
+      lastLookup = event;
+    };
+  }
+
+  PreparedOp prepareTables(const Op &op) {
+    if (const Channel *channel = peerMemory->find(op))
+      return tableOps->prepareOnChannel(op, *channel);
+    return tableOps->preparePacked(
+        op, op.groupSize() == 1 ? nullptr : libraryOps.findCommunicator(op),
+        [this](const Op &awaited) {
+          mark(&awaited);
+          await(setup.timeout() + kGrace);
+        });
+  }
+
   PreparedOp prepareCommunication(const Op &op) {
+    if (op.isTableOp() && !setup.emulatesPeers())
+      return prepareTables(op);
     if (const Channel *channel = peerMemory->find(op))
       return kernelOps.prepareOnChannel(op, *channel);
     if (!standIns && (setup.emulatesPeers() || op.hasEpilogue))
@@ -215,6 +266,10 @@ private:
   /// Of each async op: first that it may start, and then that it has ended.
   std::map<int, Owned<cu::Event>> asyncEvents;
   std::optional<StandIns> standIns;
+  std::optional<TableOps> tableOps;
+  /// For async lookups. Exchanges follow the latest, until it is awaited.
+  std::optional<Owned<cu::Stream>> lookupStream;
+  cu::Event lastLookup = nullptr;
   std::vector<PreparedOp> ops;
   /// These go before NCCL does, which waits for the graphs that hold its work.
   std::vector<Owned<cu::GraphExec>> graphs;

@@ -20,6 +20,8 @@ public:
   /// What is left of an all-reduce with a norm when NCCL has made the sum.
   PreparedOp prepareNormAlone(const Op &op);
 
+  const Kernels &getKernels() const { return kernels; }
+
 private:
   Gpu &gpu;
   Kernels kernels;

@@ -17,6 +17,8 @@ public:
 
   /// Collective. Takes a GEMM, a collective, or a fused op, which it splits.
   PreparedOp prepare(const Op &op);
+  /// Collective. Null if the op does not communicate.
+  Communicator *findCommunicator(const Op &op);
 
   /// Collective. Runs each prepared op once on zeros. The libraries load
   /// kernels and connect peers on first use, which must not happen later, while
@@ -31,7 +33,6 @@ public:
 private:
   void run(OpCall call, Communicator *communicator);
   void runCollective(const OpCall &call, Communicator &communicator);
-  Communicator *findCommunicator(const Op &op);
 
   Gpu &gpu;
   const Platform &platform;

@@ -2,6 +2,7 @@
 
 #include "RankJob.h"
 
+#include "Ranks.h"
 #include "Stopwatch.h"
 
 #include "core/Backoff.h"
@@ -91,17 +92,17 @@ private:
     if (!isDelayed)
       for (size_t call = 0; call < count; ++call)
         enqueue(calls[call % calls.size()]);
-    if (isSimulated())
+    if (takesTurns(options.rank))
       member.barrier();
     if (isDelayed) {
       for (size_t call = 0; call < count; ++call) {
         check(commfuseWait(rank));
-        if (!isSimulated())
+        if (!takesTurns(options.rank))
           std::this_thread::sleep_for(kDelay);
         enqueue(calls[call % calls.size()]);
       }
     }
-    if (isSimulated())
+    if (takesTurns(options.rank))
       member.barrier();
     check(commfuseWait(rank));
   }

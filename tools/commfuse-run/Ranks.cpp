@@ -21,7 +21,7 @@ int countGpus() {
 
 void runRanks(const CommfuseRankOptions &shared, int ranks,
               const RankBody &body) {
-  Rendezvous rendezvous(ranks, /*takeTurns=*/shared.device == COMMFUSE_SIM);
+  Rendezvous rendezvous(ranks, takesTurns(shared));
   auto runRank = [&](int rank) {
     Rendezvous::Member member(rendezvous, rank);
     CommfuseRankOptions own = shared;

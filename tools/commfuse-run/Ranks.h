@@ -16,6 +16,12 @@ inline bool usesThreads(const CommfuseRankOptions &options) {
   return options.device == COMMFUSE_SIM || options.shareGpu;
 }
 
+/// Over NCCL a call may wait for the other ranks' counts, so all must run.
+inline bool takesTurns(const CommfuseRankOptions &options) {
+  return options.device == COMMFUSE_SIM &&
+         options.simCollectives == COMMFUSE_SIM_COPIES;
+}
+
 /// Gets the options to create its rank with, and its place among the others.
 using RankBody =
     std::function<void(const CommfuseRankOptions &, Rendezvous::Member &)>;

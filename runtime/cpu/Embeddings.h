@@ -1,0 +1,15 @@
+//===- Embeddings.h - Lookups and updates on the CPU ------------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_CPU_EMBEDDINGS_H
+#define COMMFUSE_RUNTIME_CPU_EMBEDDINGS_H
+
+#include "core/Device.h"
+
+namespace commfuse::runtime::cpu {
+
+/// `fault` is the rank's word. The results have the bits of the GPU's.
+PreparedOp prepareEmbeddings(const Op &op, int rank, uint64_t &fault);
+
+} // namespace commfuse::runtime::cpu
+
+#endif // COMMFUSE_RUNTIME_CPU_EMBEDDINGS_H

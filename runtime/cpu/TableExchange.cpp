@@ -1,0 +1,127 @@
+//===- TableExchange.cpp - Many tables in one epoch -----------------------===//
+
+#include "cpu/TableExchange.h"
+
+#include "cpu/Chunk.h"
+
+namespace commfuse::runtime::cpu {
+namespace {
+
+constexpr size_t kLineBytes = 64;
+
+size_t findFirstMessage(const Op &op) {
+  return alignUp(op.exchange.headerBytes + op.groupSize() * sizeof(size_t),
+                 kLineBytes);
+}
+
+size_t getSenderBytes(const Op &op) {
+  return alignUp(findFirstMessage(op) + op.exchange.mostSentBytes,
+                 Layout::kAlignment);
+}
+
+size_t &getMessageOffset(const Op &op, std::byte *sent, size_t receiver) {
+  return reinterpret_cast<size_t *>(sent + op.exchange.headerBytes)[receiver];
+}
+
+uint32_t sumCounts(const abi::CountedTable &table, Address counts,
+                   size_t member) {
+  size_t first = table.isShared ? 0 : member * table.countsPerMember;
+  uint64_t total = 0;
+  for (size_t i = 0; i < table.countsPerMember; ++i) {
+    int64_t count = loadIndex(counts, table.countBytes, first + i);
+    if (count < 0)
+      return abi::kNegative;
+    total += std::min<int64_t>(count, abi::kTooMany);
+  }
+  return std::min<uint64_t>(total, abi::kTooMany);
+}
+
+/// `member`'s rows in a tensor, which start at `offset` unless it has runs.
+Chunk findRows(const OpCall &call, size_t operand, abi::ScaledBytes run,
+               size_t member, size_t offset, size_t bytes) {
+  if (size_t runBytes = bytesAt(run, call.batch))
+    return {call.peek(operand), runBytes, member, call.op.groupSize()};
+  return {toPointer(call.peek(operand) + offset), bytes};
+}
+
+} // namespace
+
+size_t TableExchange::slotBytesFor(const Op &op) {
+  return multiplySizes(getSenderBytes(op), op.groupSize());
+}
+
+void TableExchange::start(const OpCall &call, Channel &channel) {
+  const Op &op = call.op;
+  const auto &parts = op.exchange.parts;
+  size_t index = channel.group.index, members = channel.group.size();
+  Headers headers(op, channel.group.members, channel.nextSlot(),
+                  getSenderBytes(op));
+  if (op.exchange.hasHeaders()) {
+    headers.of(index) = {fault, static_cast<uint64_t>(call.batch)};
+    for (size_t table = 0; const abi::CountedTable &spec : op.exchange.tables) {
+      for (size_t receiver = 0; receiver < members; ++receiver)
+        headers.rows(table, index, receiver) =
+            sumCounts(spec, call.peek(spec.counts), receiver);
+      ++table;
+    }
+    if (headers.findFaultOf(index) != 0)
+      return channel.announce(call);
+  }
+
+  std::byte *sent = channel.nextSlot() + index * getSenderBytes(op);
+  size_t end = findFirstMessage(op);
+  passed.assign(parts.size(), 0);
+  for (size_t receiver = 0; receiver < members; ++receiver) {
+    getMessageOffset(op, sent, receiver) = end;
+    if (receiver == index)
+      own = passed;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      size_t bytes = headers.bytes(parts[i], call.batch, index, receiver);
+      if (receiver != index) {
+        copy({sent + end, bytes},
+             findRows(call, i, parts[i].inputRun, receiver, passed[i], bytes),
+             bytes);
+        end += alignUp(bytes, abi::kTensorAlignment);
+      }
+      passed[i] += parts[i].isShared ? 0 : bytes;
+    }
+  }
+  channel.announce(call);
+}
+
+void TableExchange::finish(const OpCall &call, Channel &channel) {
+  channel.await(call);
+  const Op &op = call.op;
+  const auto &parts = op.exchange.parts;
+  size_t index = channel.group.index, members = channel.group.size();
+  Headers headers(op, channel.group.members, channel.slot(),
+                  getSenderBytes(op));
+  uint64_t found = op.exchange.hasHeaders() ? headers.findFault() : 0;
+  fault = std::max(fault, found);
+  if (op.groups.size() == 1)
+    checkFault(found, manifest);
+
+  passed.assign(parts.size(), 0);
+  for (size_t sender = 0; sender < members && found == 0; ++sender) {
+    std::byte *sent = channel.slot() + sender * getSenderBytes(op);
+    std::byte *next = sent + getMessageOffset(op, sent, index);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      size_t bytes = headers.bytes(parts[i], call.batch, sender, index);
+      copy(findRows(call, parts.size() + i, parts[i].resultRun, sender,
+                    passed[i], bytes),
+           sender == index
+               ? findRows(call, i, parts[i].inputRun, index, own[i], bytes)
+               : Chunk(next, bytes),
+           bytes);
+      passed[i] += bytes;
+      next += sender == index ? 0 : alignUp(bytes, abi::kTensorAlignment);
+    }
+  }
+  for (size_t i = 0; i < parts.size(); ++i)
+    std::fill_n(toPointer(call.peek(parts.size() + i) + passed[i]),
+                parts[i].capacity * bytesAt(parts[i].row, call.batch) -
+                    passed[i],
+                std::byte{});
+}
+
+} // namespace commfuse::runtime::cpu
