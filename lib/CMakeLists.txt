@@ -10,7 +10,9 @@ commfuse_library(CommFuseDialect
   Dialect/GemmPatterns.cpp
   Dialect/LaunchOp.cpp
   Dialect/LinalgMatchers.cpp
-  Dialect/Shapes.cpp)
+  Dialect/Shapes.cpp
+  Dialect/TableOps.cpp
+  Dialect/TableSyntax.cpp)
 
 # The profiles in targets/ are compiled in, so the tools need no data files.
 file(GLOB profiles CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/targets/*.json)
@@ -30,6 +32,8 @@ commfuse_library(CommFuseCostModel
   CostModel/IndependentWork.cpp
   CostModel/Kernels.cpp
   CostModel/Layout.cpp
+  CostModel/Tables.cpp
+  CostModel/TableTimeline.cpp
   CostModel/TargetProfile.cpp
   CostModel/Tiles.cpp
   CostModel/Timeline.cpp
@@ -46,7 +50,10 @@ commfuse_library(CommFuseTransforms
   Transforms/FuseGemmReduceScatter.cpp
   Transforms/FuseNorm.cpp
   Transforms/FusionPolicy.cpp
+  Transforms/GroupAllToAlls.cpp
   Transforms/OverlapCollectives.cpp
+  Transforms/Partitions.cpp
+  Transforms/PipelineEmbeddings.cpp
   Transforms/Parts.cpp
   Transforms/Rearrangement.cpp
   Transforms/ReorderRows.cpp
@@ -55,6 +62,7 @@ commfuse_library(CommFuseTransforms
   Transforms/ScalarTrace.cpp
   Transforms/Schedule.cpp
   Transforms/SeeThroughViews.cpp
+  Transforms/SparseStages.cpp
   Transforms/TurnProducts.cpp
   LINK CommFuseCostModel)
 
@@ -64,11 +72,13 @@ commfuse_library(CommFuseConversion
   Conversion/Buffers/HostLoads.cpp
   Conversion/Buffers/LegalizeBuffers.cpp
   Conversion/Buffers/LowerAllReduces.cpp
+  Conversion/Buffers/LowerTables.cpp
   Conversion/Buffers/PlanArenas.cpp
   Conversion/Buffers/PrepareBufferization.cpp
   Conversion/CommFuseToLLVM/CommFuseToLLVM.cpp
   Conversion/CommFuseToLLVM/ExpandMath.cpp
   Conversion/CommFuseToLLVM/Manifest.cpp
+  Conversion/CommFuseToLLVM/TableManifest.cpp
   Conversion/CommFuseToNVVM/AllReduceData.cpp
   Conversion/CommFuseToNVVM/AllReduceKernels.cpp
   Conversion/CommFuseToNVVM/AsyncProxy.cpp
@@ -76,7 +86,9 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToNVVM/CollectiveKernels.cpp
   Conversion/CommFuseToNVVM/CommFuseToNVVM.cpp
   Conversion/CommFuseToNVVM/Distribution.cpp
+  Conversion/CommFuseToNVVM/EmbeddingKernels.cpp
   Conversion/CommFuseToNVVM/Epilogue.cpp
+  Conversion/CommFuseToNVVM/ExchangeKernels.cpp
   Conversion/CommFuseToNVVM/FuseEpilogues.cpp
   Conversion/CommFuseToNVVM/GemmTraffic.cpp
   Conversion/CommFuseToNVVM/KernelBuilder.cpp
@@ -84,6 +96,7 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToNVVM/OutlineKernels.cpp
   Conversion/CommFuseToNVVM/Reduce.cpp
   Conversion/CommFuseToNVVM/SwizzledTile.cpp
+  Conversion/CommFuseToNVVM/TableKernel.cpp
   Conversion/CommFuseToNVVM/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp
   Conversion/Import/Products.cpp

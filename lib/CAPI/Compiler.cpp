@@ -79,10 +79,15 @@ std::string Request::set(StringRef name, StringRef value) {
                  llvm::cl::values(clEnumValN(true, "true", ""),
                                   clEnumValN(false, "false", "")),
                  choices.deterministic);
-  if (name != "overlap-memory")
+  if (name == "group")
+    return parse(name, value, getGroupModeValues(), choices.group);
+  if (name == "lookup-order")
+    return parse(name, value, getLookupOrderValues(), choices.lookupOrder);
+  if (name != "overlap-memory" && name != "group-threshold")
     return formatv("there is no option '{0}'", name);
-  if (value.getAsInteger(10, choices.overlapMemory) ||
-      choices.overlapMemory < 0)
+  int64_t &bytes =
+      name == "overlap-memory" ? choices.overlapMemory : choices.groupThreshold;
+  if (value.getAsInteger(10, bytes) || bytes < 0)
     return formatv("'{0}' must be a number of bytes, not '{1}'", name, value);
   return "";
 }

@@ -2,7 +2,9 @@
 
 #include "commfuse/CostModel/Timeline.h"
 #include "commfuse/CostModel/AllReduces.h"
+#include "commfuse/CostModel/Tables.h"
 #include "commfuse/Dialect/LinalgMatchers.h"
+#include "commfuse/Dialect/Tables.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
@@ -45,6 +47,8 @@ void Timeline::compute(Operation *op, const Twine &label, double us) {
   double besideUs = std::max(0.0, linksUs - startUs);
   mainUs = startUs + (us < besideUs * (1 - lost) ? us / (1 - lost)
                                                  : us + besideUs * lost);
+  // A lookup beside it takes half of the memory bus.
+  mainUs += std::clamp(lookupsUs - startUs, 0.0, us) / 2;
   record(Lane::Compute, label, op, startUs, mainUs);
 }
 
@@ -107,6 +111,8 @@ void Timeline::wait(Flight flight) {
 }
 
 void Timeline::runStart(StartOp op) {
+  if (execution == Execution::AsDecided && holdsOnlyTables(op))
+    return startTables(op);
   for (Operation &nested : *op.getBody()) {
     if (execution == Execution::AsDecided && model->getCollective(&nested))
       flights[op] = start(&nested);
@@ -203,7 +209,15 @@ void Timeline::run(Operation *op) {
       .Case<AllGatherOp, ReduceScatterOp, AllReduceOpInterface, AllToAllOp>(
           [&](auto) { wait(start(op)); })
       .Case([&](StartOp started) { runStart(started); })
+      .Case([&](AllToAllVOp exchange) {
+        finishExchange(exchange, startExchange(exchange));
+      })
+      .Case([&](EmbeddingLookupOp lookup) {
+        compute(op, "embedding_lookup", embeddingUs(*model, lookup));
+      })
+      .Case([&](EmbeddingUpdateOp update) { runUpdate(update); })
       .Case([&](WaitOp waiting) {
+        waitForTables(waiting.getStart());
         if (auto flight = flights.find(waiting.getStart());
             flight != flights.end()) {
           wait(flight->second);

@@ -1,6 +1,6 @@
 //===- AsyncOps.cpp - Collectives that overlap other work -----------------===//
 
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Tables.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -14,7 +14,7 @@ bool StartOp::takes(Operation *op) {
   if (auto reduce = dyn_cast<AllReduceOpInterface>(op))
     return !reduce.getAlgorithmsAttr() ||
            reduce.getAlgorithmsAttr().getLimits().empty();
-  return isa<AllGatherOp, ReduceScatterOp, AllToAllOp>(op);
+  return isa<AllGatherOp, ReduceScatterOp, AllToAllOp, AllToAllVOp>(op);
 }
 
 StartOp StartOp::wrap(RewriterBase &rewriter, Operation *collective) {
@@ -46,7 +46,9 @@ LogicalResult StartOp::verifyRegions() {
   // start_c1
   auto collectives = llvm::filter_to_vector(
       llvm::make_pointer_range(*getBody()), communicates);
-  if (!isa<YieldOp>(getBody()->getTerminator()) || collectives.size() > 1 ||
+  bool onlyTables = holdsOnlyTables(*this);
+  if (!isa<YieldOp>(getBody()->getTerminator()) ||
+      (collectives.size() > 1 && !onlyTables) ||
       !llvm::all_of(collectives, takes))
     return emitOpError("must yield, and hold at most one collective, which is "
                        "not fused with a GEMM and does not switch algorithms");
@@ -59,7 +61,7 @@ LogicalResult StartOp::verifyRegions() {
        op = op->getNextNode()) {
     auto other = dyn_cast<WaitOp>(op);
     StartOp its = other ? other.getStart() : nullptr;
-    bool overtakes = its && its->getBlock() == op->getBlock() &&
+    bool overtakes = !onlyTables && its && its->getBlock() == op->getBlock() &&
                      (*this)->isBeforeInBlock(its);
     if (!overtakes && (isa<StartOp>(op) || !communicates(op)))
       continue;

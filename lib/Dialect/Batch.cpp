@@ -120,6 +120,11 @@ static Proportion traceShaped(OpResult result) {
       .Case([&](AllReduceManyOp) {
         return Proportion{op->getOperand(result.getResultNumber())};
       })
+      .Case([&](AllToAllVOp) {
+        Value source = op->getOperand(result.getResultNumber());
+        return Proportion{source, countStaticElements(source.getType()),
+                          countStaticElements(result.getType())};
+      })
       .Case([&](WaitOp wait) {
         return Proportion{
             wait.getStart().getYielded()[result.getResultNumber()]};
@@ -137,8 +142,12 @@ static Proportion traceShaped(OpResult result) {
                                              : Proportion{pad.getSource()};
       })
       .Case([&](tensor::ConcatOp concat) {
-        bool isAlong = concat.getResultType().isDynamicDim(concat.getDim());
-        return isAlong ? Proportion() : Proportion{op->getOperand(0)};
+        if (!concat.getResultType().isDynamicDim(concat.getDim()))
+          return Proportion{op->getOperand(0)};
+        auto bounds = llvm::map_to_vector(op->getOperands(), findBound);
+        return llvm::all_equal(bounds)
+                   ? Proportion{op->getOperand(0), op->getNumOperands()}
+                   : Proportion();
       })
       .Case([&](DestinationStyleOpInterface destined) {
         return Proportion{destined.getTiedOpOperand(result)->get()};

@@ -1,6 +1,6 @@
 //===- CommFuseDialect.cpp - Registration and module attributes -----------===//
 
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Tables.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -92,8 +92,11 @@ int64_t mlir::commfuse::getNumRanks(ModuleOp module) {
           CommFuseDialect::RanksAttrHelper::getNameStr()))
     return stated.getValue().getLimitedValue();
   int64_t ranks = 1;
-  module.walk([&](CollectiveOpInterface op) {
-    ranks = op.getGroups().getNumRanks();
+  module.walk([&](Operation *op) {
+    GroupsAttr groups = findGroups(op);
+    if (!groups)
+      return WalkResult::advance();
+    ranks = groups.getNumRanks();
     return WalkResult::interrupt();
   });
   return ranks;

@@ -25,7 +25,8 @@ LogicalResult LaunchOp::verify() {
   using enum LaunchKind;
   // launch_c1
   bool communicates =
-      !llvm::is_contained({Gemm, Copy, Kernel, Wait}, getKind());
+      isTableOp() ? getKind() == AllToAllV
+                  : !llvm::is_contained({Gemm, Copy, Kernel, Wait}, getKind());
   if (communicates != getGroups().has_value())
     return emitOpError(communicates ? "needs" : "cannot have") << " groups";
   // launch_c2
@@ -34,7 +35,9 @@ LogicalResult LaunchOp::verify() {
   if (multiplies == getProductList().empty())
     return emitOpError(multiplies ? "needs" : "cannot have") << " products";
   // launch_c3
-  if ((communicates || getKind() == Copy) && !getChunk())
+  if (isTableOp() && !(getTables() && (communicates || getShards())))
+    return emitOpError("needs tables, and groups or shards");
+  if (!isTableOp() && (communicates || getKind() == Copy) && !getChunk())
     return emitOpError("needs a chunk");
   // launch_c4
   if (getKind() == AllReduce &&
@@ -56,12 +59,13 @@ bool LaunchOp::returnsGathered() {
 
 void LaunchOp::getEffects(
     SmallVectorImpl<MemoryEffects::EffectInstance> &effects) {
-  if (getGroups() || getToken())
+  // Table ops also record bad input, in order.
+  if (getGroups() || getToken() || isTableOp())
     effects.emplace_back(MemoryEffects::Write::get(), CollectiveOrder::get());
   for (OpOperand &operand : getOperation()->getOpOperands()) {
     if (!isa<MemRefType>(operand.get().getType()))
       continue;
-    if (isDpsInput(&operand))
+    if (isDpsInput(&operand) || getKind() == LaunchKind::EmbeddingUpdate)
       effects.emplace_back(MemoryEffects::Read::get(), &operand);
     // A kernel's parameters are all inputs, whatever it does with them.
     if (isDpsInit(&operand) || getKind() == LaunchKind::Kernel)
@@ -76,7 +80,9 @@ struct LaunchBufferization
   bool bufferizesToMemoryRead(Operation *op, OpOperand &operand,
                               const bufferization::AnalysisState &) const {
     auto launch = cast<LaunchOp>(op);
-    return launch.isDpsInput(&operand) || launch.getKind() == LaunchKind::Wait;
+    return launch.isDpsInput(&operand) ||
+           launch.getKind() == LaunchKind::Wait ||
+           launch.getKind() == LaunchKind::EmbeddingUpdate;
   }
 
   LogicalResult bufferize(Operation *op, RewriterBase &rewriter,

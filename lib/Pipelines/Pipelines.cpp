@@ -67,12 +67,21 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse, overlaps}));
   pm.addPass(
       createFuseGemmReduceScatter({choices.target, choices.fuse, overlaps}));
-  pm.addPass(
-      createChooseCollectives({choices.target, choices.allReduce,
-                               choices.deterministic, choices.fuse, overlaps}));
-  pm.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
-  pm.addPass(createOverlapCollectives(
-      {choices.target, choices.overlap, choices.overlapMemory}));
+  auto addLastDecisions = [=](OpPassManager &last) {
+    last.addPass(createChooseCollectives({choices.target, choices.allReduce,
+                                          choices.deterministic, choices.fuse,
+                                          overlaps}));
+    last.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
+    last.addPass(
+        createPipelineEmbeddings({choices.target, choices.lookupOrder,
+                                  choices.overlap, choices.overlapMemory}));
+    last.addPass(createOverlapCollectives(
+        {choices.target, choices.overlap, choices.overlapMemory}));
+  };
+  pm.addPass(createGroupAllToAllsBefore({choices.target, choices.fuse, overlaps,
+                                         choices.group, choices.groupThreshold},
+                                        addLastDecisions));
+  addLastDecisions(pm);
 }
 
 void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {

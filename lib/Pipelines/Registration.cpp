@@ -114,6 +114,17 @@ struct OptimizeOptions : PassPipelineOptions<OptimizeOptions> {
       llvm::cl::init(kDefaultOverlapMemory)};
   Option<bool> deterministic{*this, "deterministic",
                              llvm::cl::desc("All-reduces sum in rank order")};
+  Option<GroupMode> group{*this, "group",
+                          llvm::cl::desc("Which all-to-alls to group"),
+                          getGroupModeValues()};
+  Option<int64_t> groupThreshold{
+      *this, "group-threshold",
+      llvm::cl::desc("The bytes that group=threshold groups inputs under"),
+      llvm::cl::init(kDefaultGroupThreshold)};
+  Option<LookupOrder> lookupOrder{
+      *this, "lookup-order",
+      llvm::cl::desc("When a pipelined lookup is issued"),
+      getLookupOrderValues()};
 };
 
 struct LowerOptions : PassPipelineOptions<LowerOptions> {
@@ -128,10 +139,10 @@ void mlir::commfuse::registerPasses() {
   PassPipelineRegistration<OptimizeOptions>(
       "commfuse-optimize", "Import, normalize and decide",
       [](OpPassManager &pm, const OptimizeOptions &options) {
-        buildOptimizePipeline(pm,
-                              {options.target, options.fuse, options.allReduce,
-                               options.gemm, options.overlap,
-                               options.overlapMemory, options.deterministic});
+        buildOptimizePipeline(
+            pm, {options.target, options.fuse, options.allReduce, options.gemm,
+                 options.overlap, options.overlapMemory, options.deterministic,
+                 options.group, options.groupThreshold, options.lookupOrder});
       });
   PassPipelineRegistration<LowerOptions>(
       "commfuse-lower", "Lower an optimized program to launches on buffers",

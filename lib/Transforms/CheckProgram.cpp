@@ -1,6 +1,6 @@
 //===- CheckProgram.cpp ---------------------------------------------------===//
 
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Tables.h"
 #include "commfuse/Transforms/Passes.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -146,14 +146,13 @@ static LogicalResult checkOp(Operation *op, int64_t ranks) {
     if (failed(checkType(result, op->getLoc())))
       return failure();
 
-  auto collective = dyn_cast<CollectiveOpInterface>(op);
-  if (!collective)
-    return success();
   // groups_c3
-  if (collective.getGroups().getNumRanks() != ranks)
-    return emitError(op->getLoc())
-           << "groups of " << collective.getGroups().getNumRanks()
-           << " ranks in a program of " << ranks;
+  if (GroupsAttr groups = findGroups(op);
+      groups && groups.getNumRanks() != ranks)
+    return emitError(op->getLoc()) << "groups of " << groups.getNumRanks()
+                                   << " ranks in a program of " << ranks;
+  if (!isa<CollectiveOpInterface>(op))
+    return success();
   return checkReachedByAllRanks(op);
 }
 

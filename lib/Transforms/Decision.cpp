@@ -2,6 +2,7 @@
 
 #include "commfuse/Transforms/Decision.h"
 
+#include "mlir/IR/BuiltinOps.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
 
 using namespace mlir;
@@ -12,6 +13,10 @@ static constexpr StringLiteral kReasonKey = "Reason";
 static constexpr StringLiteral kAlternativePrefix = "PredictedUs.";
 
 void Decision::report(Operation *op) const {
+  // A module within the program is a trial, which will be thrown away.
+  if (auto module = op->getParentOfType<ModuleOp>();
+      module && module->getParentOp())
+    return;
   auto options = remark::RemarkOpts::name(kind).category(kRemarkCategory);
   if (auto function = op->getParentOfType<FunctionOpInterface>())
     options = options.function(function.getName());

@@ -25,6 +25,9 @@ class Choices(TypedDict, total=False):
     overlap: Literal["auto", "always", "never"]
     overlap_memory: int
     deterministic: bool
+    group: Literal["auto", "all", "by-dim", "threshold", "none"]
+    group_threshold: int
+    lookup_order: Literal["auto", "before-dist", "after-dist"]
 
 
 def compile(

@@ -43,6 +43,17 @@ static cl::opt<bool>
                   cl::desc("All-reduces give a row the same bits whatever the "
                            "size, algorithm or rank"),
                   cl::cat(getToolCategory()));
+static cl::opt<GroupMode> group("group", cl::desc("Which all-to-alls to group"),
+                                getGroupModeValues(),
+                                cl::cat(getToolCategory()));
+static cl::opt<uint64_t> groupThreshold(
+    "group-threshold", cl::value_desc("BYTES"),
+    cl::desc("What --group threshold groups inputs under (default: 64 KiB)"),
+    cl::init(kDefaultGroupThreshold), cl::cat(getToolCategory()));
+static cl::opt<LookupOrder>
+    lookupOrder("lookup-order",
+                cl::desc("When a pipelined embedding lookup is issued"),
+                getLookupOrderValues(), cl::cat(getToolCategory()));
 
 static int fail(const Twine &message) {
   llvm::errs() << "error: " << message << "\n";
@@ -68,7 +79,10 @@ int mlir::commfuse::runFrontend(
       gemm,
       overlap,
       static_cast<int64_t>(std::min<uint64_t>(overlapMemory, INT64_MAX)),
-      deterministic};
+      deterministic,
+      group,
+      static_cast<int64_t>(std::min<uint64_t>(groupThreshold, INT64_MAX)),
+      lookupOrder};
   FailureOr<std::string> output = processSource(
       (*file)->getBuffer(), (*file)->getBufferIdentifier(), llvm::errs(),
       [&](ModuleOp module) { return produce(module, choices); });

@@ -13,7 +13,8 @@ class GPUModuleOp;
 
 namespace mlir::commfuse {
 
-/// Marks the buffer arguments that take results. The name is upstream's.
+/// Marks the buffer arguments that take results. The name is upstream's. A
+/// number as its value is that of an argument whose buffer it may be.
 constexpr StringLiteral kResultArgumentAttr = "bufferize.result";
 
 /// The one module that holds all of a program's kernels.

@@ -2,7 +2,7 @@
 //
 // The host thread issues ops in order. They run one after another on the main
 // stream, but for started collectives, which queue on a second stream and slow
-// down what computes beside them.
+// down what computes beside them. Started lookups have a third.
 //
 //===----------------------------------------------------------------------===//
 
@@ -63,15 +63,22 @@ private:
   void runGemm(Operation *op, ProductAttr product, TileAttr tile);
   void runFusion(Operation *op, const Fusion &fusion, TileAttr tile);
   void runRegions(Operation *op);
+  /// Returns when it is done, or when its counts are if the host waits for
+  /// them.
+  double startExchange(AllToAllVOp op);
+  void finishExchange(AllToAllVOp op, double doneUs);
+  void startTables(StartOp start);
+  void waitForTables(StartOp start);
+  void runUpdate(EmbeddingUpdateOp op);
 
   const CostModel *model;
   Execution execution;
   std::vector<Span> *spans;
   /// When each is next free.
-  double hostUs = 0, mainUs = 0, linksUs = 0;
+  double hostUs = 0, mainUs = 0, linksUs = 0, lookupsUs = 0;
   /// Of the multiprocessors, by the latest collective.
   double takenShare = 0;
-  /// By their starts.
+  /// By their starts, or for table ops by themselves.
   llvm::SmallDenseMap<Operation *, Flight> flights;
 };
 

@@ -20,10 +20,12 @@ def CommFuse_StartOp : CommFuse_Op<"start", [RecursiveMemoryEffects, SingleBlock
     ```
 
     - start_c1: The body yields, and holds at most one op that communicates,
-      which is not fused with a GEMM and does not switch algorithms.
+      which is not fused with a GEMM and does not switch algorithms. Or it holds
+      only tables: lookups, and then `all_to_all_v` ops, of which none needs
+      another of its kind. Those lookups run in the background too.
     - start_c2: One `wait`, in the same block, takes the token.
     - start_c3: Only other starts communicate between the two, and waits come in
-      the order of their starts.
+      the order of their starts, unless the earlier holds only tables.
   }];
   let results = (outs CommFuse_TokenType:$token);
   let regions = (region SizedRegion<1>:$region);

@@ -25,6 +25,11 @@ struct CollectiveOrder : SideEffects::Resource::Base<CollectiveOrder> {
   StringRef getName() final { return "CollectiveOrder"; }
 };
 
+/// Read by every embedding lookup, and written by every update.
+struct EmbeddingTables : SideEffects::Resource::Base<EmbeddingTables> {
+  StringRef getName() final { return "EmbeddingTables"; }
+};
+
 /// The right-hand side of a GEMM.
 struct Weight {
   Value matrix;

@@ -64,7 +64,11 @@ def CommFuse_LaunchKind : I32EnumAttr<"LaunchKind", "an op of the runtime", [
     I32EnumAttrCase<"GemmReduceScatter", 6, "gemm_reduce_scatter">,
     I32EnumAttrCase<"Copy", 7, "copy">,
     I32EnumAttrCase<"Kernel", 8, "kernel">,
-    I32EnumAttrCase<"Wait", 9, "wait">]> {
+    I32EnumAttrCase<"Wait", 9, "wait">,
+    I32EnumAttrCase<"AllToAllV", 10, "all_to_all_v">,
+    I32EnumAttrCase<"EmbeddingLookup", 11, "embedding_lookup">,
+    I32EnumAttrCase<"EmbeddingIndex", 12, "embedding_index">,
+    I32EnumAttrCase<"EmbeddingUpdate", 13, "embedding_update">]> {
   let cppNamespace = "::mlir::commfuse";
 }
 

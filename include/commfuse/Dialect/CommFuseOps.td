@@ -7,6 +7,7 @@ include "commfuse/Dialect/AllReduceOps.td"
 include "commfuse/Dialect/AsyncOps.td"
 include "commfuse/Dialect/CommFuseBase.td"
 include "commfuse/Dialect/LaunchOp.td"
+include "commfuse/Dialect/TableOps.td"
 
 def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
   let summary = "The number of the rank that runs this";

@@ -62,6 +62,9 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
     only started. The `wait` with that token has the same operands, which keeps
     them untouched until then.
 
+    `tables` are the transfers or embeddings of a table op, and `shards` the
+    groups of an embedding op. `direct` marks the results that peers write.
+
     ```mlir
     commfuse.launch copy ins(%a : memref<8xf32>) outs(%b : memref<8xf32>)
         {chunk = tensor<8xf32>}
@@ -69,7 +72,8 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
 
     - launch_c1: Exactly the kinds that communicate have `groups`.
     - launch_c2: Exactly the kinds that multiply have `products`.
-    - launch_c3: Copies and the kinds that communicate have a `chunk`.
+    - launch_c3: Table ops have `tables`. Copies, and the other kinds that
+      communicate, have a `chunk`.
     - launch_c4: An all-reduce has `parts`, `algorithms` and a `reduction`.
   }];
   let arguments = (ins CommFuse_LaunchKind:$kind,
@@ -91,6 +95,10 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
       OptionalAttr<CommFuse_AlgorithmsAttr>:$algorithms,
       OptionalAttr<CommFuse_NormAttr>:$norm,
       OptionalAttr<I64Attr>:$token,
+      OptionalAttr<ArrayAttr>:$tables,
+      OptionalAttr<CommFuse_GroupsAttr>:$shards,
+      OptionalAttr<DenseBoolArrayAttr>:$direct,
+      OptionalAttr<DictionaryAttr>:$table_kernels,
       UnitAttr:$peer, UnitAttr:$required, UnitAttr:$varies);
   let results = (outs Variadic<AnyRankedTensor>:$results);
   let assemblyFormat = [{
@@ -105,6 +113,7 @@ def CommFuse_LaunchOp : CommFuse_Op<"launch", [
     SmallVector<ProductAttr> getProductList();
     RankedTensorType getChunkType() { return cast<RankedTensorType>(*getChunk()); }
     bool returnsGathered();
+    bool isTableOp() { return getKind() >= LaunchKind::AllToAllV; }
   }];
   let hasVerifier = 1;
 }

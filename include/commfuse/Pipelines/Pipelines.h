@@ -17,6 +17,9 @@ struct Choices {
   int64_t overlapMemory = kDefaultOverlapMemory;
   /// An all-reduce gives a row the same bits whatever the size and algorithm.
   bool deterministic = false;
+  GroupMode group = GroupMode::Auto;
+  int64_t groupThreshold = kDefaultGroupThreshold;
+  LookupOrder lookupOrder = LookupOrder::Auto;
 };
 
 /// From any accepted input to the commfuse dialect with all decisions made.

@@ -11,8 +11,11 @@ enum class FuseMode { Auto, Always, Never };
 enum class AllReduceMode { Auto, Library, OneShot, TwoShot, Multimem };
 enum class GemmMode { Auto, Library, Generated };
 enum class OverlapMode { Auto, Always, Never };
+enum class GroupMode { Auto, All, ByDim, Threshold, None };
+enum class LookupOrder { Auto, BeforeDist, AfterDist };
 
 constexpr int64_t kDefaultOverlapMemory = int64_t{1} << 30;
+constexpr int64_t kDefaultGroupThreshold = 64 << 10;
 
 inline llvm::cl::ValuesClass getFuseModeValues() {
   return llvm::cl::values(
@@ -50,8 +53,31 @@ inline llvm::cl::ValuesClass getOverlapModeValues() {
                           clEnumValN(OverlapMode::Never, "never", "nowhere"));
 }
 
+inline llvm::cl::ValuesClass getGroupModeValues() {
+  return llvm::cl::values(
+      clEnumValN(GroupMode::Auto, "auto", "as is predicted fastest"),
+      clEnumValN(GroupMode::All, "all", "all that are independent"),
+      clEnumValN(GroupMode::ByDim, "by-dim", "those of one width"),
+      clEnumValN(GroupMode::Threshold, "threshold", "those under a size"),
+      clEnumValN(GroupMode::None, "none", "none"));
+}
+
+inline llvm::cl::ValuesClass getLookupOrderValues() {
+  return llvm::cl::values(
+      clEnumValN(LookupOrder::Auto, "auto",
+                 "as is predicted fastest, which may be no pipeline"),
+      clEnumValN(LookupOrder::BeforeDist, "before-dist",
+                 "before the next batch's counts are sent"),
+      clEnumValN(LookupOrder::AfterDist, "after-dist", "after that"));
+}
+
 #define GEN_PASS_DECL
 #include "commfuse/Transforms/Passes.h.inc"
+
+/// `auto` tries each finalist with the passes that are to follow.
+std::unique_ptr<Pass>
+createGroupAllToAllsBefore(GroupAllToAllsOptions options,
+                           std::function<void(OpPassManager &)> addLaterPasses);
 
 #define GEN_PASS_REGISTRATION
 #include "commfuse/Transforms/Passes.h.inc"

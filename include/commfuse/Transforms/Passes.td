@@ -113,6 +113,23 @@ def FuseGemmReduceScatter
   let options = [TargetOption, FuseOption, OverlapsOption];
 }
 
+def GroupAllToAlls : Pass<"commfuse-group-all-to-alls", "ModuleOp"> {
+  let summary = "Merge independent all-to-alls of one group into one exchange";
+  let description = [{
+    Other ops move aside as their operands allow, but nothing moves past an
+    embedding update, a start, or control flow that communicates. `auto` searches
+    for a partition, and then takes whichever of that and the other strategies
+    gives the function the shortest timeline. Each `all_to_all_v` also gets
+    `peer` where that is faster. `fuse=never` takes written groups apart.
+  }];
+  let options = [TargetOption, FuseOption, OverlapsOption,
+    Option<"strategy", "strategy", "GroupMode", "GroupMode::Auto",
+           "Which all-to-alls to group", "getGroupModeValues()">,
+    Option<"threshold", "threshold", "int64_t", "kDefaultGroupThreshold",
+           "The bytes that `threshold` groups inputs under">];
+  let dependentDialects = ["CommFuseDialect", "scf::SCFDialect"];
+}
+
 def ChooseCollectives : Pass<"commfuse-choose-collectives", "ModuleOp"> {
   let summary = "Give each collective to the library or to a generated kernel";
   let description = [{
@@ -140,6 +157,26 @@ def ChooseGemmKernels : Pass<"commfuse-choose-gemm-kernels", "ModuleOp"> {
            "Who computes unfused GEMMs", "getGemmModeValues()">];
 }
 
+def OverlapOption : Option<"overlap", "overlap", "OverlapMode", "OverlapMode::Auto",
+                           "When to overlap", "getOverlapModeValues()">;
+def MemoryOption : Option<"memory", "memory", "int64_t", "kDefaultOverlapMemory",
+                          "The most bytes that the new order may add to those live">;
+
+def PipelineEmbeddings : Pass<"commfuse-pipeline-embeddings", "ModuleOp"> {
+  let summary = "Overlap the sparse steps of a loop over batches with its dense ones";
+  let description = [{
+    A trip starts its own lookups with their exchange, and the exchange of the
+    next trip's ids. It then runs the optimizer step of the trip before, and its
+    own dense work. A lookup never moves above an op that writes embedding
+    tables, and an optimizer op whose result a lookup reads stays in its trip.
+  }];
+  let options = [TargetOption,
+    Option<"lookupOrder", "lookup-order", "LookupOrder", "LookupOrder::Auto",
+           "When a lookup is issued", "getLookupOrderValues()">,
+    OverlapOption, MemoryOption];
+  let dependentDialects = ["CommFuseDialect"];
+}
+
 def OverlapCollectives : Pass<"commfuse-overlap-collectives", "ModuleOp"> {
   let summary = "Split collectives into start and wait, with other work between";
   let description = [{
@@ -147,11 +184,7 @@ def OverlapCollectives : Pass<"commfuse-overlap-collectives", "ModuleOp"> {
     place. `auto` keeps a block's new order only if its timeline is shorter. A
     block that already has a start is left as written, unless `overlap=never`.
   }];
-  let options = [TargetOption,
-    Option<"overlap", "overlap", "OverlapMode", "OverlapMode::Auto",
-           "When to overlap", "getOverlapModeValues()">,
-    Option<"memory", "memory", "int64_t", "kDefaultOverlapMemory",
-           "The most bytes that the new order may add to those live">];
+  let options = [TargetOption, OverlapOption, MemoryOption];
   let dependentDialects = ["CommFuseDialect"];
 }
 

@@ -257,10 +257,11 @@ struct ConvertCommFuseToLaunchesPass
     if (failed(applyPatternsGreedily(getOperation(), std::move(lowerings))))
       return signalPassFailure();
 
+    int64_t tokens = lowerTableOps(getOperation(), gpu);
     SmallVector<StartOp> starts;
     getOperation()->walk([&](StartOp start) { starts.push_back(start); });
-    for (auto [token, start] : llvm::enumerate(starts))
-      lowerStart(start, token);
+    for (StartOp start : starts)
+      lowerStart(start, tokens++);
   }
 };
 } // namespace

@@ -13,6 +13,10 @@ LaunchOp createLaunch(OpBuilder &builder, Operation *op, LaunchKind kind,
 
 void populateAllReduceLowering(RewritePatternSet &patterns, bool forGpu);
 
+/// Also lowers the starts that hold only tables. Returns how many tokens they
+/// have taken.
+int64_t lowerTableOps(Operation *root, bool forGpu);
+
 } // namespace mlir::commfuse
 
 #endif // COMMFUSE_LIB_CONVERSION_BUFFERS_LAUNCHES_H

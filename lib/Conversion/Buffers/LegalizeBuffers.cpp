@@ -26,10 +26,13 @@ static Value allocateLike(OpBuilder &builder, Location loc, Value buffer) {
 }
 
 /// A buffer made in one trip has the same address in the next, so it cannot be
-/// carried over: its contents are. Bufferization has already copied any yielded
-/// value that aliases another carried one.
+/// carried over. Two buffers take turns instead, or else its contents are
+/// copied. Bufferization has already copied any yielded value that aliases
+/// another carried one.
 static void pinCarriedBuffers(scf::ForOp loop) {
   Location loc = loop.getLoc();
+  SmallVector<Value> spares, vacated;
+  SmallVector<memref::AllocOp> replaced;
   for (BlockArgument carried : loop.getRegionIterArgs()) {
     OpOperand *yielded = loop.getTiedLoopYieldedValue(carried);
     if (!isa<MemRefType>(carried.getType()) || yielded->get() == carried)
@@ -41,10 +44,28 @@ static void pinCarriedBuffers(scf::ForOp loop) {
     init->set(
         builder.createOrFold<memref::CastOp>(loc, carried.getType(), home));
 
+    auto made = yielded->get().getDefiningOp<memref::AllocOp>();
+    if (made && made->getParentOp() == loop &&
+        !llvm::is_contained(replaced, made)) {
+      spares.push_back(allocateLike(builder, loc, carried));
+      vacated.push_back(carried);
+      replaced.push_back(made);
+      continue;
+    }
     builder.setInsertionPoint(yielded->getOwner());
     linalg::CopyOp::create(builder, loc, yielded->get(), home);
     yielded->set(carried);
   }
+  if (spares.empty())
+    return;
+  IRRewriter rewriter(loop);
+  (void)loop.replaceWithAdditionalYields(
+      rewriter, spares, /*replaceInitOperandUsesInLoop=*/false,
+      [&](OpBuilder &, Location, ArrayRef<BlockArgument> free) {
+        for (auto [made, buffer] : llvm::zip_equal(replaced, free))
+          rewriter.replaceOp(made, buffer);
+        return vacated;
+      });
 }
 
 /// `end` is the launch itself, or its wait. The host does not know the address

@@ -9,6 +9,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 
 namespace mlir::commfuse {
@@ -24,40 +25,103 @@ static MemRefType getBufferType(Value tensor) {
   return MemRefType::get(type.getShape(), type.getElementType());
 }
 
+/// The earliest version of `table` in `region`, or the one that enters it. Sets
+/// `isUpdated` if there is an embedding update on the way.
+static Value traceUpdates(Value table, Region &region, bool &isUpdated) {
+  for (OpResult result; table.getParentRegion() == &region &&
+                        (result = dyn_cast<OpResult>(table));) {
+    auto traceYield = [&](Region &nested) {
+      Operation *yield = nested.front().getTerminator();
+      return traceUpdates(yield->getOperand(result.getResultNumber()), nested,
+                          isUpdated);
+    };
+    Value earlier;
+    if (auto launch = dyn_cast<LaunchOp>(result.getOwner());
+        launch && launch.getKind() == LaunchKind::EmbeddingUpdate) {
+      isUpdated = true;
+      earlier = launch.getTiedOpOperand(result)->get();
+    } else if (auto loop = dyn_cast<scf::ForOp>(result.getOwner())) {
+      OpOperand *init = loop.getTiedLoopInit(result);
+      if (traceYield(loop.getRegion()) == loop.getTiedLoopRegionIterArg(init))
+        earlier = init->get();
+    } else if (auto choice = dyn_cast<scf::IfOp>(result.getOwner())) {
+      Value first = traceYield(choice.getThenRegion());
+      if (first == traceYield(choice.getElseRegion()))
+        earlier = first;
+    }
+    if (!earlier)
+      break;
+    table = earlier;
+  }
+  return table;
+}
+
+/// A caller that passes one buffer for both saves the copy.
+static void copyUnlessSame(OpBuilder &builder, Value from, Value to) {
+  Location loc = from.getLoc();
+  Value source =
+      memref::ExtractAlignedPointerAsIndexOp::create(builder, loc, from);
+  Value target =
+      memref::ExtractAlignedPointerAsIndexOp::create(builder, loc, to);
+  Value differ = arith::CmpIOp::create(builder, loc, arith::CmpIPredicate::ne,
+                                       source, target);
+  OpBuilder inside =
+      scf::IfOp::create(builder, loc, differ).getThenBodyBuilder();
+  memref::CopyOp::create(inside, loc, from, to);
+}
+
 static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
   Block &body = function.front();
   Operation *exit = body.getTerminator();
   SmallVector<DictionaryAttr> attributes;
-  auto describe = [&](Value tensor, bool isResult) {
+  auto describe = [&](Value tensor, Attribute resultMark) {
     NamedAttrList list;
     if (varies(tensor))
       list.set(kMaxSizeAttr, rewriter.getI64IntegerAttr(*findBound(tensor)));
-    if (isResult)
-      list.set(kResultArgumentAttr, rewriter.getUnitAttr());
+    if (resultMark)
+      list.set(kResultArgumentAttr, resultMark);
     attributes.push_back(list.getDictionary(function.getContext()));
   };
-  for (Value argument : body.getArguments())
-    describe(argument, /*isResult=*/false);
-  for (Value result : exit->getOperands())
-    describe(result, /*isResult=*/true);
+  SmallVector<BlockArgument> arguments(body.getArguments());
+  for (Value argument : arguments)
+    describe(argument, nullptr);
+  // An embedding table lives in its result's buffer from the start.
+  DenseMap<Value, Value> homes;
+  SmallVector<std::pair<OpOperand *, Value>> plain, inPlace;
+  for (OpOperand &result : exit->getOpOperands()) {
+    Value buffer =
+        body.addArgument(getBufferType(result.get()), exit->getLoc());
+    bool isUpdated = false;
+    auto table = dyn_cast<BlockArgument>(
+        traceUpdates(result.get(), function.getBody(), isUpdated));
+    bool isHome = table && isUpdated && homes.try_emplace(table, buffer).second;
+    describe(result.get(),
+             isHome
+                 ? Attribute(rewriter.getI64IntegerAttr(table.getArgNumber()))
+                 : rewriter.getUnitAttr());
+    (isHome ? inPlace : plain).emplace_back(&result, buffer);
+  }
 
   rewriter.setInsertionPointToStart(&body);
-  for (BlockArgument argument : body.getArguments()) {
+  for (BlockArgument argument : arguments) {
     Type tensorType = argument.getType();
     argument.setType(getBufferType(argument));
+    Value home = homes.lookup(argument);
     auto tensor = bufferization::ToTensorOp::create(
-        rewriter, argument.getLoc(), tensorType, argument, /*restrict=*/true,
-        /*writable=*/false);
+        rewriter, argument.getLoc(), tensorType, home ? home : argument,
+        /*restrict=*/true, /*writable=*/home != nullptr);
     rewriter.replaceAllUsesExcept(argument, tensor, tensor);
+    if (OpBuilder before(tensor); home)
+      copyUnlessSame(before, argument, home);
   }
 
+  // A table's old rows may be another result, so its new ones come last.
   rewriter.setInsertionPoint(exit);
-  for (Value result : exit->getOperands()) {
-    Value buffer = body.addArgument(getBufferType(result), exit->getLoc());
-    bufferization::MaterializeInDestinationOp::create(
-        rewriter, exit->getLoc(), Type(), result, buffer, /*restrict=*/true,
-        /*writable=*/true);
-  }
+  for (auto *results : {&plain, &inPlace})
+    for (auto [result, buffer] : *results)
+      bufferization::MaterializeInDestinationOp::create(
+          rewriter, exit->getLoc(), Type(), result->get(), buffer,
+          /*restrict=*/results == &plain, /*writable=*/true);
   exit->setOperands({});
   function.removeResAttrsAttr();
   function.setFunctionType(
@@ -80,6 +144,11 @@ static void replaceSplatByFill(arith::ConstantOp op, IRRewriter &rewriter) {
 namespace {
 struct PrepareBufferizationPass
     : mlir::commfuse::impl::PrepareBufferizationBase<PrepareBufferizationPass> {
+  void getDependentDialects(DialectRegistry &registry) const override {
+    Base::getDependentDialects(registry);
+    registry.insert<scf::SCFDialect>();
+  }
+
   void runOnOperation() override {
     func::FuncOp function = getOperation();
     if (!function.getBody().hasOneBlock() ||

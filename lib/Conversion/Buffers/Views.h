@@ -55,6 +55,17 @@ inline bool isAligned(Value buffer) {
   return source && isAligned(source);
 }
 
+/// Whether `buffer` is a whole temporary, which has one place on all ranks and
+/// is padded to whole vectors.
+inline bool isInScratch(Value buffer) {
+  while (getViewedBuffer(buffer) && !buffer.getDefiningOp<memref::SubViewOp>())
+    buffer = getViewedBuffer(buffer);
+  auto view = buffer.getDefiningOp<memref::ViewOp>();
+  auto arena = view ? dyn_cast<BlockArgument>(view.getSource()) : nullptr;
+  return arena &&
+         arena.getArgNumber() + 2 == arena.getOwner()->getNumArguments();
+}
+
 } // namespace mlir::commfuse
 
 #endif // COMMFUSE_LIB_CONVERSION_BUFFERS_VIEWS_H

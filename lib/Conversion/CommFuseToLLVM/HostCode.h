@@ -5,6 +5,8 @@
 
 #include "commfuse/Dialect/CommFuse.h"
 
+#include "llvm/Support/JSON.h"
+
 namespace mlir::commfuse {
 
 /// A user's own name could clash with the C library's.
@@ -18,6 +20,9 @@ inline SmallVector<LaunchOp> getLaunches(ModuleOp module) {
   module.walk([&](LaunchOp launch) { launches.push_back(launch); });
   return launches;
 }
+
+/// The `tables` of a table op.
+llvm::json::Array describeTables(LaunchOp launch);
 
 } // namespace mlir::commfuse
 

@@ -52,11 +52,14 @@ static json::Object describeLaunch(LaunchOp launch,
   json::Object op{
       {"kind", stringifyLaunchKind(launch.getKind())},
       {"location", json::fixUTF8(describeLocation(launch.getLoc()))}};
-  if (GroupsAttr groups = launch.getGroupsAttr()) {
+  for (auto [key, groups] : {std::pair("groups", launch.getGroupsAttr()),
+                             {"shards", launch.getShardsAttr()}}) {
+    if (!groups)
+      continue;
     json::Array lists;
     for (int64_t index : llvm::seq(groups.getNumGroups()))
       lists.push_back(json::Array(groups.getGroup(index)));
-    op["groups"] = std::move(lists);
+    op[key] = std::move(lists);
   }
   if (launch.getReduction())
     op["reduction"] = stringifyReduction(*launch.getReduction());
@@ -115,6 +118,20 @@ static json::Object describeLaunch(LaunchOp launch,
   case LaunchKind::Kernel:
     op["operands"] = launch.getNumOperands();
     break;
+  case LaunchKind::AllToAllV:
+  case LaunchKind::EmbeddingLookup:
+  case LaunchKind::EmbeddingIndex:
+  case LaunchKind::EmbeddingUpdate:
+    // The runtime lays out their data area.
+    op.erase("data_bytes");
+    op["tables"] = describeTables(launch);
+    if (launch.getDirect())
+      op["direct"] = json::Array(*launch.getDirect());
+    if (DictionaryAttr kernels = launch.getTableKernelsAttr())
+      for (NamedAttribute kernel : kernels)
+        op[kernel.getName().str()] =
+            describeKernel(cast<KernelAttr>(kernel.getValue()));
+    break;
   case LaunchKind::Wait:
     op.erase("async");
     op.erase("max_batch");
@@ -138,9 +155,12 @@ static json::Object describeFunction(func::FuncOp function, size_t index) {
   auto arenas = function.getArguments().take_back(2);
   json::Array arguments, results;
   for (BlockArgument buffer : function.getArguments().drop_back(2)) {
-    bool isResult = static_cast<bool>(
-        function.getArgAttr(buffer.getArgNumber(), kResultArgumentAttr));
-    (isResult ? results : arguments).push_back(describeTensor(buffer));
+    Attribute mark =
+        function.getArgAttr(buffer.getArgNumber(), kResultArgumentAttr);
+    json::Object tensor = describeTensor(buffer);
+    if (auto updated = dyn_cast_if_present<IntegerAttr>(mark))
+      tensor["updates"] = updated.getInt();
+    (mark ? results : arguments).push_back(std::move(tensor));
   }
   json::Object fields{{"name", json::fixUTF8(function.getName())},
                       {"symbol", getEntrySymbol(index)},

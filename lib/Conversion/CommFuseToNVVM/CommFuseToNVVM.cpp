@@ -2,6 +2,7 @@
 
 #include "../Buffers/Views.h"
 #include "Kernels.h"
+#include "TableKernel.h"
 
 #include "commfuse/Conversion/Passes.h"
 
@@ -78,17 +79,6 @@ static std::string getKernelName(const kernel::AllReduceSpec &spec) {
   return name;
 }
 
-/// Whether `buffer` is a whole temporary, which has one place on all ranks and
-/// is padded to whole vectors.
-static bool isInScratch(Value buffer) {
-  while (getViewedBuffer(buffer) && !buffer.getDefiningOp<memref::SubViewOp>())
-    buffer = getViewedBuffer(buffer);
-  auto view = buffer.getDefiningOp<memref::ViewOp>();
-  auto arena = view ? dyn_cast<BlockArgument>(view.getSource()) : nullptr;
-  return arena &&
-         arena.getArgNumber() + 2 == arena.getOwner()->getNumArguments();
-}
-
 static std::string getKernelName(int64_t members) {
   return formatv("acquire_w{0}", members);
 }
@@ -107,6 +97,12 @@ struct ConvertCommFuseToNVVMPass
   }
 
   LogicalResult addKernels(LaunchOp launch) {
+    if (launch.isTableOp()) {
+      kernel::addTableKernels(launch, [&](const Twine &name, auto generate) {
+        return findOrGenerate(launch, name, generate);
+      });
+      return success();
+    }
     GroupsAttr groups = launch.getGroupsAttr();
     int64_t members = groups ? groups.getSize() : 1;
     bool fitsChannel = groups && members <= abi::kMaxChannelMembers;
@@ -221,12 +217,19 @@ struct ConvertCommFuseToNVVMPass
   template <typename Generator, typename Spec>
   KernelAttr generateOnce(LaunchOp launch, Generator generate,
                           const Spec &spec) {
-    auto name = StringAttr::get(&getContext(), getKernelName(spec));
+    return findOrGenerate(
+        launch, getKernelName(spec),
+        [&](const kernel::Destination &to) { return generate(to, spec); });
+  }
+
+  KernelAttr findOrGenerate(
+      LaunchOp launch, const Twine &text,
+      function_ref<KernelAttr(const kernel::Destination &)> generate) {
+    auto name = StringAttr::get(&getContext(), text);
     KernelAttr &kernel = generated[name];
     if (!kernel)
       kernel = generate(
-          {getOrCreateKernelModule(getOperation()), launch.getLoc(), name},
-          spec);
+          {getOrCreateKernelModule(getOperation()), launch.getLoc(), name});
     return kernel;
   }
 

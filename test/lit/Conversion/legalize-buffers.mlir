@@ -16,15 +16,31 @@ func.func @misaligned_operand(%x: memref<16xf32>) {
 // CHECK-LABEL: @carried_buffer
 // CHECK: %[[HOME:.*]] = memref.alloc
 // CHECK: linalg.copy ins(%arg0 {{.*}} outs(%[[HOME]]
-// CHECK: scf.for {{.*}} iter_args(%[[CARRIED:.*]] = %[[HOME]])
-// CHECK: %[[NEXT:.*]] = memref.alloc
-// CHECK: linalg.copy ins(%[[NEXT]] {{.*}} outs(%[[HOME]]
-// CHECK: scf.yield %[[CARRIED]]
+// CHECK: %[[SPARE:.*]] = memref.alloc
+// CHECK: scf.for {{.*}} iter_args(%[[LAST:.*]] = %[[HOME]], %[[NEXT:.*]] = %[[SPARE]])
+// CHECK-NEXT: commfuse.launch copy ins(%[[LAST]] {{.*}} outs(%[[NEXT]]
+// CHECK-NEXT: scf.yield %[[NEXT]], %[[LAST]]
 func.func @carried_buffer(%x: memref<4xf32>, %n: index) {
   %0 = scf.for %i = %n to %n step %n iter_args(%last = %x) -> memref<4xf32> {
     %next = memref.alloc() : memref<4xf32>
     commfuse.launch copy ins(%last : memref<4xf32>) outs(%next : memref<4xf32>) {chunk = tensor<4xf32>}
     scf.yield %next : memref<4xf32>
+  }
+  return
+}
+
+// CHECK-LABEL: @carried_view
+// CHECK: %[[HOME:.*]] = memref.alloc
+// CHECK: scf.for {{.*}} iter_args(%[[CARRIED:.*]] = %[[HOME]])
+// CHECK: %[[NEXT:.*]] = memref.collapse_shape
+// CHECK: linalg.copy ins(%[[NEXT]] {{.*}} outs(%[[HOME]]
+// CHECK: scf.yield %[[CARRIED]]
+func.func @carried_view(%x: memref<4xf32>, %n: index) {
+  %0 = scf.for %i = %n to %n step %n iter_args(%last = %x) -> memref<4xf32> {
+    %next = memref.alloc() : memref<2x2xf32>
+    commfuse.launch copy ins(%last : memref<4xf32>) outs(%next : memref<2x2xf32>) {chunk = tensor<4xf32>}
+    %flat = memref.collapse_shape %next [[0, 1]] : memref<2x2xf32> into memref<4xf32>
+    scf.yield %flat : memref<4xf32>
   }
   return
 }
