@@ -1,0 +1,136 @@
+"""all_to_all_v, alone and in groups, against NumPy."""
+
+import json
+
+import numpy as np
+import pytest
+from e2e_support import (
+    by_call,
+    execute,
+    function,
+    keyed,
+    keyed_calls,
+    manifest_of,
+    one_group,
+    tensor,
+)
+from e2e_tables import PATHS, SIM, Counted, Fixed, assert_same_bits, draw_exchanges, exchanges
+from runtime_support import evaluate, succeed
+from safetensors.numpy import save_file
+
+every_path = pytest.mark.parametrize("path", PATHS)
+
+
+def mixed_tables(members):
+    return [
+        Counted("f32", 9, (4,), 9 * members, (members,), "exact", "i64"),
+        Counted("bf16", 7, (3,), 7 * members + 1, (members,)),
+        Fixed("f16", (2 * members, 5)),
+        Counted("i8", 33, (), 33 * members, (members, 5)),
+        Counted("f64", 0, (2,), 0, (members,), "exact"),
+        Counted("i64", 6, (), 6 * members, (1, 3), count_type="i64"),
+        Fixed("i32", (3, 2 * members, 4), split=1, concat=2),
+        Counted("i16", 4, (0,), 4 * members, (members,)),
+        Counted("i32", 50, (2, 24), 50 * members, (members, 300), "exact"),
+        Fixed("i8", (members, 0)),
+    ]
+
+
+def check(directory, tables, groups, *options, seed=0):
+    arguments, expected = draw_exchanges(np.random.default_rng(seed), tables, groups)
+    assert_same_bits(execute(directory, exchanges(tables, groups), arguments, *options), expected)
+
+
+@every_path
+@pytest.mark.parametrize(
+    "groups", [one_group(1), one_group(3), [[3, 0], [1, 2]]], ids=["1", "3", "2x2"]
+)
+def test_tables_of_every_kind_in_one_group(tmp_path, path, groups):
+    check(tmp_path, mixed_tables(len(groups[0])), groups, *PATHS[path], "--group", "all")
+
+
+@pytest.mark.parametrize(
+    "path, options",
+    [
+        ("cpu", ["--group", "none"]),
+        ("cpu", ["--group", "by-dim"]),
+        ("cpu", ["--group", "threshold", "--group-threshold", 100]),
+        ("cpu", []),
+        ("peer", ["--group", "none", "--sim-seed", 3]),
+        ("peer", ["--sim-collectives", "nccl", "--sim-seed", 1]),
+    ],
+    ids=str,
+)
+def test_every_strategy_gives_the_same_bits(tmp_path, path, options):
+    check(tmp_path, mixed_tables(2), one_group(2), *PATHS[path], *options)
+
+
+@pytest.mark.parametrize(
+    "path, count",
+    [(path, count) for path in ("cpu", "peer") for count in (1, 255, 256, 512, 513, 1025)]
+    + [("nccl", 121)],
+)
+def test_no_number_of_tables_is_special(tmp_path, path, count):
+    tables = [
+        Counted(["f32", "bf16", "i8"][i % 3], rows, (1 + i % 4,), 4 * rows, (4,))
+        for i in range(count)
+        for rows in [(i + 3) % 5]
+    ]
+    check(tmp_path, tables, one_group(4), *PATHS[path], "--group", "all")
+
+
+@pytest.mark.parametrize("options", [[], ["--graph"]], ids=["counts-read-back", "in-a-graph"])
+def test_nccl_with_large_capacities(tmp_path, options):
+    tables = [Counted("f32", 300, (64,), 600, (2,)), Counted("i8", 5, (), 10, (2,))]
+    check(tmp_path, tables, one_group(2), *PATHS["nccl"], "--group", "all", *options)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [PATHS["cpu"], [*SIM, "--sim-seed", 3], [*SIM, "--graph"], PATHS["nccl"]],
+    ids=["cpu", "peer", "graph", "nccl"],
+)
+def test_counts_change_from_call_to_call_while_a_rank_lags(tmp_path, options):
+    """The result is a temporary, which peers write directly. The counters wrap meanwhile."""
+    table, groups = Counted("i32", 12, (3,), 36, (3,)), one_group(3)
+    inputs, (rows, _) = table.types(3)
+    body = f"{table.op(0, groups)}\n%twice = arith.addi %y0_0, %y0_0 : {rows}"
+    text = function(dict(zip(["x0_0", "x0_1"], inputs, strict=True)), body, {"twice": rows})
+    assert manifest_of(text)["ops"][0]["direct"] == [True, True]
+    (tmp_path / "program.mlir").write_text(text)
+    rng = np.random.default_rng(1)
+    calls, results = zip(*(draw_exchanges(rng, [table], groups) for _ in range(6)), strict=True)
+    stress = ["--calls", 6, "--delay-rank", 1, "--first-epoch", 2**32 - 3]
+    outputs = evaluate(tmp_path / "program.mlir", keyed_calls(calls), *options, *stress)
+    assert_same_bits(by_call(outputs, calls), [[y + y for y in own[0]] for own in results])
+
+
+@every_path
+def test_fixed_tables_follow_the_batch(tmp_path, path):
+    kinds = {
+        "a": (tensor("f32", "?", 6), "split 1 concat 0", tensor("f32", "?", 3), 8),
+        "b": (tensor("bf16", 2, "?"), "split 1 concat 0", tensor("bf16", 4, "?"), 16),
+    }
+    text = function(
+        {name: f"{kind[0]} {{commfuse.max_size = {kind[3]}}}" for name, kind in kinds.items()},
+        "\n".join(
+            f"%y{name} = commfuse.all_to_all %{name} {dims} over [[0, 1]] : {source} -> {result}"
+            for name, (source, dims, result, _) in kinds.items()
+        ),
+        {f"y{name}": kind[2] for name, kind in kinds.items()},
+    )
+    tables = [Fixed("f32", (3, 6), 1, 0), Fixed("bf16", (2, 6), 1, 0)]
+    arguments, expected = draw_exchanges(np.random.default_rng(2), tables, one_group(2))
+    assert_same_bits(execute(tmp_path, text, arguments, *PATHS[path], "--group", "all"), expected)
+
+
+@every_path
+def test_sixteen_tables_take_one_exchange(tmp_path, path):
+    tables = [Counted("bf16", 16, (8,), 32, (2,))] * 16
+    program, inputs = tmp_path / "program.mlir", tmp_path / "inputs"
+    program.write_text(exchanges(tables, one_group(2)))
+    save_file(keyed(draw_exchanges(np.random.default_rng(3), tables, one_group(2))[0]), inputs)
+    for options, number in [([], 1), (["--group", "none"], 16)]:
+        done = succeed(program, "--inputs", inputs, "--json", *PATHS[path], *options)
+        counters = {"count_exchanges": number, "payload_exchanges": number, "votes": 0}
+        assert json.loads(done.stdout)["all_to_all"] == counters
