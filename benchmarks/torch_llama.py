@@ -1,0 +1,126 @@
+"""Times a tensor-parallel Llama on CPU ranks, with commfuse and on gloo. Run it under torchrun.
+
+The variants take turns, and each figure is the median of its turns on rank 0.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from llama_parallel import parallelize
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import LlamaConfig, LlamaForCausalLM, StaticCache
+
+# How each variant is compiled. Those on gloo are the peers.
+VARIANTS: dict[str, dict[str, Any] | None] = {
+    "gloo, eager": None,
+    "gloo, aot_eager": {"backend": "aot_eager"},
+    "gloo, inductor": {"backend": "inductor"},
+    "commfuse": {"backend": "commfuse"},
+    "commfuse, inductor": {"backend": "commfuse", "options": {"inductor": True}},
+}
+TOKENS = 32
+BATCH, LENGTH = 2, 128
+
+# Runs one turn, and returns something that all variants must agree on.
+Turn = Callable[[], torch.Tensor]
+
+
+def make_model(layers: int, sequence_parallel: bool) -> Any:
+    """SmolLM2-135M's layers, but with heads that two ranks can divide, and a small vocabulary."""
+    torch.manual_seed(0)
+    config = LlamaConfig(
+        vocab_size=2048,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_hidden_layers=layers,
+        num_attention_heads=8,
+        num_key_value_heads=4,
+        head_dim=64,
+    )
+    model = LlamaForCausalLM(config)
+    parallelize(model, init_device_mesh("cpu", (dist.get_world_size(),)), sequence_parallel)
+    return model
+
+
+def decode(model: Any, forward: Any) -> Turn:
+    config = model.config
+    heads = config.num_key_value_heads // dist.get_world_size()
+    cache = StaticCache(config, max_cache_len=TOKENS)
+    cache.early_initialization(1, heads, config.head_dim, torch.float32, torch.device("cpu"))
+
+    @torch.no_grad()
+    def turn() -> torch.Tensor:
+        cache.reset()
+        token = torch.ones(1, 1, dtype=torch.int64)
+        for _ in range(TOKENS):
+            logits: torch.Tensor = forward(input_ids=token, past_key_values=cache).logits
+            token = logits.argmax(-1)
+        return logits
+
+    return turn
+
+
+def train(model: Any, forward: Any) -> Turn:
+    torch.manual_seed(1)
+    tokens = torch.randint(model.config.vocab_size, (BATCH, LENGTH))
+
+    def turn() -> torch.Tensor:
+        model.zero_grad()
+        forward(input_ids=tokens, labels=tokens, use_cache=False).loss.backward()
+        gradient: torch.Tensor = model.model.embed_tokens.weight.grad
+        return gradient
+
+    return turn
+
+
+def compare(title: str, turns: dict[str, Turn], rounds: int, steps: int) -> None:
+    expected, *others = [turn().clone() for turn in turns.values()]
+    for actual in others:
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+    times: dict[str, list[float]] = {name: [] for name in turns}
+    for _ in range(rounds):
+        for name, turn in turns.items():
+            dist.barrier()
+            start = time.perf_counter()
+            turn()
+            times[name].append((time.perf_counter() - start) * 1000 / steps)
+    medians = {name: statistics.median(values) for name, values in times.items()}
+    peer = min(ms for name, ms in medians.items() if name.startswith("gloo"))
+    if dist.get_rank() == 0:
+        print(f"\n{title}, measured on {dist.get_world_size()} CPU ranks")
+        for name, ms in medians.items():
+            print(f"  {name:<20}{ms:8.2f} ms {peer / ms:6.2f} times as fast as gloo's fastest")
+
+
+def main() -> None:
+    cases = {
+        "decode": ("A decoded token", decode, False, TOKENS),
+        "train": ("Forward and backward, tensor-parallel", train, False, 1),
+        "sequence": ("Forward and backward, sequence-parallel", train, True, 1),
+    }
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--case", choices=cases, action="append")
+    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--rounds", type=int, default=15)
+    arguments = parser.parse_args()
+
+    dist.init_process_group("gloo")
+    for case in arguments.case or cases:
+        title, prepare, sequence_parallel, steps = cases[case]
+        torch.compiler.reset()
+        model = make_model(arguments.layers, sequence_parallel)
+        turns = {
+            name: prepare(model, torch.compile(model, fullgraph=True, **how) if how else model)
+            for name, how in VARIANTS.items()
+        }
+        compare(title, turns, arguments.rounds, steps)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

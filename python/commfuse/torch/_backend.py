@@ -1,0 +1,58 @@
+"""Gets forward and backward graphs from PyTorch, and hands them back rewritten."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.aot_autograd import make_boxed_func
+from torch.fx import GraphModule
+
+from ._rewrite import rewrite
+from ._settings import Settings
+
+
+def backend(
+    graph: GraphModule,
+    example_inputs: Sequence[Any],
+    options: dict[str, Any] | None = None,
+    mode: str | None = None,
+) -> Any:
+    """`options` are those of `commfuse.compile`, and `inductor` to compile the other ops."""
+    if mode not in (None, "default"):
+        raise ValueError(f"the commfuse backend takes `options`, and has no mode {mode!r}")
+    choices = dict(options or {})
+    compile_graphs = _with_inductor if choices.pop("inductor", False) else _with_eager
+    settings = Settings.check(choices)
+    # A hit in this cache would skip the rewrite.
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        return compile_graphs(graph, example_inputs, settings)
+
+
+def _with_eager(graph: GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
+    def make_compiler(phase: str) -> Callable[..., Any]:
+        def compile_graph(module: GraphModule, _: object) -> Any:
+            rewrite(module, phase, settings)
+            return make_boxed_func(module.forward)
+
+        return compile_graph
+
+    return aot_autograd(
+        fw_compiler=make_compiler("forward"),
+        bw_compiler=make_compiler("backward"),
+        keep_inference_input_mutations=True,
+    )(graph, example_inputs)
+
+
+def _with_inductor(graph: GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
+    from torch._inductor.compile_fx import compile_fx, compile_fx_inner
+
+    def compile_graph(module: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
+        rewrite(module, "backward" if flags.get("is_backward") else "forward", settings)
+        # Inductor does not know that our op is a collective, which must keep its turn.
+        with torch._inductor.config.patch(
+            reorder_for_locality=False, reorder_for_peak_memory=False
+        ):
+            return compile_fx_inner(module, inputs, **flags)
+
+    return compile_fx(graph, example_inputs, inner_compile=compile_graph)

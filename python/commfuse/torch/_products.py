@@ -1,0 +1,43 @@
+"""A GEMM's weight and bias, on their way from PyTorch's tensors to a program's arguments."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._ir import Builder, Value, list_names, list_types
+
+
+class ProductForm(NamedTuple):
+    columns: int
+    depth: int
+    transposed: bool
+    has_bias: bool
+
+    def emit(self, builder: Builder, lhs: Value, dtype: torch.dtype) -> Value:
+        shape = (self.columns, self.depth) if self.transposed else (self.depth, self.columns)
+        operands = [lhs, builder.argument(shape, lhs.dtype)]
+        op = f"commfuse.gemm {list_names(operands)}{' transposed' * self.transposed}"
+        if self.has_bias:
+            operands.append(builder.argument([self.columns], dtype))
+            op += f" bias {operands[-1].name}"
+        product = builder.declare([lhs.shape[0], self.columns], dtype)
+        builder.define([product], f"{op} : ({list_types(operands)}) -> {product.type}")
+        return product
+
+
+def bind_product(tensors: Iterator[Tensor], has_bias: bool, arguments: list[Tensor]) -> ProductForm:
+    """Moves a weight and its bias to `arguments`, in the layout that needs no copy."""
+    weight = next(tensors)
+    depth, columns = weight.shape
+    transposed = not weight.is_contiguous()
+    arguments.append(weight.t() if transposed else weight)
+    if has_bias:
+        arguments.append(next(tensors))
+    return ProductForm(columns, depth, transposed, has_bias)
+
+
+def multiply_in_pytorch(lhs: Tensor, tensors: Iterator[Tensor], has_bias: bool) -> Tensor:
+    weight = next(tensors)
+    return torch.addmm(next(tensors), lhs, weight) if has_bias else torch.mm(lhs, weight)

@@ -1,0 +1,32 @@
+"""What stands in for some collectives and their GEMMs in a graph."""
+
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from ._site import Turn
+
+# Calls a functional collective with all arguments but the group, and waits for it.
+Issue = Callable[..., Tensor]
+
+
+class Declined(Exception):
+    """All ranks leave this call to PyTorch, for the reason given."""
+
+
+class Form(Protocol):
+    """All that a program depends on. It is hashable, and equal forms have the same repr."""
+
+    def emit(self, members: int) -> str: ...
+
+
+class Region(Protocol):
+    def run(self, turn: "Turn", tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
+        """Before it communicates or raises `Declined`, it takes the turn's one vote."""
+
+    def run_in_pytorch(
+        self, issue: Issue, members: int, tensors: Sequence[Tensor], sizes: Sequence[Any]
+    ) -> list[Tensor]:
+        """The same results from the graph's own collectives. The tensors may be fake."""

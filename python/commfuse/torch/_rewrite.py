@@ -1,0 +1,107 @@
+"""Replaces each collective of a graph, with its GEMMs, by a call of a region."""
+
+import operator
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+import torch
+from torch.fx import GraphModule, Node
+
+from . import _plan
+from ._graph import (
+    Match,
+    find_late_producers,
+    functional,
+    is_collective,
+    is_movable,
+    locate,
+    name_of,
+    operand,
+    result_of,
+    value_of,
+)
+from ._group import resolve
+from ._ir import TYPES
+from ._match_exchange import match_exchange
+from ._match_gather import match_gather
+from ._match_reduction import match_reduction
+from ._settings import Settings
+from ._site import REGION, SITES, Site
+
+# A matcher gets a collective and those that follow it, which it may take too.
+Matcher = Callable[[Node, Sequence[Node]], Match]
+MATCHERS: dict[object, tuple[str, Matcher]] = {
+    functional.all_gather_into_tensor.default: ("all_gather_gemm", match_gather),
+    functional.reduce_scatter_tensor.default: ("gemm_reduce_scatter", match_reduction),
+    functional.all_reduce.default: ("all_reduce", match_reduction),
+    functional.all_to_all_single.default: ("all_to_all", match_exchange),
+}
+
+
+def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
+    # Dead copies of a forward GEMM would count as its readers.
+    module.graph.eliminate_dead_code()
+    pending = {node: _explain_refusal(node) for node in module.graph.nodes if is_collective(node)}
+    notes = []
+    while pending:
+        node, *later = pending
+        kind, matcher = MATCHERS.get(node.target, (name_of(node), None))
+        if pending[node] or not matcher:
+            notes.append(_plan.Note(kind, locate(node), pending.pop(node)))
+            continue
+        match = matcher(node, [*takewhile(lambda other: not pending[other], later)])
+        group, device = operand(node, -1), value_of(node).device.type
+        site = Site(match.region, group, resolve(group).size(), settings)
+        location = locate((match.gemms or [node])[0])
+        notes.append(_plan.Note(kind, location, match.obstacle, site, device))
+        _replace(match, site)
+        for taken in match.collectives:
+            del pending[taken]
+    _plan.record(phase, notes)
+    module.graph.lint()
+    module.recompile()
+
+
+def _explain_refusal(node: Node) -> str:
+    """Only by what is the same on all ranks."""
+    if node.target not in MATCHERS:
+        return f"commfuse has no {name_of(node)}"
+    if node.kwargs or not isinstance(name := operand(node, -1), str):
+        return "its process group is not known at compile time"
+    tensor, group = value_of(operand(node)), resolve(name)
+    if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
+        return "commfuse takes dense tensors on cpu and cuda"
+    if (backend := group._get_backend(tensor.device).name()) not in ("gloo", "nccl"):
+        return f"commfuse joins process groups of gloo and NCCL, not of {backend}"
+    if tensor.dtype not in TYPES:
+        return f"commfuse has no {tensor.dtype}"
+    if node.target is functional.all_to_all_single.default:
+        if not len(operand(node, 1)) == len(operand(node, 2)) == group.size():
+            return "it does not have one split for each rank"
+    elif isinstance(reduction := operand(node, 1), str):
+        known = ("sum", "min", "max", "avg" if tensor.dtype.is_floating_point else "")
+        if reduction not in known:
+            return f"commfuse has no {reduction} of {tensor.dtype}"
+    return ""
+
+
+def _replace(match: Match, site: Site) -> None:
+    point = match.collectives[0]
+    for node in sorted(find_late_producers([*match.tensors, *match.sizes], point)):
+        point.prepend(node)
+    SITES.append(site)
+    with point.graph.inserting_before(point):
+        call = point.graph.call_function(REGION, (len(SITES) - 1, match.tensors, match.sizes))
+        call.meta["val"] = [value_of(nodes[0]) for nodes in match.results]
+        for index, nodes in enumerate(match.results):
+            result = point.graph.call_function(operator.getitem, (call, index))
+            result.meta["val"] = value_of(nodes[0])
+            for node in nodes:
+                node.replace_all_uses_with(result)
+    _erase_dead(point, {*match.collectives, *map(result_of, match.collectives)})
+
+
+def _erase_dead(point: Node, collectives: set[Node]) -> None:
+    for node in reversed(point.graph.nodes):
+        if not node.users and (node in collectives or is_movable(node)):
+            point.graph.erase_node(node)

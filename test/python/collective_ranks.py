@@ -1,0 +1,218 @@
+"""Functional collectives on each rank of torchrun, compiled, against PyTorch's eager mode."""
+
+from collections import Counter
+
+import commfuse.torch
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed._functional_collectives as funcol
+from torch.nn.functional import linear
+from torch_ranks import DEVICE, serve
+
+ops = torch.ops._c10d_functional
+DTYPE = torch.float32 if DEVICE == "cpu" else torch.float16
+
+
+def world():
+    return dist.group.WORLD
+
+
+def gather(x, dim=0):
+    parts = ops.wait_tensor(ops.all_gather_into_tensor(x, world().size(), world().group_name))
+    return torch.cat(parts.chunk(world().size()), dim) if dim else parts
+
+
+def scatter(x, dim=0, reduction="sum"):
+    parts = torch.cat(x.chunk(world().size(), dim)) if dim else x
+    return ops.wait_tensor(
+        ops.reduce_scatter_tensor(parts, reduction, world().size(), world().group_name)
+    )
+
+
+def reduce(x, reduction="sum", group=None):
+    return funcol.wait_tensor(funcol.all_reduce(x, reduction, group or world()))
+
+
+def numbers(*shape, dtype=DTYPE):
+    """Small integers, whose sums are exact in any order. Each rank has others."""
+    torch.manual_seed(hash((dist.get_rank(), int(torch.randint(2**31, ())))) % 2**31)
+    return torch.randint(-2, 3, shape).to(DEVICE, dtype)
+
+
+def check(function, *calls, dynamic=None, **options):
+    """Returns the plan's choices and reasons."""
+    commfuse.torch.clear_plan()
+    options = {"fuse": "always"} | options
+    compiled = torch.compile(
+        function, backend="commfuse", options=options, fullgraph=True, dynamic=dynamic
+    )
+    for arguments in calls:
+        copies = [a.clone() if isinstance(a, torch.Tensor) else a for a in arguments]
+        torch.testing.assert_close(compiled(*arguments), function(*copies), rtol=0, atol=0)
+        torch.testing.assert_close(list(arguments), copies, rtol=0, atol=0)
+    plan = commfuse.torch.plan()
+    choices = Counter((e.kind, e.choice) for e in plan if not e.kind.endswith("_rewrite"))
+    return choices, str(plan)
+
+
+FUSED_GATHER, FUSED_SCATTER = ("all_gather_gemm", "fused"), ("gemm_reduce_scatter", "fused")
+
+
+def mlp(x, up, gate, bias, down, offset):
+    hidden = linear(gather(x, 1), up, bias) + gather(x, 1) @ gate
+    return scatter(linear(hidden, down) + offset, 1)
+
+
+def mlp_arguments(batch, length):
+    weights = numbers(24, 8), numbers(8, 24), numbers(24), numbers(8, 24), numbers(8)
+    return numbers(batch, length, 8), *weights
+
+
+def biases_layouts_and_repeated_gathers():
+    assert check(mlp, mlp_arguments(3, 5))[0] == {FUSED_GATHER: 1, FUSED_SCATTER: 1}
+    choices, _ = check(mlp, mlp_arguments(1, 5), fuse="never")
+    assert {choice for _, choice in choices} == {"unfused"}
+
+
+def sizes_share_a_program_up_to_a_power_of_two():
+    calls = [mlp_arguments(2, length) for length in (3, 64, 65, 9, 100)]
+    assert check(mlp, *calls, dynamic=True)[0] == {FUSED_GATHER: 2, FUSED_SCATTER: 2}
+
+
+def inductor_compiles_the_rest():
+    choices, _ = check(mlp, mlp_arguments(2, 5), mlp_arguments(2, 7), inductor=True)
+    assert choices == {FUSED_GATHER: 2, FUSED_SCATTER: 2}
+
+
+def casts_of_autocast():
+    def layer(x, w):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            return linear(gather(x), w), scatter(linear(x, w).float() + linear(x + 1, w).float())
+
+    rows = 2 * world().size()
+    x, w = numbers(rows, 8, dtype=torch.float32), numbers(16, 8, dtype=torch.float32)
+    assert check(layer, (x, w))[0] == {FUSED_GATHER: 1, FUSED_SCATTER: 1}
+
+
+def what_cannot_fuse_says_why():
+    def layer(x, w):
+        product, rows = x @ w, gather(x)
+        weight = w * rows[0, 0]
+        return (
+            scatter(product),
+            product,
+            rows @ weight,
+            x @ gather(w, 1),
+            scatter(x @ w.t(), 1, "max"),
+            gather(x + 1, 1) @ w.repeat(world().size(), 1),
+        )
+
+    side = 2 * world().size()
+    choices, text = check(layer, (numbers(side, side), numbers(side, side)))
+    assert {choice for _, choice in choices} == {"unfused"}
+    for reason in ("also needed", "not ready", "they go to mm", "columns", "sums over"):
+        assert reason in text
+
+
+def tensors_that_change_in_place():
+    def layer(x, w):
+        product = x @ w
+        rows = gather(x)
+        w.add_(1)
+        dist.all_reduce(x)
+        return scatter(product), rows @ w
+
+    check(layer, (numbers(2 * world().size(), 8), numbers(8, 8)))
+
+
+def added_all_reduces_become_one():
+    def total(a, b, c, d):
+        return reduce(a) + reduce(b) + reduce(c), reduce(d, "min"), reduce(a.sum().long(), "max")
+
+    unaligned, strided = numbers(37)[1:].view(4, 9), numbers(4, 18)[:, ::2]
+    choices, _ = check(total, (numbers(4, 9), unaligned, numbers(4, 9), strided))
+    assert [kind for kind, _ in choices.elements()] == ["all_reduce"] * 3
+
+
+def what_we_cannot_take_stays_with_pytorch():
+    def others(x, empty):
+        shared = funcol.wait_tensor(funcol.broadcast(x, 0, world()))
+        return shared, reduce(x, "product"), gather(x.abs().to(torch.uint8)), reduce(empty)
+
+    choices, text = check(others, (numbers(3), numbers(0, 4)))
+    assert [choice for _, choice in choices.elements()] == ["pytorch"] * 4
+    for reason in ("no broadcast", "no product", "no torch.uint8", "is empty"):
+        assert reason in text
+
+
+def ranks_that_differ_fall_back_together():
+    rank = dist.get_rank()
+
+    def layer(x, w):
+        first = reduce(x)
+        # Only the other ranks can add before they reduce.
+        total = (first * 2 if rank == 0 else first) + reduce(x + 1)
+        return total, gather(x, 1) @ w, gather(x + 2)
+
+    choices, text = check(layer, (numbers(2, 3, 8), numbers(8, 8 + rank)))
+    assert choices["all_gather_gemm", "pytorch"] == choices["all_gather_gemm", "unfused"] == 1
+    assert "the ranks differ" in text
+
+
+def groups_of_some_ranks():
+    groups = [dist.new_group(ranks) for ranks in ([0], [*range(1, world().size())])]
+    own = groups[dist.get_rank() != 0]
+    choices, _ = check(lambda x: reduce(reduce(x, group=own) * 2), (numbers(5),))
+    assert choices.total() == 2 and ("all_reduce", "pytorch") not in choices
+
+
+def exchange(tables, counts):
+    results = []
+    for table, outgoing in zip(tables, counts, strict=True):
+        incoming = funcol.all_to_all_single(outgoing, None, None, world())
+        splits = incoming.tolist(), outgoing.tolist()
+        results.append(funcol.all_to_all_single_autograd(table, *splits, world()) * 2)
+    return results
+
+
+def tables_travel_together(**options):
+    compiled = torch.compile(exchange, backend="commfuse", fullgraph=True, options=options)
+    for most in (4, 1, 4, 150):
+        torch.manual_seed(most + dist.get_rank())
+        counts = torch.randint(most, (3, world().size()))
+        outcomes = []
+        for function in (exchange, compiled):
+            torch.manual_seed(dist.get_rank())
+            shapes = zip(counts.sum(1).tolist(), [(8,), (3, 2), ()], strict=True)
+            tables = [numbers(rows, *row).requires_grad_() for rows, row in shapes]
+            results = function(tables, counts.to(DEVICE))
+            sum(result.square().sum() for result in results).backward()
+            outcomes.append([*results, *(table.grad for table in tables)])
+        torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+    assert {(e.kind, e.choice) for e in commfuse.torch.plan()} == {("all_to_all", "fused")}
+
+
+def a_wrong_option_is_an_error():
+    compiled = torch.compile(reduce, backend="commfuse", options={"fuse": "sometimes"})
+    with pytest.raises(Exception, match="'fuse' must be one of"):
+        compiled(numbers(3))
+
+
+SCENARIOS = [
+    biases_layouts_and_repeated_gathers,
+    sizes_share_a_program_up_to_a_power_of_two,
+    inductor_compiles_the_rest,
+    casts_of_autocast,
+    what_cannot_fuse_says_why,
+    tensors_that_change_in_place,
+    added_all_reduces_become_one,
+    what_we_cannot_take_stays_with_pytorch,
+    ranks_that_differ_fall_back_together,
+    groups_of_some_ranks,
+    tables_travel_together,
+    a_wrong_option_is_an_error,
+]
+
+if __name__ == "__main__":
+    serve({scenario.__name__: scenario for scenario in SCENARIOS})

@@ -1,0 +1,81 @@
+"""A small Llama on each rank of torchrun, compiled, against the unsharded one in eager mode."""
+
+import copy
+import functools
+import sys
+from collections import Counter
+
+import commfuse.torch
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor
+from torch_ranks import DEVICE, ROOT, serve
+from transformers import LlamaConfig, LlamaForCausalLM
+
+sys.path.append(str(ROOT / "examples" / "pytorch"))
+from llama_parallel import parallelize  # noqa: E402
+
+LAYERS = 2
+CONFIG = LlamaConfig(
+    vocab_size=96,
+    hidden_size=64,
+    intermediate_size=176,
+    num_hidden_layers=LAYERS,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    initializer_range=0.1,
+    use_cache=False,
+)
+# Of an error's norm, relative to the tensor's. Eager bf16 is itself 2% from f32.
+TOLERANCE = {torch.float32: 1e-5, torch.bfloat16: 0.04}
+
+
+def step(model, forward, tokens):
+    model.zero_grad()
+    output = forward(input_ids=tokens, labels=tokens)
+    output.loss.backward()
+    tensors = {"logits": output.logits} | {name: p.grad for name, p in model.named_parameters()}
+    return {
+        name: (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().double()
+        for name, tensor in tensors.items()
+    }
+
+
+def compare(dtype, sequence_parallel, batch):
+    torch.manual_seed(0)
+    whole = LlamaForCausalLM(CONFIG).to(DEVICE, dtype)
+    model = copy.deepcopy(whole)
+    parallelize(model, init_device_mesh(DEVICE, (2,)), sequence_parallel)
+    compiled = torch.compile(model, backend="commfuse", options={"fuse": "always"}, fullgraph=True)
+    for length in (16, 26):
+        tokens = torch.randint(CONFIG.vocab_size, (batch, length)).to(DEVICE)
+        expected, actual = step(whole, whole, tokens), step(model, compiled, tokens)
+        for name, tensor in expected.items():
+            error = (actual[name] - tensor).norm() / tensor.norm()
+            assert error < TOLERANCE[dtype], f"{name} is off by {error} at length {length}"
+
+    plan = commfuse.torch.plan()
+    assert {entry.choice for entry in plan}.isdisjoint({"pytorch", "pending"})
+    # The second length compiles both phases again, with a symbol for it.
+    for graph, phase in enumerate(["forward", "backward"] * 2):
+        counts = Counter((e.kind, e.choice) for e in plan if (e.graph, e.phase) == (graph, phase))
+        if not sequence_parallel:
+            assert sum(n for (kind, _), n in counts.items() if kind == "all_reduce") == 2 * LAYERS
+            continue
+        # The head has one gather or scatter more. Its logits and the embeddings' gradient are
+        # gathered too, but no projection reads those.
+        assert counts["all_gather_gemm", "fused"] == 2 * LAYERS + (phase == "forward")
+        assert counts["all_gather_gemm", "unfused"] == 1
+        assert counts["gemm_reduce_scatter", "fused"] == 2 * LAYERS + (phase == "backward")
+        assert counts["gemm_reduce_scatter", "unfused"] == 0
+
+
+if __name__ == "__main__":
+    serve(
+        {
+            "tensor-f32": functools.partial(compare, torch.float32, False, 1),
+            "tensor-bf16": functools.partial(compare, torch.bfloat16, False, 2),
+            "sequence-f32": functools.partial(compare, torch.float32, True, 2),
+            "sequence-bf16": functools.partial(compare, torch.bfloat16, True, 1),
+        }
+    )
