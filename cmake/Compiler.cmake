@@ -40,3 +40,13 @@ function(commfuse_tool name)
   target_link_libraries(${name} PRIVATE CommFusePipelines ${ARGN})
   add_dependencies(commfuse-tools ${name})
 endfunction()
+
+# Puts the compiler into a shared library, which exports none of its C++.
+function(commfuse_link_privately name)
+  set(exports ${PROJECT_SOURCE_DIR}/cmake/Exports.map)
+  target_link_libraries(${name} PRIVATE CommFusePipelines)
+  target_link_options(${name}
+    PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
+  set_target_properties(${name} PROPERTIES LINK_DEPENDS ${exports})
+  add_dependencies(commfuse-tools ${name})
+endfunction()

@@ -76,7 +76,8 @@ endif()
 
 add_library(commfuse_runtime SHARED)
 target_link_libraries(commfuse_runtime PRIVATE commfuse_runtime_objects)
-target_include_directories(commfuse_runtime PUBLIC include)
+target_include_directories(commfuse_runtime
+  PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/Runtime.map)
 set_target_properties(commfuse_runtime PROPERTIES LINK_DEPENDS ${exports})
 target_link_options(commfuse_runtime

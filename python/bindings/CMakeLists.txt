@@ -6,15 +6,22 @@ find_package(nanobind CONFIG REQUIRED)
 
 add_custom_target(commfuse-python)
 
+# The package is used where it is, so it must find there what a wheel would hold.
+if(NOT SKBUILD)
+  file(CREATE_LINK ${CMAKE_RUNTIME_OUTPUT_DIRECTORY}
+    ${PROJECT_SOURCE_DIR}/python/commfuse/bin SYMBOLIC)
+endif()
+
 # Two modules, so that running a program loads no LLVM.
 function(commfuse_python_module name source library)
   nanobind_add_module(${name} NB_SUPPRESS_WARNINGS ${source})
   target_link_libraries(${name} PRIVATE ${library})
   add_dependencies(commfuse-python ${name})
-  set_target_properties(${name} ${library} PROPERTIES
-    INSTALL_RPATH $ORIGIN INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS ${name} ${library} DESTINATION commfuse COMPONENT python)
-  if(NOT SKBUILD)
+  if(SKBUILD)
+    set_target_properties(${name} PROPERTIES
+      INSTALL_RPATH $ORIGIN/lib INSTALL_RPATH_USE_LINK_PATH ON)
+    install(TARGETS ${name} DESTINATION . COMPONENT python)
+  else()
     set_target_properties(${name} PROPERTIES
       LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/python/commfuse)
   endif()
