@@ -141,6 +141,16 @@ def test_more_tables_than_a_kernel_has_parameters(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+def test_a_frequent_id_takes_its_steps_in_order(tmp_path, device):
+    """One block's queue fills up, runs empty and fills again. In f16, any other order shows."""
+    tables = [Table("mean", 40, 2, 300, 6500, "f16")]
+    drawn = draw(tables, 1)
+    ids = drawn[0][0][1]
+    ids[:4800][np.arange(4800) % 7 != 0] = 5
+    check(tmp_path, tables, drawn, "--device", device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
 def test_a_mean_over_two_shards_divides_by_the_whole_bag(tmp_path, device):
     tables = [Table(p, 4, dim, 2, 5, rows=7) for p, dim in [("sum", 8), ("mean", 16), ("sum", 8)]]
     drawn = draw(tables, 2)

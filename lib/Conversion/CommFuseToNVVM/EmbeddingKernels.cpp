@@ -2,7 +2,9 @@
 //
 // A block of a lookup or an index takes a range of one table's bags. In an
 // update every row has one warp as its owner, which applies the row's steps in
-// the order of the ids. So the bits are the same on every run, with no sort.
+// the order of the ids. So the bits are the same on every run, with no sort. A
+// block first queues the ids of all its warps, so that each finds several of
+// its own at a time.
 //
 //===----------------------------------------------------------------------===//
 
@@ -25,6 +27,8 @@ static constexpr int64_t kThreads = 256, kWarps = kThreads / kWarpSize;
 static constexpr int64_t kIndexBytes = sizeof(uint32_t);
 /// The rows that a thread loads before it uses the first.
 static constexpr int64_t kRowsAtOnce = 4;
+/// The ids that a thread and a block of an update sift at a time.
+static constexpr int64_t kIdsPerThread = 8, kChunk = kThreads * kIdsPerThread;
 
 namespace {
 /// How a table's rows are read. Each that an op has gets its own code.
@@ -61,8 +65,7 @@ public:
     else if (kind == LaunchKind::EmbeddingIndex)
       writeIndex();
     else
-      b.emitIf(loadFault().equals(0),
-               [&] { forAccess([&](VectorType piece) { update(piece); }); });
+      b.emitIf(loadFault().equals(0), [&] { update(); });
     return describeLaunch(/*blocks=*/1);
   }
 
@@ -281,11 +284,11 @@ private:
     });
   }
 
-  /// For the lanes whose ids, from `first` on, are this warp's.
-  void applyMatches(VectorType piece, Int first, Int isMatch, Int matches,
+  /// For the lanes whose id, at `place`, is this warp's.
+  void applyMatches(VectorType piece, Int place, Int isMatch, Int matches,
                     Value rate) {
-    Int bag = b.wrap(b.loadOrZero(
-        b.getI32Type(), getIndexEntry(first + b.lane().wide()), isMatch));
+    Int bag = b.wrap(
+        b.loadOrZero(b.getI32Type(), getIndexEntry(place.wide()), isMatch));
     Value scale = b.emitChoice(
         isMatch & isMean(), b.getF32Type(),
         [&]() -> Value {
@@ -301,7 +304,7 @@ private:
       while (steps.size() < kRowsAtOnce) {
         Int isValid = left.differs(0);
         Int lane = isValid.select(countBits((left - 1) & !left), 0);
-        Int row = getOwnRow(loadId(first + lane.wide()));
+        Int row = getOwnRow(loadId(b.wrap(broadcast(place, lane))));
         Int itsBag = b.wrap(broadcast(bag, lane)).wide();
         steps.push_back({isValid, row, itsBag, broadcast(scale, lane)});
         left = left & (left - 1);
@@ -313,27 +316,65 @@ private:
     b.emitFor(b.i32(0), count, b.i32(kRowsAtOnce), Value(matches), takeSome);
   }
 
-  void update(VectorType piece) {
-    constexpr int64_t kIdsAhead = 16 * kWarpSize;
+  void applyQueued(VectorType piece, Int queued) {
     Value rate =
         b.load(b.getF32Type(), b.toGlobal(getOperand(afterInputs + 1)));
-    Int hasBags = get(offsetof(EmbeddingTable, bags)).differs(0);
-    Int used =
-        b.wrap(b.loadOrZero(b.getI32Type(), getIdCount(), hasBags)).wide();
-    Int warp = block * kWarps + b.warp();
-    b.emitFor(b.i64(0), used, b.i64(kWarpSize), [&](Int first) {
-      Int place = first + b.lane().wide();
-      Int coming = ids + (place + kIdsAhead).min(used - 1) *
-                             get(offsetof(EmbeddingTable, idBytes));
-      b.emitAssembly(Type(), Value(coming), "prefetch.global.L1 [$0];", "l");
-      Int row = getOwnRow(loadId(place.min(used - 1)));
-      Int isMatch = (place < used) & isOwn(row) & findOwner(row).equals(warp);
+    b.emitFor(b.i32(0), queued, b.i32(kWarpSize), [&](Int first) {
+      Int entry = first + b.lane();
+      Int place = b.wrap(
+          b.load(b.getI32Type(), queue + entry.min(queued - 1) * kIndexBytes));
+      Int owner = findOwner(getOwnRow(loadId(place)));
+      Int isMatch = (entry < queued) & (owner % kWarps).equals(b.warp());
       Int all = b.i32(-1);
       Int matches = b.wrap(NVVM::VoteSyncOp::create(
           b, b.getI32Type(), all, isMatch, NVVM::VoteSyncKind::ballot));
       b.emitIf(matches.differs(0),
-               [&] { applyMatches(piece, first, isMatch, matches, rate); });
+               [&] { applyMatches(piece, place, isMatch, matches, rate); });
     });
+  }
+
+  /// Appends the places of the block's ids in one chunk, in their order.
+  /// Returns the queue's new length.
+  Int enqueue(Int chunk, Int used, Int queued) {
+    Int first = chunk + b.thread() * kIdsPerThread;
+    Int coming = ids + (first + kChunk).min(used - 1).wide() *
+                           get(offsetof(EmbeddingTable, idBytes));
+    b.emitAssembly(Type(), Value(coming), "prefetch.global.L1 [$0];", "l");
+    SmallVector<Int> isKept;
+    Int count = b.i32(0);
+    for (int64_t i : llvm::seq(kIdsPerThread)) {
+      Int row = getOwnRow(loadId((first + i).min(used - 1)));
+      isKept.push_back((first + i < used) & isOwn(row) &
+                       (findOwner(row) / kWarps).equals(block));
+      count = isKept.back().select(count + 1, count);
+    }
+    Sums sums = sumInBlock(count);
+    Int entry = queued + sums.running - count;
+    for (int64_t i : llvm::seq(kIdsPerThread)) {
+      b.emitIf(isKept[i],
+               [&] { b.store(first + i, queue + entry * kIndexBytes); });
+      entry = isKept[i].select(entry + 1, entry);
+    }
+    return queued + sums.total;
+  }
+
+  void update() {
+    queue = reserveShared(2 * kChunk * kIndexBytes);
+    Int hasBags = get(offsetof(EmbeddingTable, bags)).differs(0);
+    Int used = b.wrap(b.loadOrZero(b.getI32Type(), getIdCount(), hasBags));
+    auto takeChunk = [&](Int step,
+                         ValueRange carried) -> KernelBuilder::Carried {
+      Int chunk = step * kChunk;
+      Int queued = enqueue(chunk, used, b.wrap(carried.front()));
+      Int canWait = (queued < kChunk) & (chunk + kChunk < used);
+      b.emitIf(!canWait, [&] {
+        b.syncTeam();
+        forAccess([&](VectorType piece) { applyQueued(piece, queued); });
+      });
+      return {canWait.select(queued, 0)};
+    };
+    Int zero = b.i32(0), chunks = used.divideCeil(kChunk);
+    b.emitFor(zero, chunks, b.i32(1), Value(zero), takeChunk);
   }
 
   const std::set<Access> &accesses;
@@ -345,6 +386,8 @@ private:
   Int afterInputs;
   /// Where the bags of a tile begin and end.
   Ptr ends;
+  /// The places of ids whose rows this block has yet to update.
+  Ptr queue;
 };
 } // namespace
 
