@@ -18,6 +18,7 @@ from typing import Any
 from cases import Benchmark, Check, Setting
 from checks import check_every_tile, list_checks
 from replays import list_replays
+from tables import list_table_benchmarks, list_table_checks
 from timings import list_benchmarks, list_tuning_runs
 
 HERE = Path(__file__).resolve().parent
@@ -90,7 +91,8 @@ def list_cases(target: str, options: argparse.Namespace) -> list[Check | Benchma
     )
     if options.tune:
         return [check_every_tile(setting), *list_tuning_runs(setting)]
-    return [*list_checks(setting), *list_benchmarks(setting)]
+    lists = [list_checks, list_table_checks, list_benchmarks, list_table_benchmarks]
+    return [case for list_some in lists for case in list_some(setting)]
 
 
 def choose_targets(packed: list[str]) -> dict[str, str]:

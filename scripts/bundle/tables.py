@@ -125,13 +125,13 @@ class Embeddings:
         how = f'{["sum", "mean"][index % 2]} row_wise "t{index}" {self.rows}'
         return dtype, -(-self.rows // self.ranks), columns, how
 
-    def alone(self, name: str, per_op: int, updates: bool) -> str:
+    def alone(self, name: str, per_op: int, updates: bool, rows_in_use: int = 0) -> str:
         """Bags of 8 ids, for a benchmark."""
         f, entries = Function(name, self.ranks), []
         lengths = f.emit(
             tensor("i32", self.bags), f"arith.constant dense<{[7, 9] * (self.bags // 2)}>"
         )
-        ids = f.below(self.rows, 8 * self.bags)
+        ids = f.below(rows_in_use or self.rows, 8 * self.bags)
         for dtype, rows, columns, how in map(self.shape, range(self.tables)):
             entries.append(([f.argument(dtype, rows, columns), ids, lengths], how))
         dtype, columns = self.kinds[0]
@@ -225,14 +225,23 @@ def list_table_benchmarks(setting: Setting) -> Iterator[Benchmark]:
     variants = {"separate": Variant(source, SEPARATE), "fused": Variant(source, GROUPED)}
     facts = {name: {"tables": len(own)} for name, own in scenarios.items()}
     yield Benchmark("time-tables", variants, facts)
-    if setting.small:
-        return
-    model = Embeddings(1, 26, 100_000, 2048, (("f32", 64),))
+
+    tables, rows, bags = (2, 50, 4) if setting.small else (26, 100_000, 2048)
+    model = Embeddings(1, tables, rows, bags, (("f32", 64),))
     variants = {
         name: Variant(
-            model.alone("lookup", per_op, False) + model.alone("update", per_op, True), []
+            model.alone("lookup", per_op, updates=False)
+            + model.alone("update", per_op, updates=True)
+            + model.alone("update_of_three_rows", per_op, updates=True, rows_in_use=3),
+            [],
         )
         for name, per_op in [("separate", 1), ("fused", model.tables)]
     }
-    facts = {name: {"tables": model.tables, "ids": 8 * model.bags} for name in ["lookup", "update"]}
-    yield Benchmark("time-tables-embeddings", variants, facts)
+    about = {"tables": tables, "ids": 8 * bags, "row_bytes": 256}
+    facts = {name: about for name in ["lookup", "update", "update_of_three_rows"]}
+    yield Benchmark("time-embeddings", variants, facts)
+
+    if setting.small:
+        return
+    source = Embeddings(2, 8, rows, bags, (("f32", 64),)).training("train", 10)
+    yield Benchmark("time-embedding-pipeline", orders(source), {"train": {"steps": 10}})
