@@ -91,8 +91,8 @@ def list_cases(target: str, options: argparse.Namespace) -> list[Check | Benchma
     )
     if options.tune:
         return [check_every_tile(setting), *list_tuning_runs(setting)]
-    lists = [list_checks, list_table_checks, list_benchmarks, list_table_benchmarks]
-    return [case for list_some in lists for case in list_some(setting)]
+    checks = [*list_checks(setting), *list_table_checks(setting)]
+    return [*checks, *list_benchmarks(setting), *list_table_benchmarks(setting)]
 
 
 def choose_targets(packed: list[str]) -> dict[str, str]:
