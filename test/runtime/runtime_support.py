@@ -171,6 +171,7 @@ def evaluate(program, inputs, *arguments, **keys):
 def record(program, inputs, outputs, arguments):
     """Keeps a run on the simulator, for `scripts/gpu-bundle --replay`."""
     test = re.sub(r"\W+", "-", os.environ["PYTEST_CURRENT_TEST"].split("::")[-1].split(" (")[0])
+    Path(os.environ["COMMFUSE_RECORD"]).mkdir(parents=True, exist_ok=True)
     directory = Path(tempfile.mkdtemp(prefix=f"{test}-", dir=os.environ["COMMFUSE_RECORD"]))
     for source, name in [(program, "program.mlir"), (inputs, "in.st"), (outputs, "out.st")]:
         shutil.copy(source, directory / name)

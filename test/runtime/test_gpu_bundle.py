@@ -125,7 +125,6 @@ def test_it_refuses_with_one_line(bundle, tmp_path, flags, message):
 
 
 def test_runs_on_the_simulator_can_be_replayed(tmp_path, monkeypatch):
-    (tmp_path / "runs").mkdir()
     monkeypatch.setenv("COMMFUSE_RECORD", str(tmp_path / "runs"))
     for seed in range(2):
         gemm = Gemm("all_gather_gemm", 2, 8, 8, 8 + seed)
