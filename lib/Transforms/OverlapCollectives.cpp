@@ -14,23 +14,6 @@ namespace mlir::commfuse {
 using namespace mlir;
 using namespace mlir::commfuse;
 
-/// Returns the starts that it makes.
-static SmallVector<StartOp> apply(ArrayRef<Step> steps, Block &block,
-                                  RewriterBase &rewriter) {
-  llvm::MapVector<Operation *, StartOp> starts;
-  Operation *end = block.getTerminator();
-  for (const Step &step : steps) {
-    if (step.kind == Step::Start)
-      starts[step.op] = StartOp::wrap(rewriter, step.op);
-    rewriter.moveOpBefore(step.kind == Step::Run ? step.op
-                          : step.kind == Step::Start
-                              ? starts[step.op]
-                              : starts[step.op].getWait().getOperation(),
-                          end);
-  }
-  return llvm::to_vector(llvm::make_second_range(starts));
-}
-
 static void report(ArrayRef<Step> steps, double serialUs, double overlappedUs) {
   for (const Step &step : steps)
     if (step.kind == Step::Wait)
@@ -68,28 +51,20 @@ struct OverlapCollectivesPass
         blocks.push_back(block);
     });
     for (Block *block : blocks)
-      tryToOverlap(*block, *model, rewriter);
+      tryToOverlap(*block, *model);
   }
 
-  void tryToOverlap(Block &block, const CostModel &model,
-                    RewriterBase &rewriter) {
-    SmallVector<Step> steps = schedule(
-        block, memory, [&](Operation *op) { return predictUs(op, model); });
-    if (llvm::none_of(
-            steps, [](const Step &step) { return step.kind == Step::Start; }))
+  void tryToOverlap(Block &block, const CostModel &model) {
+    Schedule schedule(block, block.begin(),
+                      block.getTerminator()->getIterator(), memory, model);
+    if (!schedule.hasStarts())
       return;
-    auto written =
-        llvm::to_vector(llvm::make_pointer_range(block.without_terminator()));
     double serialUs = predictUs(block.getParentOp(), model);
-    SmallVector<StartOp> starts = apply(steps, block, rewriter);
+    schedule.apply();
     double overlappedUs = predictUs(block.getParentOp(), model);
     if (overlap == OverlapMode::Always || overlappedUs < serialUs)
-      return report(steps, serialUs, overlappedUs);
-
-    for (StartOp start : starts)
-      start.unwrap(rewriter);
-    for (Operation *op : written)
-      rewriter.moveOpBefore(op, block.getTerminator());
+      return report(schedule.getSteps(), serialUs, overlappedUs);
+    schedule.undo();
   }
 };
 } // namespace

@@ -2,6 +2,7 @@
 
 #include "Dependences.h"
 #include "FusionPolicy.h"
+#include "Schedule.h"
 #include "SparseStages.h"
 
 #include "commfuse/CostModel/Timeline.h"
@@ -31,13 +32,30 @@ static void sink(WaitOp wait, Block::iterator end) {
                    std::find_if(std::next(wait->getIterator()), end, needsIt));
 }
 
+/// Of the ops from `begin` up to `end`.
+static double timeAll(Block::iterator begin, Block::iterator end,
+                      const CostModel &model) {
+  Timeline timeline(model);
+  for (Operation &op : llvm::make_range(begin, end))
+    timeline.run(&op);
+  return timeline.getEndUs();
+}
+
 namespace {
+/// What a trip's dense work is scheduled with.
+struct Resources {
+  const CostModel &model;
+  int64_t memoryBytes;
+};
+
 /// Writes a pipelined copy of a loop in front of it. The first and the last
 /// trip stand outside the new loop, so nothing is fetched past the end.
 class Pipeline {
 public:
-  Pipeline(scf::ForOp loop, const SparseStages &stages, LookupOrder order)
-      : loop(loop), stages(stages), order(order), builder(loop.getLoc(), loop) {
+  Pipeline(scf::ForOp loop, const SparseStages &stages, LookupOrder order,
+           Resources resources)
+      : loop(loop), stages(stages), order(order), resources(resources),
+        builder(loop.getLoc(), loop) {
     Operation *before = loop->getPrevNode();
     results = loop.getStaticTripCount() ? emitTrips() : emitGuarded();
     for (Operation *op = loop->getPrevNode(); op != before;
@@ -124,6 +142,26 @@ private:
         value = earlier.lookup(next);
   }
 
+  /// The pass that overlaps collectives leaves a block with starts alone, so
+  /// this does its job for those of the dense work.
+  void emitDense(IRMapping &mapping) {
+    Block &block = *builder.getBlock();
+    Block::iterator end = builder.getInsertionPoint(), before = std::prev(end);
+    clone(stages.dense, mapping);
+    const CostModel &model = resources.model;
+    Schedule schedule(block, std::next(before), end, resources.memoryBytes,
+                      model);
+    if (!schedule.hasStarts())
+      return;
+    double serialUs = timeAll(std::next(before), end, model);
+    schedule.apply();
+    if (timeAll(std::next(before), end, model) >= serialUs)
+      return schedule.undo();
+    for (Operation *op : stages.dense)
+      if (auto started = dyn_cast<StartOp>(mapping.lookup(op)->getParentOp()))
+        mapping.map(op->getResults(), started.getWait().getResults());
+  }
+
   State emitTrip(Value index, State state, bool hasPrevious, bool hasNext) {
     IRMapping current, next;
     auto mapCarried = [&] {
@@ -154,7 +192,7 @@ private:
     if (hasPrevious)
       emitOptimizer(state);
     mapCarried();
-    clone(stages.dense, current);
+    emitDense(current);
     for (WaitOp wait : waits)
       sink(wait, builder.getInsertionPoint());
 
@@ -228,6 +266,7 @@ private:
   scf::ForOp loop;
   const SparseStages &stages;
   LookupOrder order;
+  Resources resources;
   ImplicitLocOpBuilder builder;
 };
 } // namespace
@@ -245,11 +284,30 @@ static double timeTrip(scf::ForOp loop, const CostModel &model) {
   return (runTrips() - warmUs) / 2;
 }
 
-static double timeAll(ArrayRef<Operation *> ops, const CostModel &model) {
-  Timeline timeline(model);
-  for (Operation *op : ops)
-    timeline.run(op);
-  return timeline.getEndUs();
+/// With its collectives overlapped, if the next pass would do that.
+static double timeSerial(scf::ForOp loop, bool overlaps, Resources resources) {
+  const CostModel &model = resources.model;
+  auto time = [&] {
+    return loop.getStaticTripCount() ? predictUs(loop, model)
+                                     : timeTrip(loop, model);
+  };
+  double us = time();
+  Block &body = *loop.getBody();
+  if (!overlaps || !body.getOps<StartOp>().empty())
+    return us;
+  Schedule schedule(body, body.begin(), body.getTerminator()->getIterator(),
+                    resources.memoryBytes, model);
+  schedule.apply();
+  us = std::min(us, time());
+  schedule.undo();
+  return us;
+}
+
+static int64_t countKeptBytes(const SparseStages &stages) {
+  int64_t bytes = 0;
+  for (Value kept : llvm::concat<const Value>(stages.fetched, stages.saved))
+    bytes += isa<ShapedType>(kept.getType()) ? getSizeInBytes(kept) : 0;
+  return bytes;
 }
 
 static StringRef getChoiceName(LookupOrder order) {
@@ -282,10 +340,7 @@ struct PipelineEmbeddingsPass
       return "the loop has no second batch";
     if (!stages.obstacle.empty())
       return stages.obstacle;
-    int64_t bytes = 0;
-    for (Value kept : llvm::concat<const Value>(stages.fetched, stages.saved))
-      bytes += isa<ShapedType>(kept.getType()) ? getSizeInBytes(kept) : 0;
-    if (bytes > memory)
+    if (int64_t bytes = countKeptBytes(stages); bytes > memory)
       return formatv("it would keep {0} from trip to trip, which is more than "
                      "overlap-memory allows",
                      formatBytes(bytes));
@@ -296,7 +351,7 @@ struct PipelineEmbeddingsPass
     SparseStages stages(loop);
     bool isCounted = loop.getStaticTripCount().has_value();
     double serialUs =
-        isCounted ? predictUs(loop, model) : timeTrip(loop, model);
+        timeSerial(loop, overlap != OverlapMode::Never, {model, memory});
     Decision decision{"embedding_pipeline",
                       "serial",
                       explainObstacle(loop, stages),
@@ -304,13 +359,15 @@ struct PipelineEmbeddingsPass
     if (!decision.reason.empty())
       return decision.report(loop);
 
+    Resources resources{model, memory - countKeptBytes(stages)};
     LookupOrder best = LookupOrder::BeforeDist;
     double bestUs = std::numeric_limits<double>::infinity();
     for (LookupOrder order :
          {LookupOrder::BeforeDist, LookupOrder::AfterDist}) {
-      Pipeline trial(loop, stages, order);
-      double us =
-          isCounted ? timeAll(trial.ops, model) : timeTrip(trial.steady, model);
+      Pipeline trial(loop, stages, order, resources);
+      double us = isCounted ? timeAll(trial.ops.front()->getIterator(),
+                                      loop->getIterator(), model)
+                            : timeTrip(trial.steady, model);
       trial.erase();
       decision.alternatives.push_back({getChoiceName(order).str(), us});
       if (lookupOrder == LookupOrder::Auto ? us < bestUs : order == lookupOrder)
@@ -336,7 +393,7 @@ struct PipelineEmbeddingsPass
       return decision.report(loop);
     decision.choice = getChoiceName(best);
     decision.report(loop);
-    Pipeline pipeline(loop, stages, best);
+    Pipeline pipeline(loop, stages, best, resources);
     IRRewriter(loop).replaceOp(loop, pipeline.results);
   }
 };

@@ -8,7 +8,7 @@
 
 #include "Schedule.h"
 
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/CostModel/Timeline.h"
 
 #include <deque>
 #include <set>
@@ -27,16 +27,15 @@ static int64_t sumBytes(ValueRange values) {
 namespace {
 class Scheduler {
 public:
-  Scheduler(Block &block, int64_t budget,
-            function_ref<double(Operation *)> timeOf)
+  Scheduler(ArrayRef<Operation *> ops, int64_t budget, const CostModel &model)
       : budget(budget) {
     DenseMap<Operation *, size_t> places;
-    for (Operation &op : block.without_terminator()) {
-      size_t place = places[&op] = nodes.size();
-      Node node{&op, timeOf(&op), communicates(&op)};
+    for (Operation *op : ops) {
+      size_t place = places[op] = nodes.size();
+      Node node{op, predictUs(op, model), communicates(op)};
       // What takes no time is a view, or no tensor.
-      node.bytes = node.us > 0 ? sumBytes(op.getResults()) : 0;
-      op.walk([&](Operation *user) {
+      node.bytes = node.us > 0 ? sumBytes(op->getResults()) : 0;
+      op->walk([&](Operation *user) {
         for (Value operand : user->getOperands())
           if (auto found = places.find(operand.getDefiningOp());
               found != places.end())
@@ -205,8 +204,36 @@ private:
 };
 } // namespace
 
-SmallVector<Step>
-mlir::commfuse::schedule(Block &block, int64_t memoryBytes,
-                         function_ref<double(Operation *)> timeOf) {
-  return Scheduler(block, memoryBytes, timeOf).run();
+Schedule::Schedule(Block &block, Block::iterator begin, Block::iterator end,
+                   int64_t memoryBytes, const CostModel &model)
+    : block(block), end(end),
+      written(llvm::make_pointer_range(llvm::make_range(begin, end))),
+      steps(Scheduler(written, memoryBytes, model).run()) {}
+
+bool Schedule::hasStarts() const {
+  return llvm::any_of(
+      steps, [](const Step &step) { return step.kind == Step::Start; });
+}
+
+void Schedule::apply() {
+  for (const Step &step : steps) {
+    Operation *placed = step.op;
+    if (step.kind == Step::Start) {
+      IRRewriter rewriter(step.op);
+      placed = starts[step.op] = StartOp::wrap(rewriter, step.op);
+    } else if (step.kind == Step::Wait) {
+      placed = starts[step.op].getWait();
+    }
+    placed->moveBefore(&block, end);
+  }
+}
+
+void Schedule::undo() {
+  for (StartOp start : llvm::make_second_range(starts)) {
+    IRRewriter rewriter(start);
+    start.unwrap(rewriter);
+  }
+  starts.clear();
+  for (Operation *op : written)
+    op->moveBefore(&block, end);
 }

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_LIB_TRANSFORMS_SCHEDULE_H
 #define COMMFUSE_LIB_TRANSFORMS_SCHEDULE_H
 
-#include "mlir/IR/Operation.h"
+#include "commfuse/CostModel/CostModel.h"
 
 namespace mlir::commfuse {
 
@@ -16,11 +16,28 @@ struct Step {
   double meanwhileUs = 0;
 };
 
-/// Orders the ops of `block` but its terminator. Collectives keep their order.
-/// At no point is more than `memoryBytes` live that would not be in the order
-/// written.
-SmallVector<Step> schedule(Block &block, int64_t memoryBytes,
-                           function_ref<double(Operation *)> timeOf);
+/// Reorders some ops that follow each other, and splits their collectives into
+/// starts and waits. Collectives keep their order. At no point is more than
+/// `memoryBytes` live that would not be in the order written.
+class Schedule {
+public:
+  Schedule(Block &block, Block::iterator begin, Block::iterator end,
+           int64_t memoryBytes, const CostModel &model);
+
+  /// If not, `apply` gains nothing.
+  bool hasStarts() const;
+  ArrayRef<Step> getSteps() const { return steps; }
+
+  void apply();
+  void undo();
+
+private:
+  Block &block;
+  Block::iterator end;
+  SmallVector<Operation *> written;
+  SmallVector<Step> steps;
+  llvm::MapVector<Operation *, StartOp> starts;
+};
 
 } // namespace mlir::commfuse
 
