@@ -7,6 +7,7 @@
 
 #include "commfuse-rt/Runtime.h"
 
+#include <bit>
 #include <cstring>
 #include <memory>
 #include <mutex>
@@ -183,6 +184,12 @@ public:
     });
   }
 
+  void setStream(uintptr_t stream) {
+    runUnlocked([&] {
+      return commfuseSetStream(open(), std::bit_cast<void *>(stream));
+    });
+  }
+
   void wait() {
     runUnlocked([&] { return commfuseWait(open()); });
   }
@@ -324,6 +331,7 @@ NB_MODULE(_runtime, module) {
       .def(nb::init<const Program &, CommfuseDevice, int32_t, nb::object,
                     int64_t, int32_t, bool, int32_t>())
       .def("call", &Rank::call)
+      .def("set_stream", &Rank::setStream)
       .def("wait", &Rank::wait)
       .def("upload", &Rank::upload)
       .def("download", &Rank::download)

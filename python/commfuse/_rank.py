@@ -30,6 +30,10 @@ class Rank:
         """
         self._native.call(function, [*map(export, arguments)], [*map(export, results)])
 
+    def set_stream(self, stream: int) -> None:
+        """Puts later calls on a CUDA stream, given by its handle. They follow the earlier ones."""
+        self._native.set_stream(stream)
+
     def wait(self) -> None:
         """Waits, for a bounded time, until the results of all calls are written."""
         self._native.wait()

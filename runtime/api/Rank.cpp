@@ -166,6 +166,11 @@ void Rank::wait() {
   runOrFail([&] { device->wait(); });
 }
 
+void Rank::setStream(void *stream) {
+  if (stream != device->stream())
+    runOrFail([&] { device->setStream(stream); });
+}
+
 void Rank::disconnect() {
   if (failure)
     return;

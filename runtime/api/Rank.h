@@ -24,6 +24,7 @@ public:
   void replay(int number);
   void wait();
   void *stream() const { return device->stream(); }
+  void setStream(void *stream);
   /// Collective, unless the rank has failed.
   void disconnect();
 

@@ -15,13 +15,13 @@ struct CommfuseProgram {
       : loaded(std::make_shared<Program>(path)) {
     const Manifest &manifest = loaded->manifest;
     for (const FunctionSpec &function : manifest.functions) {
-      signatures.push_back({function.name.c_str(),
-                            static_cast<int32_t>(function.arguments.size()),
-                            static_cast<int32_t>(function.results.size()),
-                            addTensors(function.arguments),
-                            addTensors(function.results), function.maxBatch,
-                            addBatchDimensions(function.arguments),
-                            addBatchDimensions(function.results)});
+      signatures.push_back(
+          {function.name.c_str(),
+           static_cast<int32_t>(function.arguments.size()),
+           static_cast<int32_t>(function.results.size()),
+           addTensors(function.arguments), addTensors(function.results),
+           function.maxBatch, addBatchDimensions(function.arguments),
+           addBatchDimensions(function.results), addUpdates(function)});
       functions.push_back(&signatures.back());
     }
     info = {manifest.forGpu ? COMMFUSE_CUDA : COMMFUSE_CPU,
@@ -40,15 +40,24 @@ struct CommfuseProgram {
   }
 
   const int32_t *addBatchDimensions(const std::vector<VaryingType> &types) {
-    std::vector<int32_t> &list = batchDimensions.emplace_back();
+    std::vector<int32_t> &list = indices.emplace_back();
     for (const VaryingType &type : types)
       list.push_back(type.batchDim);
     return list.data();
   }
 
+  const int32_t *addUpdates(const FunctionSpec &function) {
+    std::vector<int32_t> &list =
+        indices.emplace_back(function.results.size(), -1);
+    for (size_t argument = 0; argument < function.arguments.size(); ++argument)
+      if (std::optional<size_t> result = function.updatedInto[argument])
+        list[*result] = static_cast<int32_t>(argument);
+    return list.data();
+  }
+
   std::shared_ptr<const Program> loaded;
   std::deque<std::vector<CommfuseTensor>> tensors;
-  std::deque<std::vector<int32_t>> batchDimensions;
+  std::deque<std::vector<int32_t>> indices;
   std::deque<CommfuseSignature> signatures;
   std::vector<const CommfuseSignature *> functions;
   CommfuseProgramInfo info;
@@ -182,6 +191,10 @@ CommfuseStatus commfuseReplay(CommfuseRank *rank, int32_t capture) {
 
 void *commfuseGetStream(const CommfuseRank *rank) {
   return rank ? rank->stream() : nullptr;
+}
+
+CommfuseStatus commfuseSetStream(CommfuseRank *rank, void *stream) {
+  return guard([&] { notNull(rank, "rank")->setStream(stream); });
 }
 
 CommfuseStatus commfuseWait(CommfuseRank *rank) {

@@ -51,6 +51,7 @@ public:
 
   /// Null if work is done at once.
   virtual void *stream() const { return nullptr; }
+  virtual void setStream(void *) {}
   /// Returns a function that does the work of `call`, faster if it can.
   virtual std::function<void()> capture(const std::function<void()> &call) {
     return call;

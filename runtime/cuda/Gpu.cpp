@@ -17,6 +17,7 @@ Gpu::Gpu(const cu::Driver &driver, int ordinal)
     check(entered, "use the GPU");
     mainStream = createStream();
     sideStream = createStream();
+    current = mainStream.get();
   } catch (...) {
     mainStream.reset();
     if (entered == cu::Result::Success)
@@ -41,6 +42,14 @@ Gpu::~Gpu() {
 void Gpu::leave() const {
   cu::Context left;
   driver.ctxPopCurrent(&left);
+}
+
+void Gpu::moveTo(cu::Stream other) {
+  bool wasCapturing = isCapturing();
+  cu::Stream before = std::exchange(current, other);
+  // No event can cross the border of a graph.
+  if (!wasCapturing && !isCapturing())
+    order(before, other, createEvent().get());
 }
 
 Owned<cu::Stream> Gpu::createStream() const {

@@ -9,6 +9,7 @@
 #include <functional>
 #include <memory>
 #include <set>
+#include <utility>
 
 namespace commfuse::runtime::cuda {
 
@@ -33,7 +34,9 @@ public:
   }
 
   /// Where the rank's work is ordered.
-  cu::Stream stream() const { return chosen ? chosen : mainStream.get(); }
+  cu::Stream stream() const { return current; }
+  /// Makes `other` that stream, with its later work after the rank's earlier.
+  void moveTo(cu::Stream other);
   /// Carries the communication that overlaps with that work.
   cu::Stream aside() const { return sideStream.get(); }
 
@@ -41,9 +44,9 @@ public:
   template <typename Enqueue>
   void enqueueOn(cu::Stream other, Enqueue enqueue) {
     struct Restore {
-      ~Restore() { stream = nullptr; }
-      cu::Stream &stream;
-    } restore{chosen = other};
+      ~Restore() { stream = before; }
+      cu::Stream &stream, before;
+    } restore{current, std::exchange(current, other)};
     enqueue();
   }
 
@@ -84,7 +87,7 @@ public:
 private:
   cu::Context context = nullptr;
   Owned<cu::Stream> mainStream, sideStream;
-  cu::Stream chosen = nullptr;
+  cu::Stream current = nullptr;
   std::set<Address> allocations;
 };
 

@@ -65,6 +65,9 @@ public:
   void endCall() override { mark(nullptr); }
 
   void *stream() const override { return gpu.stream(); }
+  void setStream(void *stream) override {
+    gpu.moveTo(static_cast<cu::Stream>(stream));
+  }
 
   std::function<void()> capture(const std::function<void()> &call) override {
     return [this, graph = graphs.emplace_back(gpu.capture(call)).get()] {

@@ -43,6 +43,37 @@ TEST(SteadyState, ACallFitsInTheCallersGraph) {
   });
 }
 
+/// The simulator would report the race if a call did not follow the last.
+TEST(SteadyState, CallsMoveToTheCallersStreamsInOrder) {
+  TinyRank::forEach(COMMFUSE_SIM, [](TinyRank &rank) {
+    rank.options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
+    ASSERT_EQ(rank.create(), "");
+    const cu::Driver &driver = doubles::getDriverWithGraphs();
+    cu::Context context;
+    driver.devicePrimaryCtxRetain(&context, rank.index);
+    driver.ctxPushCurrent(context);
+    cu::Stream first, second;
+    ASSERT_EQ(driver.streamCreate(&first, 0), Result::Success);
+    ASSERT_EQ(driver.streamCreate(&second, 0), Result::Success);
+    for (cu::Stream stream : {first, second, first, second}) {
+      EXPECT_EQ(errorOf(commfuseSetStream(rank.handle, stream)), "");
+      EXPECT_EQ(commfuseGetStream(rank.handle), stream);
+      EXPECT_EQ(
+          errorOf(commfuseCall(rank.handle, "project", rank.arguments.data(), 2,
+                               rank.results.data(), 1)),
+          "");
+    }
+    rank.expectRightValues();
+
+    driver.streamBeginCapture(first, cu::CaptureMode::ThreadLocal);
+    EXPECT_EQ(errorOf(commfuseSetStream(rank.handle, first)), "");
+    cu::Graph graph;
+    ASSERT_EQ(driver.streamEndCapture(first, &graph), Result::Success);
+    driver.graphDestroy(graph);
+    driver.ctxPopCurrent(&context);
+  });
+}
+
 TEST(SteadyState, AReplayKeepsItsBatchAndNeedsACapture) {
   TinyRank::forEach(COMMFUSE_CPU, [](TinyRank &rank) {
     ASSERT_EQ(rank.create(), "");

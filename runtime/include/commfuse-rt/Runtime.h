@@ -22,7 +22,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /// Rises with every addition to this file.
-#define COMMFUSE_RUNTIME_VERSION 1
+#define COMMFUSE_RUNTIME_VERSION 2
 
 /// The COMMFUSE_RUNTIME_VERSION of the library that is loaded.
 int32_t commfuseGetRuntimeVersion(void);
@@ -74,6 +74,9 @@ typedef struct CommfuseSignature {
   /// For each tensor, the dimension that is in proportion to the batch, or -1.
   const int32_t *argumentBatchDimensions;
   const int32_t *resultBatchDimensions;
+  /// For each result, the embedding table among the arguments that it is the
+  /// update of, or -1.
+  const int32_t *resultUpdates;
 } CommfuseSignature;
 
 typedef struct CommfuseProgramInfo {
@@ -167,9 +170,11 @@ CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
 /// null.
 CommfuseStatus commfuseDestroyRank(CommfuseRank *rank);
 
-/// Calls a function, or on a GPU enqueues the call on a stream of the rank's
-/// own. All ranks must make the same calls, with the same batches, in the same
-/// order. Arguments are not written, and no result may overlap another tensor.
+/// Calls a function, or on a GPU enqueues the call on the rank's stream. All
+/// ranks must make the same calls, with the same batches, in the same order.
+/// Arguments are not written, and no result may overlap another tensor. But a
+/// result may be the very argument that it updates, which saves a copy of the
+/// table.
 ///
 /// Tensors that do not match the signature are refused and do no harm. After
 /// any other failure of a call or a wait, the rank has failed for good.
@@ -193,6 +198,13 @@ CommfuseStatus commfuseReplay(CommfuseRank *rank, int32_t capture);
 /// The CUstream that calls go on, to order other work with them or to capture
 /// them in a larger graph. Null on COMMFUSE_CPU.
 void *commfuseGetStream(const CommfuseRank *rank);
+
+/// Puts later calls on the caller's CUstream, which must live until another is
+/// set or the rank is destroyed. Null is CUDA's default stream, on which
+/// commfuseCapture fails. Later calls still follow earlier ones, unless either
+/// stream is being captured: then the caller must order the graph's launches
+/// with the other calls. Does nothing on COMMFUSE_CPU.
+CommfuseStatus commfuseSetStream(CommfuseRank *rank, void *stream);
 
 /// Waits, for a bounded time, until the results of all calls are written.
 CommfuseStatus commfuseWait(CommfuseRank *rank);
