@@ -51,8 +51,9 @@ public:
 
   /// Allocates the function's tensors. Returns false if the variant lacks it.
   bool select(std::string_view name) {
-    for (const CommfuseTensor &tensor : std::exchange(tensors, {}))
-      check(commfuseFree(rank, tensor.data));
+    for (void *data : std::exchange(allocations, {}))
+      check(commfuseFree(rank, data));
+    tensors.clear();
     auto functions = variant.functions();
     auto found = std::ranges::find(functions, name, &CommfuseSignature::name);
     if (found == functions.end())
@@ -60,8 +61,12 @@ public:
     function = *found;
     for (int i = 0; i < function->argumentCount; ++i)
       fill(allocate(function->arguments[i]));
-    for (int i = 0; i < function->resultCount; ++i)
-      allocate(function->results[i]);
+    for (int i = 0; i < function->resultCount; ++i) {
+      if (int table = function->resultUpdates[i]; table >= 0)
+        tensors.push_back(tensors[table]);
+      else
+        allocate(function->results[i]);
+    }
     return true;
   }
 
@@ -78,6 +83,7 @@ public:
 private:
   const CommfuseTensor &allocate(CommfuseTensor tensor) {
     check(commfuseAllocate(rank, TensorType::of(tensor).bytes(), &tensor.data));
+    allocations.push_back(tensor.data);
     return tensors.emplace_back(tensor);
   }
 
@@ -96,7 +102,9 @@ private:
   }
 
   const CommfuseSignature *function = nullptr;
+  /// An embedding table is also its own update, as it would be in training.
   std::vector<CommfuseTensor> tensors;
+  std::vector<void *> allocations;
 };
 
 nlohmann::json compare(const char *function, std::span<Contender> contenders,
