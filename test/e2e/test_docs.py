@@ -5,7 +5,11 @@ from e2e_support import ROOT
 from runtime_support import succeed
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = re.findall(r"```mlir\n(.*?)```", (ROOT / "docs" / "programs.md").read_text(), re.DOTALL)
+PROGRAMS = [
+    program
+    for page in ["programs.md", "tables.md"]
+    for program in re.findall(r"```mlir\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+]
 
 
 @pytest.mark.parametrize("text", PROGRAMS, ids=range(len(PROGRAMS)))
