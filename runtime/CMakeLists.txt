@@ -25,6 +25,7 @@ add_library(commfuse_runtime_objects OBJECT
   api/Checks.cpp
   api/Rank.cpp
   api/Runtime.cpp
+  api/Trace.cpp
   core/Bootstrap.cpp
   core/ElfFile.cpp
   core/Faults.cpp
@@ -45,6 +46,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/Channels.cpp
   cuda/Communicator.cpp
   cuda/Discovery.cpp
+  cuda/EventClock.cpp
   cuda/Gpu.cpp
   cuda/GpuDevice.cpp
   cuda/KernelOps.cpp

@@ -69,6 +69,19 @@ void Rank::runOrFail(Work work) {
   }
 }
 
+template <typename Work>
+void Rank::runTraced(Trace::Subject subject, Work work) {
+  if (trace)
+    trace->record(subject, work);
+  else
+    work();
+}
+
+Trace::Subject Rank::describeCurrent() const {
+  return {&program->manifest.functions[current.function], nullptr,
+          current.batch};
+}
+
 void Rank::Overlap::add(const Op &op) {
   if (op.isAsync)
     ++starts;
@@ -97,7 +110,8 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
       fail(call.op.describe(), " has a smaller max_batch than its function");
     self.overlap.add(call.op);
     self.exchanges.add(call.op);
-    self.device->runOp(call);
+    self.runTraced({nullptr, &call.op, call.batch},
+                   [&] { self.device->runOp(call); });
     return 0;
   } catch (...) {
     self.opError = std::current_exception();
@@ -140,7 +154,7 @@ void Rank::call(std::string_view function,
                 std::span<const CommfuseTensor> arguments,
                 std::span<const CommfuseTensor> results) {
   bind(function, arguments, results);
-  runOrFail([&] { runCurrent(); });
+  runOrFail([&] { runTraced(describeCurrent(), [&] { runCurrent(); }); });
 }
 
 int Rank::capture(std::string_view function,
@@ -148,10 +162,11 @@ int Rank::capture(std::string_view function,
                   std::span<const CommfuseTensor> results) {
   bind(function, arguments, results);
   runOrFail([&] {
-    captured.push_back(device->capture([this, call = current] {
-      current = call;
-      runCurrent();
-    }));
+    captured.emplace_back(describeCurrent(),
+                          device->capture([this, call = current] {
+                            current = call;
+                            runCurrent();
+                          }));
   });
   return captured.size() - 1;
 }
@@ -159,7 +174,9 @@ int Rank::capture(std::string_view function,
 void Rank::replay(int number) {
   if (static_cast<size_t>(number) >= captured.size())
     fail("this rank has no captured call ", number);
-  runOrFail([&] { captured[number](); });
+  runOrFail([&] {
+    runTraced(captured[number].first, std::cref(captured[number].second));
+  });
 }
 
 void Rank::wait() {
@@ -226,6 +243,22 @@ const std::string &Rank::report() {
                           {"payload_exchanges", exchanges.payloads},
                           {"votes", exchanges.votes}};
   return latestReport = object.dump();
+}
+
+void Rank::startTrace() {
+  if (trace)
+    fail("the rank's trace has already started");
+  runOrFail([&] { trace.emplace(device->createClock()); });
+}
+
+const std::string &Rank::finishTrace() {
+  if (!trace)
+    fail("the rank's trace has not started");
+  runOrFail([&] {
+    latestTrace = trace->finish(program->manifest, options);
+    trace.reset();
+  });
+  return latestTrace;
 }
 
 } // namespace commfuse::runtime

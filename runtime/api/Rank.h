@@ -4,6 +4,7 @@
 #define COMMFUSE_RUNTIME_API_RANK_H
 
 #include "api/Checks.h"
+#include "api/Trace.h"
 
 namespace commfuse::runtime {
 
@@ -34,6 +35,8 @@ public:
   void copyToHost(void *to, Address from, size_t bytes);
 
   const std::string &report();
+  void startTrace();
+  const std::string &finishTrace();
 
 private:
   struct Call {
@@ -67,6 +70,10 @@ private:
   /// Runs `work` on the device. If it throws, the rank has failed for good.
   template <typename Work>
   void runOrFail(Work work);
+  /// Runs `work`, and adds it to the trace if there is one.
+  template <typename Work>
+  void runTraced(Trace::Subject subject, Work work);
+  Trace::Subject describeCurrent() const;
 
   std::shared_ptr<const Program> program;
   CommfuseRankOptions options;
@@ -78,12 +85,13 @@ private:
   std::vector<TensorRange> ranges;
   Overlap overlap;
   Exchanges exchanges;
-  std::vector<std::function<void()>> captured;
+  std::vector<std::pair<Trace::Subject, std::function<void()>>> captured;
   /// Exceptions cannot pass through generated code, so they wait here.
   std::exception_ptr opError;
   std::optional<std::string> failure;
   bool hadBadInput = false;
-  std::string latestReport;
+  std::optional<Trace> trace;
+  std::string latestReport, latestTrace;
 };
 
 } // namespace commfuse::runtime

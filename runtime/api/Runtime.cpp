@@ -207,6 +207,16 @@ const char *commfuseGetReport(CommfuseRank *rank) {
   return report;
 }
 
+CommfuseStatus commfuseStartTrace(CommfuseRank *rank) {
+  return guard([&] { notNull(rank, "rank")->startTrace(); });
+}
+
+const char *commfuseFinishTrace(CommfuseRank *rank) {
+  const char *trace = nullptr;
+  guard([&] { trace = notNull(rank, "rank")->finishTrace().c_str(); });
+  return trace;
+}
+
 CommfuseStatus commfuseAllocate(CommfuseRank *rank, size_t bytes, void **data) {
   return guard([&] {
     *notNull(data, "data") = nullptr;

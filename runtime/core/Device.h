@@ -7,6 +7,7 @@
 #include "core/Bootstrap.h"
 #include "core/OpCall.h"
 #include "core/Program.h"
+#include "core/StreamClock.h"
 
 #include <functional>
 #include <nlohmann/json_fwd.hpp>
@@ -56,6 +57,9 @@ public:
   virtual std::function<void()> capture(const std::function<void()> &call) {
     return call;
   }
+
+  /// Null if work is done at once.
+  virtual std::unique_ptr<StreamClock> createClock() { return nullptr; }
 
   /// Collective. After it, no peer touches this rank's memory.
   virtual void disconnect() {}

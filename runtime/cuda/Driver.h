@@ -140,6 +140,7 @@ struct Driver {
   Result (*eventDestroy)(Event);
   Result (*eventRecord)(Event, Stream);
   Result (*eventQuery)(Event);
+  Result (*eventElapsedTime)(float *milliseconds, Event start, Event end);
 
   /// Dimensions go innermost first. `strides` are in bytes, and leave out the
   /// innermost.

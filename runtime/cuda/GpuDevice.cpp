@@ -2,6 +2,7 @@
 
 #include "cuda/GpuDevice.h"
 
+#include "cuda/EventClock.h"
 #include "cuda/PeerMemory.h"
 #include "cuda/Progress.h"
 #include "cuda/StandIns.h"
@@ -84,6 +85,11 @@ public:
     peerMemory->checkFailure();
     if (standIns)
       standIns->checkFailure();
+  }
+
+  std::unique_ptr<StreamClock> createClock() override {
+    return createEventClock(gpu, lookupStream ? lookupStream->get() : nullptr,
+                            [this] { wait(); });
   }
 
   void disconnect() override {

@@ -42,6 +42,7 @@ cu::Driver bindDriver() {
   library.bind(table.eventDestroy, "cuEventDestroy_v2");
   library.bind(table.eventRecord, "cuEventRecord");
   library.bind(table.eventQuery, "cuEventQuery");
+  library.bind(table.eventElapsedTime, "cuEventElapsedTime");
   library.bind(table.tensorMapEncodeTiled, "cuTensorMapEncodeTiled");
   library.bind(table.memcpy3DAsync, "cuMemcpy3DAsync_v2");
   library.bind(table.streamBeginCapture, "cuStreamBeginCapture_v2");

@@ -20,11 +20,12 @@ def test_the_c_example(tmp_path):
     assert output == b"2 4 6 10\n"
 
 
-def test_the_command_lines():
+def test_the_command_lines(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
     lines = re.findall(r"^    build/bin/commfuse-run (.*)", PAGE, re.MULTILINE)
     assert lines
     for line in lines:
-        assert "check passed" in succeed(*line.split(), cwd=ROOT).stdout
+        assert "check passed" in succeed(*line.split(), cwd=tmp_path).stdout
 
 
 def test_every_option_is_described():

@@ -23,5 +23,6 @@ add_executable(commfuse-run
   Run.cpp
   Safetensors.cpp
   Summary.cpp
+  TraceFile.cpp
 )
 target_link_libraries(commfuse-run PRIVATE commfuse_launch CLI11::CLI11)

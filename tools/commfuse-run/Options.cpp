@@ -102,6 +102,8 @@ void addBasics(CLI::App &app, Options &options) {
                  "Compare with this safetensors file, from --outputs")
       ->excludes(check);
   app.add_flag("--bench", options.bench, "Time a call in the steady state");
+  app.add_option("--trace", options.trace,
+                 "A file to write every rank's calls and ops to, for Perfetto");
   app.add_flag("--json", options.json, "Print the summary as one JSON object");
   addNumber(app, "--timeout-ms", options.rank.timeoutMs, 1, kDayMs,
             "How long a rank waits for another (default: 60000)");

@@ -4,6 +4,7 @@
 #define COMMFUSE_TOOLS_RUN_OUTCOME_H
 
 #include "Inputs.h"
+#include "TraceFile.h"
 
 namespace commfuse::run {
 
@@ -27,6 +28,8 @@ public:
         for (const VaryingType &type : types)
           offsets.push_back(layout.add(type.bytes(inputs.batchOf(call))));
     results = Mapping::shareWithChildren(layout.size());
+    if (!options.trace.empty())
+      trace.emplace(ranks);
   }
 
   std::span<std::byte> result(int call, int rank, size_t index) const {
@@ -53,6 +56,8 @@ public:
   Notes &notes() const {
     return *reinterpret_cast<Notes *>(sharedNotes.data());
   }
+
+  std::optional<TraceFile> trace;
 
 private:
   std::vector<VaryingType> types;

@@ -27,11 +27,15 @@ public:
     // All data is in place first, so that nothing comes between the calls.
     for (int call = 0; call < options.calls; ++call)
       prepareCall(call);
+    if (job.outcome.trace)
+      check(commfuseStartTrace(rank));
     member.barrier();
     makeCalls();
     member.barrier();
     if (options.skipRank == index)
       fail("its last call was skipped, and no other rank waited for it");
+    if (job.outcome.trace)
+      job.outcome.trace->collect(rank, index, member);
     fetchResults();
     // The report comes first, so that its counters leave the timed calls out.
     if (index == 0)

@@ -39,6 +39,7 @@ void run(Options options) {
   checkLauncher();
   std::unique_ptr<OutputFile> outputs = planOutput(options.outputs);
   std::unique_ptr<OutputFile> counters = planOutput(options.simCounters);
+  std::unique_ptr<OutputFile> trace = planOutput(options.trace);
   int gpus = options.rank.device == COMMFUSE_CUDA ? countGpus() : 0;
   Entry entry = loadEntry(options);
   int ranks = entry.ranks;
@@ -77,8 +78,10 @@ void run(Options options) {
     std::string text = formatCounters(outcome);
     counters->write(std::as_bytes(std::span(text)));
   }
+  if (trace)
+    trace->write(outcome.trace->read().bytes());
   checkInterrupted();
-  for (OutputFile *file : {outputs.get(), counters.get()})
+  for (OutputFile *file : {outputs.get(), counters.get(), trace.get()})
     if (file)
       file->commit();
   if (std::fputs(summary.c_str(), stdout) < 0 || std::fflush(stdout) != 0)

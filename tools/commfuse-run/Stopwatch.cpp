@@ -42,14 +42,4 @@ double Stopwatch::medianMicroseconds() {
   return member.maximum(times[times.size() / 2]);
 }
 
-const char *describeBasis(const CommfuseRankOptions &options) {
-  if (options.device == COMMFUSE_CPU)
-    return "measured on cpu";
-  if (options.device == COMMFUSE_SIM)
-    return "simulated";
-  if (options.emulatedLinkGbPerS != 0)
-    return "measured on one GPU with an emulated link";
-  return options.shareGpu ? "measured on virtual ranks" : "measured on GPUs";
-}
-
 } // namespace commfuse::run

@@ -5,6 +5,8 @@
 
 #include "Rendezvous.h"
 
+#include "core/Basis.h"
+
 #include <functional>
 
 namespace commfuse::run {
@@ -33,9 +35,6 @@ private:
   int burst = 1;
   std::vector<double> times;
 };
-
-/// What kind of figure a time is.
-const char *describeBasis(const CommfuseRankOptions &options);
 
 } // namespace commfuse::run
 

@@ -214,6 +214,13 @@ CommfuseStatus commfuseWait(CommfuseRank *rank);
 /// on failure.
 const char *commfuseGetReport(CommfuseRank *rank);
 
+/// Waits as commfuseWait does, and then times each call and op of this rank.
+CommfuseStatus commfuseStartTrace(CommfuseRank *rank);
+
+/// Waits, ends the trace, and returns it as JSON in Chrome's trace format.
+/// Valid until the next trace of this rank ends. Null on failure.
+const char *commfuseFinishTrace(CommfuseRank *rank);
+
 //===----------------------------------------------------------------------===//
 // Device memory. On COMMFUSE_CPU and COMMFUSE_CUDA, memory from elsewhere will
 // do as well. All but commfuseAllocate first wait as commfuseWait does.

@@ -28,6 +28,23 @@ static cu::Result eventQuery(cu::Event event) {
   return result == cu::Result::Success && !done ? cu::Result::NotReady : result;
 }
 
+static cu::Result eventElapsedTime(float *milliseconds, cu::Event start,
+                                   cu::Event end) {
+  return callSession([&](Session &session) {
+    auto timeOf = [&](cu::Event event) {
+      auto record = session.events[event];
+      if (!record)
+        refuse(cu::Result::InvalidHandle, "the event was never recorded");
+      if (!record->done)
+        refuse(cu::Result::NotReady, "the event has not completed");
+      return record->time;
+    };
+    *milliseconds =
+        std::chrono::duration<float, std::milli>(timeOf(end) - timeOf(start))
+            .count();
+  });
+}
+
 void addStreamEntries(cu::Driver &driver) {
   driver.streamCreate = [](cu::Stream *stream, unsigned) {
     return callSession([&](Session &session) {
@@ -42,6 +59,7 @@ void addStreamEntries(cu::Driver &driver) {
   };
   driver.streamQuery = streamQuery;
   driver.eventQuery = eventQuery;
+  driver.eventElapsedTime = eventElapsedTime;
   driver.streamWaitEvent = [](cu::Stream stream, cu::Event event, unsigned) {
     return callSession([&](Session &session) {
       // An event that was never recorded holds nothing up.

@@ -65,6 +65,7 @@ Step CopyOperation::step(Stream &stream) {
 
 Step RecordOperation::step(Stream &stream) {
   recorded = stream.known;
+  time = std::chrono::steady_clock::now();
   done = true;
   return Step::Ran;
 }

@@ -5,6 +5,8 @@
 
 #include "sim/machine/Stream.h"
 
+#include <chrono>
+
 namespace commfuse::runtime::sim {
 
 /// Device memory as a copy engine or the host sees it, in a stream's order.
@@ -47,6 +49,8 @@ public:
   Step step(Stream &stream) override;
 
   Clock recorded;
+  /// The host's time, as the simulator has none of its own.
+  std::chrono::steady_clock::time_point time;
 };
 
 class WaitOperation : public Operation {
