@@ -115,7 +115,7 @@ TEST_F(BlasLtDouble, ChecksShapesAndTypes) {
 
 TEST_F(BlasLtDouble, RefusesWhatItDoesNotModel) {
   choose();
-  EXPECT_EQ(multiply(/*beta=*/1), NotSupported);
+  EXPECT_EQ(multiply(/*beta=*/2), NotSupported);
   EXPECT_EQ(set(OperationAttribute{99}, 0), NotSupported);
   Operation other;
   EXPECT_EQ(api.operationCreate(&other, ComputeType::F32, DataType::F16),
