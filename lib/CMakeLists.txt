@@ -1,3 +1,5 @@
+commfuse_library(CommFuseSupport Support/Input.cpp)
+
 commfuse_library(CommFuseDialect
   Dialect/AllReduceOps.cpp
   Dialect/AsyncOps.cpp
@@ -37,7 +39,7 @@ commfuse_library(CommFuseCostModel
   CostModel/TargetProfile.cpp
   CostModel/Tiles.cpp
   CostModel/Timeline.cpp
-  LINK CommFuseDialect)
+  LINK CommFuseDialect CommFuseSupport)
 
 commfuse_library(CommFuseTransforms
   Transforms/BoundSizes.cpp
@@ -109,6 +111,7 @@ file(CONFIGURE CONTENT "R\"page(@page@)page\"" @ONLY
   OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/Pipelines/PlanPage.inc)
 
 commfuse_library(CommFusePipelines
+  Pipelines/CheckInlinedSize.cpp
   Pipelines/CodeGen.cpp
   Pipelines/Compile.cpp
   Pipelines/HostCodeGen.cpp

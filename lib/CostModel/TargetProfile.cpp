@@ -1,12 +1,13 @@
 //===- TargetProfile.cpp - Reading and writing profiles -------------------===//
 
 #include "commfuse/CostModel/TargetProfile.h"
+#include "commfuse/Support/Input.h"
 
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/ConvertUTF.h"
+#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/JSON.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 #include "llvm/Support/ScopedPrinter.h"
 
@@ -212,6 +213,8 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
   if (hasUTF16ByteOrderMark({text.data(), text.size()}))
     return createStringError("the file is UTF-16; save it as UTF-8");
   text.consume_front("\xEF\xBB\xBF");
+  if (Error error = mlir::commfuse::checkNesting(text))
+    return error;
   Expected<json::Value> document = json::parse(text);
   if (!document)
     return quoteLine(document.takeError(), text);
@@ -247,10 +250,14 @@ Expected<TargetProfile> TargetProfile::load(StringRef nameOrPath) {
         formatv("unknown target '{0}'; give a JSON file or one of: {1}",
                 nameOrPath, join(names, ", ")));
 
-  auto file = MemoryBuffer::getFile(nameOrPath);
+  // Each pass reads it again, which a pipe would not allow.
+  if (sys::fs::exists(nameOrPath) && !sys::fs::is_regular_file(nameOrPath))
+    return createFileError(
+        nameOrPath, createStringError("a profile must be a regular file"));
+  Expected<std::string> file = readInput(nameOrPath, kMostProfileBytes);
   if (!file)
-    return createFileError(nameOrPath, file.getError());
-  Expected<TargetProfile> profile = parseProfile((*file)->getBuffer());
+    return createFileError(nameOrPath, file.takeError());
+  Expected<TargetProfile> profile = parseProfile(*file);
   if (!profile)
     return createFileError(nameOrPath, profile.takeError());
   return profile;

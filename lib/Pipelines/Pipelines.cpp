@@ -1,6 +1,8 @@
 //===- Pipelines.cpp - The passes in order --------------------------------===//
 
 #include "commfuse/Pipelines/Pipelines.h"
+#include "CheckInlinedSize.h"
+
 #include "commfuse/Conversion/Passes.h"
 
 #include "mlir/Conversion/AffineToStandard/AffineToStandard.h"
@@ -32,6 +34,7 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
                                            const Choices &choices) {
   // Import. Nothing is folded before the check has seen it.
   pm.addPass(createConvertShardToCommFuse());
+  pm.addPass(createCheckInlinedSize());
   pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createCheckProgram());

@@ -2,6 +2,7 @@
 
 #include "commfuse/Pipelines/Source.h"
 #include "commfuse/Pipelines/Pipelines.h"
+#include "commfuse/Support/Input.h"
 
 #include "mlir/Bytecode/BytecodeReader.h"
 #include "mlir/Parser/Parser.h"
@@ -11,41 +12,48 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-/// Empty if all is well. Deep nesting would overflow the parser's stack.
-static std::string explainUnparsable(StringRef text) {
-  constexpr int kDeepest = 256;
+using SourceBuffer = std::unique_ptr<llvm::MemoryBuffer>;
+
+static llvm::Error checkParsable(StringRef text) {
+  if (llvm::Error error = checkSize(text.size(), kMostSourceBytes))
+    return error;
   if (isBytecode(llvm::MemoryBufferRef(text, "")))
-    return "";
+    return llvm::Error::success();
   if (!llvm::json::isUTF8(text))
-    return "it is not UTF-8 text";
-  int depth = 0;
-  for (size_t at = 0; at < text.size(); ++at) {
-    if (text.substr(at).starts_with("//"))
-      at = std::min(text.find_first_of("\r\n", at), text.size());
-    else if (text[at] == '"')
-      for (++at; at < text.size() && text[at] != '"'; ++at)
-        at += text[at] == '\\';
-    else if (StringRef("([{<").contains(text[at]) && ++depth > kDeepest)
-      return "its brackets nest more than " + std::to_string(kDeepest) +
-             " deep";
-    else if (StringRef(")]}>").contains(text[at]) && depth > 0 &&
-             text[at - 1] != '-')
-      --depth;
-  }
-  return "";
+    return llvm::createStringError("it is not UTF-8 text");
+  return checkNesting(text);
+}
+
+static llvm::Error blame(StringRef name, llvm::Error error) {
+  return llvm::createStringError("cannot read " + name + ": " +
+                                 toString(std::move(error)));
+}
+
+static llvm::Expected<SourceBuffer> admit(StringRef text, StringRef name) {
+  text.consume_front("\xEF\xBB\xBF");
+  if (llvm::Error error = checkParsable(text))
+    return blame(name, std::move(error));
+  return llvm::MemoryBuffer::getMemBufferCopy(text, name);
+}
+
+llvm::Expected<SourceBuffer> mlir::commfuse::readSource(StringRef path) {
+  StringRef name = path == "-" ? "<stdin>" : path;
+  llvm::Expected<std::string> text = readInput(path, kMostSourceBytes);
+  if (!text)
+    return blame(name, text.takeError());
+  return admit(*text, name);
 }
 
 FailureOr<std::string> mlir::commfuse::processSource(
     StringRef text, StringRef name, raw_ostream &diagnostics,
     function_ref<FailureOr<std::string>(ModuleOp)> produce) {
-  text.consume_front("\xEF\xBB\xBF");
-  if (std::string why = explainUnparsable(text); !why.empty()) {
-    diagnostics << "error: cannot read " << name << ": " << why << "\n";
+  llvm::Expected<SourceBuffer> buffer = admit(text, name);
+  if (!buffer) {
+    diagnostics << "error: " << toString(buffer.takeError()) << "\n";
     return failure();
   }
   llvm::SourceMgr sources;
-  sources.AddNewSourceBuffer(llvm::MemoryBuffer::getMemBufferCopy(text, name),
-                             SMLoc());
+  sources.AddNewSourceBuffer(std::move(*buffer), SMLoc());
   DialectRegistry registry;
   registerDialects(registry);
   MLIRContext context(registry);

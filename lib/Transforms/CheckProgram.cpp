@@ -19,6 +19,7 @@ using namespace mlir::commfuse;
 
 /// Leaves room to add sizes up without overflow.
 static constexpr int kMaxTensorBytesLog2 = 44;
+static constexpr int kMostDimensions = 64;
 
 static bool isStorable(Type type) {
   return isa<Float32Type, BFloat16Type, Float16Type, Float64Type>(type) ||
@@ -42,6 +43,10 @@ static LogicalResult checkType(Value value, Location loc) {
     return emitError(loc)
            << "unsupported type " << type
            << ": tensors must be dense, with at most one dynamic size";
+  if (tensor.getRank() > kMostDimensions)
+    return emitError(loc) << "a tensor has " << tensor.getRank()
+                          << " dimensions, and the limit is "
+                          << kMostDimensions;
   double bytes = getElementBytes(element);
   for (int64_t size : tensor.getShape())
     bytes *= ShapedType::isDynamic(size) ? findBound(value).value_or(1)

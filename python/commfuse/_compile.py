@@ -5,10 +5,10 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
 from . import _cache, _runtime
+from ._limits import MOST_PROFILE_BYTES, check_size
 from ._plan import Plan
 from ._program import Device, Program, check_device, load
 from ._runtime import Error
@@ -45,8 +45,8 @@ def compile(
     options["device"] = "cpu" if device == "cpu" else "cuda"
     profile = b""
     # A built-in name is no file, and the compiler explains a file that it cannot read.
-    with contextlib.suppress(OSError):
-        profile = Path(options["target"]).read_bytes()
+    with contextlib.suppress(OSError), open(options["target"], "rb") as file:
+        profile = file.read(MOST_PROFILE_BYTES + 1)
     key = [_compiler.FINGERPRINT.encode(), json.dumps(options, sort_keys=True).encode()]
     return _cache.fetch(
         [*key, profile, source],
@@ -77,6 +77,7 @@ def default_target(device: Device) -> str:
 def _encode(text: str | bytes) -> bytes:
     if not isinstance(text, str | bytes):
         raise TypeError(f"a program is MLIR text or bytecode, not a {type(text).__name__}")
+    check_size(text)
     return text.encode() if isinstance(text, str) else text
 
 

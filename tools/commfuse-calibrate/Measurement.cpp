@@ -3,6 +3,7 @@
 #include "Measurement.h"
 
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/Support/ConvertUTF.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -89,4 +90,23 @@ void NumberParser::complain(StringRef field, StringRef wanted, StringRef text) {
 llvm::Error NumberParser::takeError() const {
   return complaint.empty() ? llvm::Error::success()
                            : llvm::createStringError(complaint);
+}
+
+llvm::Error mlir::commfuse::readMeasurements(StringRef path, StringRef bytes,
+                                             const Hints &hints,
+                                             Measurements &into) {
+  std::string text;
+  // PowerShell's ">" writes UTF-16.
+  if (ArrayRef<char> raw(bytes.data(), bytes.size());
+      !llvm::hasUTF16ByteOrderMark(raw) ||
+      !llvm::convertUTF16ToUTF8String(raw, text)) {
+    bytes.consume_front("\xEF\xBB\xBF");
+    text = bytes;
+  }
+  if (!StringRef(text).contains('\n'))
+    llvm::replace(text, '\r', '\n');
+  // Text that was copied from a web page has no-break spaces.
+  text = llvm::join(llvm::split(text, "\xC2\xA0"), " ");
+  bool isTable = isCsv(text) || path.ends_with_insensitive(".csv");
+  return (isTable ? readCsv : readNcclLog)(path, text, hints, into);
 }

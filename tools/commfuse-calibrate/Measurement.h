@@ -70,6 +70,9 @@ llvm::Error readCsv(StringRef path, StringRef text, const Hints &hints,
                     Measurements &into);
 llvm::Error readNcclLog(StringRef path, StringRef text, const Hints &hints,
                         Measurements &into);
+/// Decodes a file's bytes, and reads them as whichever of the two they are.
+llvm::Error readMeasurements(StringRef path, StringRef bytes,
+                             const Hints &hints, Measurements &into);
 
 } // namespace mlir::commfuse
 

@@ -4,12 +4,12 @@
 #include "Machine.h"
 #include "Report.h"
 
+#include "commfuse/Support/Input.h"
+
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/CommandLine.h"
-#include "llvm/Support/ConvertUTF.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Path.h"
 
 using namespace mlir;
@@ -59,24 +59,10 @@ static cl::opt<uint64_t> maxBytes(
 static Error readFile(StringRef path, const Hints &hints, Measurements &into) {
   if (llvm::sys::fs::equivalent(path, output))
     return makeError("the output would overwrite the input, {0}", path);
-  auto file = llvm::MemoryBuffer::getFileOrSTDIN(path);
-  if (!file)
-    return llvm::createFileError(path, file.getError());
-  StringRef bytes = (*file)->getBuffer();
-  std::string text;
-  // PowerShell's ">" writes UTF-16.
-  if (ArrayRef<char> raw(bytes.data(), bytes.size());
-      !llvm::hasUTF16ByteOrderMark(raw) ||
-      !llvm::convertUTF16ToUTF8String(raw, text)) {
-    bytes.consume_front("\xEF\xBB\xBF");
-    text = bytes;
-  }
-  if (!StringRef(text).contains('\n'))
-    llvm::replace(text, '\r', '\n');
-  // Text that was copied from a web page has no-break spaces.
-  text = llvm::join(llvm::split(text, "\xC2\xA0"), " ");
-  bool isTable = isCsv(text) || path.ends_with_insensitive(".csv");
-  return (isTable ? readCsv : readNcclLog)(path, text, hints, into);
+  Expected<std::string> bytes = readInput(path, kMostMeasurementBytes);
+  if (!bytes)
+    return llvm::createFileError(path, bytes.takeError());
+  return readMeasurements(path, *bytes, hints, into);
 }
 
 static Error measureHere(const char *argv0, Measurements &into) {

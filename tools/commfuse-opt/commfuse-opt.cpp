@@ -1,13 +1,36 @@
 //===- commfuse-opt.cpp - Runs passes -------------------------------------===//
 
 #include "commfuse/Pipelines/Pipelines.h"
+#include "commfuse/Pipelines/Source.h"
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
+#include "llvm/Support/InitLLVM.h"
+#include "llvm/Support/MemoryBuffer.h"
+
+using namespace mlir;
 
 int main(int argc, char **argv) {
-  mlir::DialectRegistry registry;
-  mlir::commfuse::registerDialects(registry);
-  mlir::commfuse::registerPasses();
-  return mlir::asMainReturnCode(
-      mlir::MlirOptMain(argc, argv, "Runs commfuse's passes\n", registry));
+  DialectRegistry registry;
+  commfuse::registerDialects(registry);
+  commfuse::registerPasses();
+  auto [input, output] = registerAndParseCLIOptions(
+      argc, argv, "Runs commfuse's passes\n", registry);
+  auto config = MlirOptMainConfig::createFromCLOptions();
+  if (config.shouldShowDialects() || config.shouldListPasses())
+    return asMainReturnCode(MlirOptMain(argc, argv, input, output, registry));
+
+  llvm::InitLLVM llvmScope(argc, argv);
+  llvm::ExitOnError check("error: ");
+  auto source = check(commfuse::readSource(input));
+  std::string text;
+  llvm::raw_string_ostream stream(text);
+  LogicalResult result =
+      MlirOptMain(stream, std::move(source), registry, config);
+  // With --split-input-file, the other parts' output is still of use.
+  if (succeeded(result) || output == "-")
+    check(llvm::writeToOutput(output, [&](raw_ostream &out) {
+      out << text;
+      return llvm::Error::success();
+    }));
+  return asMainReturnCode(result);
 }

@@ -17,6 +17,24 @@ namespace {
 
 using Json = nlohmann::json;
 
+/// The first is the format's own limit.
+constexpr size_t kMostHeaderBytes = 100'000'000;
+constexpr int kDeepest = 256;
+
+/// Each level would cost the parser a hundred times its one byte.
+bool nestsTooDeeply(std::string_view text) {
+  int depth = 0;
+  for (size_t at = 0; at < text.size() && depth <= kDeepest; ++at) {
+    if (text[at] == '"')
+      for (++at; at < text.size() && text[at] != '"'; ++at)
+        at += text[at] == '\\';
+    else
+      depth += (text[at] == '[' || text[at] == '{') -
+               (text[at] == ']' || text[at] == '}');
+  }
+  return depth > kDeepest;
+}
+
 std::string dtypeOf(ElementType type) {
   std::string name(nameOf(type));
   std::ranges::transform(name, name.begin(), toupper);
@@ -65,6 +83,11 @@ TensorMap readSafetensors(std::span<const std::byte> file,
     fail(path, " is truncated, or is not a safetensors file");
   std::string_view text(reinterpret_cast<const char *>(file.data()),
                         headerBytes);
+  if (headerBytes > kMostHeaderBytes)
+    fail(path, ": its header is larger than the limit of ",
+         kMostHeaderBytes / 1'000'000, " MB");
+  if (nestsTooDeeply(text))
+    fail(path, ": its header's brackets nest more than ", kDeepest, " deep");
   Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object())
     fail(path, " is not a safetensors file: its header is not a JSON object");

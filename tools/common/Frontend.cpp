@@ -6,7 +6,6 @@
 
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
-#include "llvm/Support/MemoryBuffer.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -68,9 +67,9 @@ int mlir::commfuse::runFrontend(
   cl::ParseCommandLineOptions(argc, argv, overview);
   if (llvm::sys::fs::equivalent(inputPath, outputPath))
     return fail("the output would overwrite the input, " + inputPath);
-  auto file = llvm::MemoryBuffer::getFileOrSTDIN(inputPath);
+  auto file = readSource(inputPath);
   if (!file)
-    return fail("cannot read " + inputPath + ": " + file.getError().message());
+    return fail(toString(file.takeError()));
 
   Choices choices{
       target,

@@ -7,7 +7,7 @@ from jaxlib.mlir._mlir_libs import _jax_mlir_ext
 from jaxlib.mlir.dialects import chlo, func, mhlo, sdy
 from jaxlib.mlir.dialects import stablehlo as hlo
 
-from commfuse import Error
+from commfuse import Error, _limits
 
 from ._ir import body_of, describe, find_ops, name_of, refusal, replace, run_passes, splice
 from ._layout import DTYPES
@@ -35,6 +35,7 @@ def make_context() -> ir.Context:
 def parse(source: str | bytes) -> ir.Module:
     if not isinstance(source, str | bytes):
         raise TypeError(f"expected StableHLO as str or bytes, not {type(source).__name__}")
+    _limits.check_size(source)
     if isinstance(source, bytes) and not source.startswith(_BYTECODE_MAGIC):
         try:
             source = source.decode()
@@ -43,6 +44,9 @@ def parse(source: str | bytes) -> ir.Module:
                 "this is neither text nor MLIR bytecode; of a jax.export.Exported, "
                 "pass mlir_module_serialized"
             ) from None
+    if isinstance(source, str):
+        source = source.removeprefix("\N{BYTE ORDER MARK}")
+        _limits.check_nesting(source)
     module = ir.Module.parse(source)
     if any(name_of(op).startswith("vhlo.") for op in module.body):
         run_passes(
@@ -65,20 +69,45 @@ def count_ranks(module: ir.Module) -> int:
 
     if count("mhlo.num_replicas") != 1:
         raise Error("a program with several replicas is not supported; use jax.shard_map")
-    return count("mhlo.num_partitions")
+    ranks = count("mhlo.num_partitions")
+    if not 1 <= ranks <= _limits.MOST_RANKS:
+        raise Error(f"a program has 1 to {_limits.MOST_RANKS} ranks, not {ranks}")
+    return ranks
 
 
-def _inline_calls(root: ir.OpView, symbols: ir.SymbolTable, callers: tuple[str, ...]) -> None:
+def _count_inlined(
+    function: Any, symbols: ir.SymbolTable, sizes: dict[str, int], callers: tuple[str, ...]
+) -> int:
+    """Refuses calls that cannot be inlined, or would be multiplied beyond the limit."""
+    size = 0
+    for op in find_ops(function):
+        if name_of(op) != "func.call":
+            size += 1
+            continue
+        name = op.callee.value
+        if name in callers or not symbols[name].regions[0].blocks:
+            raise refusal(op, f"'{name}' has no body, or is recursive")
+        if len(callers) > _limits.DEEPEST:
+            raise refusal(op, f"calls nest more than {_limits.DEEPEST} deep")
+        if name not in sizes:
+            sizes[name] = _count_inlined(symbols[name], symbols, sizes, (*callers, name))
+        size += sizes[name]
+    if size > _limits.MOST_OPS:
+        raise Error(
+            f"with its calls inlined, '{callers[-1]}' has more than the limit of "
+            f"{_limits.MOST_OPS} ops; use a loop"
+        )
+    return size
+
+
+def _inline_calls(root: ir.OpView, symbols: ir.SymbolTable) -> None:
     """jaxlib's inliner leaves the calls of `func` as they are."""
     for call in find_ops(root, "func.call"):
-        name = call.callee.value
-        if name in callers or not symbols[name].regions[0].blocks:
-            raise refusal(call, f"'{name}' has no body, or is recursive")
-        callee: Any = symbols[name].clone(ip=False)
+        callee: Any = symbols[call.callee.value].clone(ip=False)
         for op in find_ops(callee):
             if not describe(op.location):
                 op.location = call.location
-        _inline_calls(callee, symbols, (*callers, name))
+        _inline_calls(callee, symbols)
         replace(call, splice(body_of(callee), list(call.operands), call))
         callee.erase()
 
@@ -88,7 +117,9 @@ def inline_into_main(module: ir.Module) -> Any:
     main = next((op for op in functions if op.name.value == "main" and not op.is_external), None)
     if main is None:
         raise Error("the program has no function @main")
-    _inline_calls(main, ir.SymbolTable(module.operation), ("main",))
+    symbols = ir.SymbolTable(module.operation)
+    _count_inlined(main, symbols, {}, ("main",))
+    _inline_calls(main, symbols)
     for function in functions:
         if function != main:
             function.erase()

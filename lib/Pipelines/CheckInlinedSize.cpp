@@ -1,0 +1,48 @@
+//===- CheckInlinedSize.cpp - Bounds what the inliner makes ---------------===//
+
+#include "CheckInlinedSize.h"
+
+#include "mlir/Analysis/CallGraph.h"
+#include "mlir/IR/BuiltinOps.h"
+#include "mlir/Interfaces/CallInterfaces.h"
+#include "llvm/ADT/SCCIterator.h"
+
+using namespace mlir;
+
+namespace {
+struct CheckInlinedSizePass
+    : PassWrapper<CheckInlinedSizePass, OperationPass<ModuleOp>> {
+  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(CheckInlinedSizePass)
+
+  void runOnOperation() override {
+    constexpr int64_t kMostOps = 1'000'000;
+    const CallGraph &graph = getAnalysis<CallGraph>();
+    SymbolTableCollection symbols;
+    DenseMap<CallGraphNode *, int64_t> sizes;
+    // Callees come first.
+    for (auto cycle = llvm::scc_begin(&graph); !cycle.isAtEnd(); ++cycle) {
+      for (CallGraphNode *node : *cycle) {
+        if (node->isExternal())
+          continue;
+        int64_t ops = 0;
+        node->getCallableRegion()->walk([&](Operation *op) {
+          auto call = dyn_cast<CallOpInterface>(op);
+          ops += call ? sizes.lookup(graph.resolveCallable(call, symbols)) : 1;
+        });
+        sizes[node] = ops;
+        if (ops <= kMostOps)
+          continue;
+        emitError(node->getCallableRegion()->getLoc())
+            << "with its calls inlined, this function has more than the limit "
+            << "of " << kMostOps << " ops; use a loop";
+        return signalPassFailure();
+      }
+    }
+    markAllAnalysesPreserved();
+  }
+};
+} // namespace
+
+std::unique_ptr<Pass> mlir::commfuse::createCheckInlinedSize() {
+  return std::make_unique<CheckInlinedSizePass>();
+}
