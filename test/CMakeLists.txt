@@ -3,3 +3,4 @@ enable_testing()
 
 add_subdirectory(runtime)
 add_subdirectory(sim)
+add_subdirectory(soak)
