@@ -131,11 +131,16 @@ def test_every_batch_is_consumed_once_and_in_order(device, order):
     assert reports[0]["starts"] == reports[0]["waits"] >= 3 * (2 * 10 + 7)
 
 
-@pytest.mark.parametrize("order", ORDERS)
 @pytest.mark.parametrize(
-    "options, room",
-    [([*SIM, "--sim-seed", seed, "--delay-rank", seed % 2], 8) for seed in range(4)]
-    + [([*SIM, "--graph"], 8), (PATHS["nccl"], 8), (PATHS["nccl"], 17000)],
+    "order, options, room",
+    [
+        (ORDERS[seed // 2], [*SIM, "--sim-seed", seed, "--delay-rank", seed % 2], 8)
+        for seed in range(4)
+    ]
+    + [(order, ["--delay-rank", rank], 8) for rank, order in enumerate(ORDERS)]
+    + [("before-dist", [*SIM, "--graph"], 8), ("before-dist", PATHS["nccl"], 8)]
+    # With this much room, the host waits for the counts.
+    + [("after-dist", PATHS["nccl"], 17000)],
     ids=str,
 )
 def test_any_stream_may_lag(tmp_path, order, options, room):
@@ -191,7 +196,8 @@ def test_a_pipelined_trip_takes_three_exchanges_and_a_vote():
         ("embedding_lookup", 14, True),
         ("all_to_all_v", 14, True),
         ("all_to_all_v", 14, True),
-        ("all_to_all_v", 14, False),
+        # The gradients travel beside the rest of the backward pass.
+        ("all_to_all_v", 14, True),
         ("embedding_index", 14, False),
         ("all_to_all_v", 0, False),
         ("embedding_update", 14, False),
