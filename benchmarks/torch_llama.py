@@ -1,6 +1,6 @@
 """Times a tensor-parallel Llama on CPU ranks, with commfuse and on gloo. Run it under torchrun.
 
-The variants take turns, and each figure is the median of its turns on rank 0.
+The variants take turns. A time is the median on rank 0, and a speed the median over the rounds.
 """
 
 import argparse
@@ -22,6 +22,11 @@ VARIANTS: dict[str, dict[str, Any] | None] = {
     "gloo, inductor": {"backend": "inductor"},
     "commfuse": {"backend": "commfuse"},
     "commfuse, inductor": {"backend": "commfuse", "options": {"inductor": True}},
+}
+# With each of ours, the peers whose other ops run the same way. The faster one counts.
+PEERS = {
+    "commfuse": ("gloo, eager", "gloo, aot_eager"),
+    "commfuse, inductor": ("gloo, inductor",),
 }
 TOKENS = 32
 BATCH, LENGTH = 2, 128
@@ -58,7 +63,7 @@ def decode(model: Any, forward: Any) -> Turn:
         cache.reset()
         token = torch.ones(1, 1, dtype=torch.int64)
         for _ in range(TOKENS):
-            logits: torch.Tensor = forward(input_ids=token, past_key_values=cache).logits
+            logits: torch.Tensor = forward(input_ids=token, cache=cache).logits
             token = logits.argmax(-1)
         return logits
 
@@ -90,11 +95,17 @@ def compare(title: str, turns: dict[str, Turn], rounds: int, steps: int) -> None
             turn()
             times[name].append((time.perf_counter() - start) * 1000 / steps)
     medians = {name: statistics.median(values) for name, values in times.items()}
-    peer = min(ms for name, ms in medians.items() if name.startswith("gloo"))
-    if dist.get_rank() == 0:
-        print(f"\n{title}, measured on {dist.get_world_size()} CPU ranks")
-        for name, ms in medians.items():
-            print(f"  {name:<20}{ms:8.2f} ms {peer / ms:6.2f} times as fast as gloo's fastest")
+    if dist.get_rank() != 0:
+        return
+    print(f"\n{title}, measured on {dist.get_world_size()} CPU ranks")
+    for name, ms in medians.items():
+        line = f"  {name:<20}{ms:8.2f} ms"
+        if name in PEERS:
+            peer = min(PEERS[name], key=medians.__getitem__)
+            speeds = [theirs / ours for theirs, ours in zip(times[peer], times[name], strict=True)]
+            low, middle, high = statistics.quantiles(speeds)
+            line += f"  {middle:.2f} times as fast as {peer} (quartiles {low:.2f}-{high:.2f})"
+        print(line, flush=True)
 
 
 def main() -> None:
@@ -105,7 +116,7 @@ def main() -> None:
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--case", choices=cases, action="append")
-    parser.add_argument("--layers", type=int, default=6)
+    parser.add_argument("--layers", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=15)
     arguments = parser.parse_args()
 

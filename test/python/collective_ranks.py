@@ -164,7 +164,8 @@ def groups_of_some_ranks():
     groups = [dist.new_group(ranks) for ranks in ([0], [*range(1, world().size())])]
     own = groups[dist.get_rank() != 0]
     choices, _ = check(lambda x: reduce(reduce(x, group=own) * 2), (numbers(5),))
-    assert choices.total() == 2 and ("all_reduce", "pytorch") not in choices
+    assert choices.total() == 2
+    assert choices["all_reduce", "pytorch"] == (own.size() == 1)
 
 
 def exchange(tables, counts):
@@ -193,6 +194,34 @@ def tables_travel_together(**options):
     assert {(e.kind, e.choice) for e in commfuse.torch.plan()} == {("all_to_all", "fused")}
 
 
+def calls_follow_the_current_stream():
+    """The input is written late, so a call on another stream would read zeros."""
+    compiled = torch.compile(mlp, backend="commfuse", options={"fuse": "always"}, fullgraph=True)
+    x, *weights = mlp_arguments(3, 5)
+    expected = mlp(x, *weights)
+    compiled(x, *weights)
+    for stream in (torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()):
+        late = torch.zeros_like(x)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(10**8)
+            assert torch.equal(compiled(late.copy_(x), *weights), expected)
+    assert "pytorch" not in {entry.choice for entry in commfuse.torch.plan()}
+
+
+def calls_fit_in_a_cuda_graph():
+    compiled = torch.compile(mlp, backend="commfuse", options={"fuse": "always"}, fullgraph=True)
+    x, *weights = mlp_arguments(3, 5)
+    compiled(x, *weights)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        y = compiled(x, *weights)
+    for _ in range(2):
+        x.copy_(numbers(*x.shape))
+        graph.replay()
+        assert torch.equal(y, mlp(x, *weights))
+    assert "pytorch" not in {entry.choice for entry in commfuse.torch.plan()}
+
+
 def a_wrong_option_is_an_error():
     compiled = torch.compile(reduce, backend="commfuse", options={"fuse": "sometimes"})
     with pytest.raises(Exception, match="'fuse' must be one of"):
@@ -213,6 +242,8 @@ SCENARIOS = [
     tables_travel_together,
     a_wrong_option_is_an_error,
 ]
+if DEVICE == "cuda":
+    SCENARIOS += [calls_follow_the_current_stream, calls_fit_in_a_cuda_graph]
 
 if __name__ == "__main__":
     serve({scenario.__name__: scenario for scenario in SCENARIOS})

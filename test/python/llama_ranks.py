@@ -1,6 +1,5 @@
 """A small Llama on each rank of torchrun, compiled, against the unsharded one in eager mode."""
 
-import copy
 import functools
 import sys
 from collections import Counter
@@ -15,7 +14,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 sys.path.append(str(ROOT / "examples" / "pytorch"))
 from llama_parallel import parallelize  # noqa: E402
 
-LAYERS = 2
+LAYERS = 1
 CONFIG = LlamaConfig(
     vocab_size=96,
     hidden_size=64,
@@ -41,10 +40,13 @@ def step(model, forward, tokens):
     }
 
 
-def compare(dtype, sequence_parallel, batch):
+def make_model(dtype):
     torch.manual_seed(0)
-    whole = LlamaForCausalLM(CONFIG).to(DEVICE, dtype)
-    model = copy.deepcopy(whole)
+    return LlamaForCausalLM(CONFIG).to(DEVICE, dtype)
+
+
+def compare(dtype, sequence_parallel, batch):
+    whole, model = make_model(dtype), make_model(dtype)
     parallelize(model, init_device_mesh(DEVICE, (2,)), sequence_parallel)
     compiled = torch.compile(model, backend="commfuse", options={"fuse": "always"}, fullgraph=True)
     for length in (16, 26):

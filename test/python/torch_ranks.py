@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 import traceback
 from datetime import timedelta
 from pathlib import Path
@@ -19,21 +20,36 @@ def launch(script, *arguments, ranks=2):
     return done.stdout
 
 
+def choose_gpu(rank, cuda):
+    """NCCL lets ranks share a GPU if each poses as a host of its own."""
+    cuda.set_device(rank % cuda.device_count())
+    if cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_NET="Socket", NCCL_SOCKET_IFNAME="lo")
+
+
 def serve(scenarios):
     """Runs those that the command line names, or all, and says which have passed."""
     import commfuse.torch
     import torch
     import torch.distributed as dist
 
+    if DEVICE == "cuda":
+        choose_gpu(int(os.environ["RANK"]), torch.cuda)
     dist.init_process_group("gloo" if DEVICE == "cpu" else "nccl", timeout=timedelta(minutes=3))
+    failed = []
     for name in sys.argv[1:] or scenarios:
         torch.compiler.reset()
         commfuse.torch.clear_plan()
+        start = time.process_time()
         try:
             scenarios[name]()
+            outcome = f"passed on rank {dist.get_rank()} in {time.process_time() - start:.0f} s"
         except Exception:
-            sys.exit(f"{name} failed:\n{traceback.format_exc()}\n{commfuse.torch.plan()}")
+            failed.append(name)
+            outcome = f"failed:\n{traceback.format_exc()}\n{commfuse.torch.plan()}"
+        os.write(1, f"{name} {outcome}\n".encode())
         dist.barrier()
-        if dist.get_rank() == 0:
-            print(name, "passed", flush=True)
     dist.destroy_process_group()
+    if failed:
+        sys.exit(f"failed: {', '.join(failed)}")
+    print("all scenarios passed")

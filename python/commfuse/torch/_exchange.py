@@ -50,9 +50,9 @@ class Exchange(NamedTuple):
         form = ExchangeForm(tuple((t.dtype, math.prod(t.shape[1:])) for t in tensors))
         if any(width == 0 for _, width in form.tables):
             turn.decline("a table's rows are empty")
-        turn.agree(form, self.varies)
+        turn.agree(form)
         needs = [max(sum(i), sum(o), 1) for i, o in zip(incoming, outgoing, strict=True)]
-        capacities = turn.reserve(form, [*map(round_up, needs)] if self.varies else needs)
+        capacities = turn.reserve([*map(round_up, needs)] if self.varies else needs)
 
         # An even length keeps each table's counts aligned.
         padding = [0] * (members % 2)

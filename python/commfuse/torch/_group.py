@@ -36,7 +36,7 @@ def resolve(name: str) -> Any:
     return torch._C._distributed_c10d._resolve_process_group(name)
 
 
-def _digest(value: object) -> int:
+def digest(value: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
 
 
@@ -58,16 +58,15 @@ class Group:
         self._name, self._device = name, device
         self._programs: dict[tuple[Form, Settings], Rank | str] = {}
         self._digests: dict[tuple[Form, Settings], int] = {}
-        self._capacities: dict[Form, tuple[int, ...]] = {}
         self._ballot, self._outcome = np.zeros(2, np.int64), np.zeros(2, np.int64)
         text = VOTES.format(ranks=[*range(resolve(name).size())], tables=MOST_TABLES)
         self._votes = self._connect(text, Settings(), "cpu")
 
     def agree(self, form: Form, settings: Settings, detail: object) -> None:
         """`detail` must be equal on all ranks too. It is made of integers."""
-        if (digest := self._digests.get((form, settings))) is None:
-            digest = self._digests[form, settings] = _digest((form, settings))
-        if not self._vote((digest ^ hash(detail)) % 2**62 + 1):
+        if (number := self._digests.get((form, settings))) is None:
+            number = self._digests[form, settings] = digest((form, settings))
+        if not self._vote((number ^ hash(detail)) % 2**62 + 1):
             raise Declined("the ranks differ here in their shapes or their graphs")
 
     def abstain(self) -> None:
@@ -80,13 +79,12 @@ class Group:
         highest, negated_lowest = self._outcome.tolist()
         return bool(highest == -negated_lowest)
 
-    def reserve(self, form: Form, needs: Sequence[int]) -> tuple[int, ...]:
-        """Collective. Capacities only grow, so that few programs are ever needed."""
-        own = np.maximum(needs, self._capacities.get(form, 0))
+    def find_largest(self, numbers: Sequence[int]) -> tuple[int, ...]:
+        """Collective."""
+        own = np.array(numbers, np.int64)
         largest = np.empty_like(own)
         _or_decline(self._votes).call("largest", [own], [largest])
-        self._capacities[form] = tuple(largest.tolist())
-        return self._capacities[form]
+        return tuple(largest.tolist())
 
     def join(self, form: Form, settings: Settings) -> Rank:
         """Collective, once the ranks have agreed on `form`."""

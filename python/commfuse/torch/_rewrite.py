@@ -26,7 +26,7 @@ from ._match_exchange import match_exchange
 from ._match_gather import match_gather
 from ._match_reduction import match_reduction
 from ._settings import Settings
-from ._site import REGION, SITES, Site
+from ._site import REGION, Site, register
 
 # A matcher gets a collective and those that follow it, which it may take too.
 Matcher = Callable[[Node, Sequence[Node]], Match]
@@ -41,6 +41,7 @@ MATCHERS: dict[object, tuple[str, Matcher]] = {
 def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
     # Dead copies of a forward GEMM would count as its readers.
     module.graph.eliminate_dead_code()
+    _drop_second_waits(module)
     pending = {node: _explain_refusal(node) for node in module.graph.nodes if is_collective(node)}
     notes = []
     while pending:
@@ -62,6 +63,14 @@ def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
     module.recompile()
 
 
+def _drop_second_waits(module: GraphModule) -> None:
+    """Tracing adds a wait of its own to the user's."""
+    for wait in module.graph.find_nodes(op="call_function", target=functional.wait_tensor.default):
+        if operand(wait).target is wait.target:
+            wait.replace_all_uses_with(operand(wait))
+            module.graph.erase_node(wait)
+
+
 def _explain_refusal(node: Node) -> str:
     """Only by what is the same on all ranks."""
     if node.target not in MATCHERS:
@@ -69,6 +78,8 @@ def _explain_refusal(node: Node) -> str:
     if node.kwargs or not isinstance(name := operand(node, -1), str):
         return "its process group is not known at compile time"
     tensor, group = value_of(operand(node)), resolve(name)
+    if group.size() == 1:
+        return "its process group has one rank"
     if tensor.device.type not in ("cpu", "cuda") or tensor.layout != torch.strided:
         return "commfuse takes dense tensors on cpu and cuda"
     if (backend := group._get_backend(tensor.device).name()) not in ("gloo", "nccl"):
@@ -89,9 +100,8 @@ def _replace(match: Match, site: Site) -> None:
     point = match.collectives[0]
     for node in sorted(find_late_producers([*match.tensors, *match.sizes], point)):
         point.prepend(node)
-    SITES.append(site)
     with point.graph.inserting_before(point):
-        call = point.graph.call_function(REGION, (len(SITES) - 1, match.tensors, match.sizes))
+        call = point.graph.call_function(REGION, (register(site), match.tensors, match.sizes))
         call.meta["val"] = [value_of(nodes[0]) for nodes in match.results]
         for index, nodes in enumerate(match.results):
             result = point.graph.call_function(operator.getitem, (call, index))

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import to_dlpack
 
-from ._group import Group
+from ._group import Group, digest
 from ._region import Declined, Form, Region
 from ._settings import Settings
 
@@ -21,6 +21,7 @@ class Site:
     group: str
     members: int
     settings: Settings
+    capacities: tuple[int, ...] = ()
     # For the plan: the programs that have run here, and the reasons why PyTorch has.
     forms: dict[Form, None] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)
@@ -38,7 +39,7 @@ class Turn:
         self._site, self._group = site, Group.find(site.group, device)
         self._issued = 0
 
-    def agree(self, form: Form, detail: object) -> None:
+    def agree(self, form: Form, detail: object = ()) -> None:
         self._group.agree(form, self._site.settings, detail)
 
     def decline(self, reason: str) -> NoReturn:
@@ -49,8 +50,11 @@ class Turn:
         if not all(map(Tensor.numel, tensors)):
             self.decline("a tensor is empty")
 
-    def reserve(self, form: Form, needs: Sequence[int]) -> tuple[int, ...]:
-        return self._group.reserve(form, needs)
+    def reserve(self, needs: Sequence[int]) -> tuple[int, ...]:
+        """Collective. A site's capacities only grow, so that it needs few programs."""
+        own = [*map(max, needs, self._site.capacities or needs)]
+        self._site.capacities = self._group.find_largest(own)
+        return self._site.capacities
 
     def call(self, form: Form, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
         rank = self._group.join(form, self._site.settings)
@@ -76,11 +80,18 @@ def _make_dense(tensor: Tensor) -> Tensor:
 
 
 # Graphs hold their sites by number, since Inductor's code can hold no object.
-SITES: list[Site] = []
+_sites: dict[int, Site] = {}
+
+
+def register(site: Site) -> int:
+    """The number depends on all that shapes the results, as Inductor caches code by it."""
+    number = digest((len(_sites), site.region, site.members))
+    _sites[number] = site
+    return number
 
 
 def _run(number: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    site = SITES[number]
+    site = _sites[number]
     turn = Turn(site, tensors[0].device)
     try:
         return site.region.run(turn, tensors, sizes)
@@ -90,7 +101,7 @@ def _run(number: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
 
 
 def _infer(number: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
-    site = SITES[number]
+    site = _sites[number]
     return site.region.run_in_pytorch(site.issue, site.members, tensors, sizes)
 
 
