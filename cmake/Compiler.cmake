@@ -38,6 +38,8 @@ add_custom_target(commfuse-tools DEPENDS commfuse-run)
 function(commfuse_tool name)
   add_executable(${name} ${name}.cpp)
   target_link_libraries(${name} PRIVATE CommFusePipelines ${ARGN})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tools/common)
+  target_compile_definitions(${name} PRIVATE COMMFUSE_VERSION="${PROJECT_VERSION}")
   add_dependencies(commfuse-tools ${name})
 endfunction()
 

@@ -2,7 +2,7 @@
 //
 // The C interface of libcommfuse_compiler. It only ever grows. Its functions
 // may be called from several threads at once, and keep no pointer that they are
-// given. docs/python.md has an example.
+// given. docs/embedding.md has an example.
 //
 //===----------------------------------------------------------------------===//
 

@@ -62,6 +62,30 @@ TEST(Api, AcceptsTheOptionsOfAnOlderCaller) {
   });
 }
 
+TEST(Api, TracesOnlyBetweenStartAndFinish) {
+  TinyRank::forEach(COMMFUSE_SIM, [](TinyRank &rank) {
+    rank.options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
+    ASSERT_EQ(rank.create(), "");
+    EXPECT_EQ(commfuseFinishTrace(rank.handle), nullptr);
+    EXPECT_STREQ(commfuseGetLastError(), "the rank's trace has not started");
+    rank.expectRightResult();
+    for (int64_t batch : {2, 3}) {
+      ASSERT_EQ(errorOf(commfuseStartTrace(rank.handle)), "");
+      EXPECT_EQ(errorOf(commfuseStartTrace(rank.handle)),
+                "the rank's trace has already started");
+      rank.setBatch(batch);
+      rank.expectRightResult();
+      std::string key = "\"batch\":";
+      EXPECT_THAT(
+          commfuseFinishTrace(rank.handle),
+          testing::AllOf(HasSubstr(key + std::to_string(batch)),
+                         Not(HasSubstr(key + std::to_string(batch - 1)))));
+    }
+    // A rank may end with its trace open.
+    EXPECT_EQ(errorOf(commfuseStartTrace(rank.handle)), "");
+  });
+}
+
 TEST(Api, RefusesBadOptions) {
   expectAllRefuse([](TinyRank &rank) { rank.options.structSize = 0; },
                   "structSize must be set");

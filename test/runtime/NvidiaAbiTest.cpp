@@ -12,6 +12,7 @@
 
 #include <cublasLt.h>
 #include <cuda.h>
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 
 #ifdef HAS_NCCL
@@ -136,6 +137,10 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.eventDestroy, cuEventDestroy);
   expectBound(table.eventRecord, cuEventRecord);
   expectBound(table.eventQuery, cuEventQuery);
+  // Drivers before 12.8 lack the header's version, which has the same type.
+  expectBound(table.eventElapsedTime,
+              reinterpret_cast<decltype(&cuEventElapsedTime)>(
+                  dlsym(RTLD_DEFAULT, "cuEventElapsedTime")));
   expectBound(table.tensorMapEncodeTiled, cuTensorMapEncodeTiled);
   expectBound(table.memcpy3DAsync, cuMemcpy3DAsync);
   expectBound(table.streamBeginCapture, cuStreamBeginCapture);

@@ -55,7 +55,8 @@ json::Value mlir::commfuse::describeErrors(const TargetProfile &profile,
   json::Object skipped;
   for (const auto &[reason, count] : measured.skipped)
     skipped[reason] = count;
-  return json::Object{{"target", profile.name},
+  return json::Object{{"version", 1},
+                      {"target", profile.name},
                       {"median_error", getQuantile(errors, 0.5)},
                       {"p90_error", getQuantile(errors, 0.9)},
                       {"skipped", std::move(skipped)},

@@ -3,6 +3,7 @@
 #include "Fit.h"
 #include "Machine.h"
 #include "Report.h"
+#include "Version.h"
 
 #include "commfuse/Support/Input.h"
 
@@ -184,6 +185,7 @@ static Error run(const char *argv0) {
 
 int main(int argc, char **argv) {
   llvm::InitLLVM llvmScope(argc, argv);
+  setVersionPrinter();
   cl::HideUnrelatedOptions(category);
   cl::ParseCommandLineOptions(
       argc, argv, "Fits a target profile to measurements of a machine\n");

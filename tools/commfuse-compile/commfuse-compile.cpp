@@ -1,6 +1,7 @@
 //===- commfuse-compile.cpp - Compiles a program --------------------------===//
 
 #include "Frontend.h"
+#include "Version.h"
 
 #include "commfuse-rt/Runtime.h"
 #include "commfuse/Pipelines/Compile.h"
@@ -45,6 +46,7 @@ static FailureOr<std::string> compileProgram(ModuleOp module, Choices choices) {
 }
 
 int main(int argc, char **argv) {
+  setVersionPrinter();
   return runFrontend(argc, argv, "Compiles a per-rank program\n",
                      outputPath.getValue(), compileProgram);
 }

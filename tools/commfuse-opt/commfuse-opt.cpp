@@ -1,5 +1,7 @@
 //===- commfuse-opt.cpp - Runs passes -------------------------------------===//
 
+#include "Version.h"
+
 #include "commfuse/Pipelines/Pipelines.h"
 #include "commfuse/Pipelines/Source.h"
 
@@ -13,6 +15,7 @@ int main(int argc, char **argv) {
   DialectRegistry registry;
   commfuse::registerDialects(registry);
   commfuse::registerPasses();
+  commfuse::setVersionPrinter();
   auto [input, output] = registerAndParseCLIOptions(
       argc, argv, "Runs commfuse's passes\n", registry);
   auto config = MlirOptMainConfig::createFromCLOptions();

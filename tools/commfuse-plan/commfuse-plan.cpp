@@ -1,6 +1,7 @@
 //===- commfuse-plan.cpp - Explains the decisions about a program ---------===//
 
 #include "Frontend.h"
+#include "Version.h"
 
 #include "commfuse/Pipelines/Plan.h"
 #include "commfuse/Pipelines/Thresholds.h"
@@ -27,6 +28,7 @@ static cl::opt<bool>
 static int printThresholds(int argc, char **argv) {
   llvm::InitLLVM llvmScope(argc, argv);
   cl::ResetCommandLineParser();
+  setVersionPrinter();
   cl::OptionCategory own("commfuse options");
   cl::opt<bool> mode("thresholds", cl::Hidden);
   cl::opt<std::string> target("target", cl::value_desc("NAME|FILE.json"),
@@ -58,6 +60,7 @@ int main(int argc, char **argv) {
         return word.ltrim('-') == thresholds.ArgStr && word.starts_with("-");
       }))
     return printThresholds(argc, argv);
+  setVersionPrinter();
   // Beside a page in a file, the summary is printed once the page is written.
   std::string summary;
   auto describe = [&](ModuleOp module,

@@ -50,7 +50,8 @@ std::string summarize(const Options &options, const Entry &entry,
   const Outcome::Notes &notes = outcome.notes();
   Json summary = Json::parse(&notes.report[0]);
   summary.erase("sim_counters");
-  summary.update({{"function", entry.name},
+  summary.update({{"version", 1},
+                  {"function", entry.name},
                   {"ranks", entry.info().rankCount},
                   {"calls", options.calls},
                   {"target", entry.info().target}});
