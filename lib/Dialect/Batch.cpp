@@ -10,6 +10,7 @@
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/Interfaces/FunctionInterfaces.h"
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/CheckedArithmetic.h"
 
 #include <numeric>
 
@@ -142,12 +143,9 @@ static Proportion traceShaped(OpResult result) {
                                              : Proportion{pad.getSource()};
       })
       .Case([&](tensor::ConcatOp concat) {
-        if (!concat.getResultType().isDynamicDim(concat.getDim()))
-          return Proportion{op->getOperand(0)};
-        auto bounds = llvm::map_to_vector(op->getOperands(), findBound);
-        return llvm::all_equal(bounds)
-                   ? Proportion{op->getOperand(0), op->getNumOperands()}
-                   : Proportion();
+        return concat.getResultType().isDynamicDim(concat.getDim())
+                   ? Proportion()
+                   : Proportion{op->getOperand(0)};
       })
       .Case([&](DestinationStyleOpInterface destined) {
         return Proportion{destined.getTiedOpOperand(result)->get()};
@@ -192,11 +190,51 @@ static std::optional<int64_t> getDeclaredBound(Value value) {
   return std::nullopt;
 }
 
+static std::optional<int64_t> addBounds(std::optional<int64_t> a,
+                                        std::optional<int64_t> b) {
+  return a && b ? llvm::checkedAdd(*a, *b) : std::nullopt;
+}
+
+/// Of an expression that only adds up multiples of `op`'s operands.
+static std::optional<int64_t> findTermsBound(affine::AffineApplyOp op,
+                                             AffineExpr expr) {
+  if (auto dim = dyn_cast<AffineDimExpr>(expr))
+    return findBound(op.getDimOperands()[dim.getPosition()]);
+  if (auto symbol = dyn_cast<AffineSymbolExpr>(expr))
+    return findBound(op.getSymbolOperands()[symbol.getPosition()]);
+  auto binary = dyn_cast<AffineBinaryOpExpr>(expr);
+  if (!binary)
+    return std::nullopt;
+  std::optional<int64_t> left = findTermsBound(op, binary.getLHS());
+  if (expr.getKind() == AffineExprKind::Add)
+    return addBounds(left, findTermsBound(op, binary.getRHS()));
+  auto factor = dyn_cast<AffineConstantExpr>(binary.getRHS());
+  if (!left || expr.getKind() != AffineExprKind::Mul || !factor ||
+      factor.getValue() < 1)
+    return std::nullopt;
+  return llvm::checkedMul(*left, factor.getValue());
+}
+
+/// Sizes that each follow the batch add up to one that does.
+static std::optional<int64_t> findSumBound(Value value) {
+  Operation *op = value.getDefiningOp();
+  if (auto apply = dyn_cast_if_present<affine::AffineApplyOp>(op))
+    return findTermsBound(apply, apply.getAffineMap().getResult(0));
+  if (!isa_and_present<tensor::ConcatOp>(op))
+    return std::nullopt;
+  std::optional<int64_t> sum = 0;
+  for (Value term : op->getOperands())
+    sum = addBounds(sum, findBound(term));
+  return sum;
+}
+
 std::optional<int64_t> mlir::commfuse::findBound(Value value) {
   Proportion total{value};
   std::optional<int64_t> bound;
   while (!(bound = getDeclaredBound(total.source))) {
     Proportion step = trace(total.source);
+    if (!step.source && (bound = findSumBound(total.source)))
+      break;
     if (!step.source || step.times < 1 || step.over < 1 ||
         llvm::MulOverflow(total.times, step.times, step.times) ||
         llvm::MulOverflow(total.over, step.over, step.over))

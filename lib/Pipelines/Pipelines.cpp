@@ -61,6 +61,7 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
 
   // A GEMM that took in a narrow bias has left an arith op to widen it.
   pm.addPass(createConvertElementwiseToLinalgPass());
+  pm.addNestedPass<func::FuncOp>(createBoundSizes());
   pm.addPass(createLinalgElementwiseOpFusionPass());
   // Upstream's passes ask tensors for their sizes, which would count as uses.
   pm.addNestedPass<func::FuncOp>(createBoundSizes());

@@ -1,6 +1,7 @@
 //===- BoundSizes.cpp -----------------------------------------------------===//
 
 #include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Tables.h"
 #include "commfuse/Transforms/Passes.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -138,10 +139,39 @@ static LogicalResult checkSliceFits(OffsetSizeAndStrideOpInterface slice) {
                                    << fewest;
 }
 
+/// An all-to-all that joins what it splits has no value of its parts' size, yet
+/// they must be whole at every batch.
+static LogicalResult noteParts(Operation *exchange, int64_t &maxBatch) {
+  int64_t members = findGroups(exchange).getSize();
+  for (const Transfer &transfer : getTransfers(exchange)) {
+    if (transfer.how.hasCounts())
+      continue;
+    Size whole(transfer.input, transfer.how.getSplitDim());
+    if (!whole.isDynamic)
+      continue;
+    if (whole.largest % members != 0)
+      return emitError(exchange->getLoc())
+             << "cannot split a size of up to " << whole.largest << " into "
+             << members << " equal parts";
+    maxBatch = std::gcd(maxBatch, whole.largest / members);
+  }
+  return success();
+}
+
 /// Keeps the way from each size to its bound short.
 static void replaceDimByExtent(tensor::DimOp dim) {
   if (std::optional<int64_t> bound = findBound(dim))
     IRRewriter(dim).replaceOpWithNewOp<ExtentOp>(dim, *bound);
+}
+
+/// Upstream moves an expansion above a pad, and leaves its sizes behind.
+static void hoistSize(tensor::ExpandShapeOp expand) {
+  if (!varies(expand) || expand.getOutputShape().size() != 1)
+    return;
+  auto builder =
+      OpBuilder::atBlockBegin(&expand->getParentOfType<func::FuncOp>().front());
+  expand.getOutputShapeMutable().assign(
+      createDynamicSizes(builder, expand.getLoc(), expand));
 }
 
 namespace {
@@ -152,6 +182,7 @@ struct BoundSizesPass : mlir::commfuse::impl::BoundSizesBase<BoundSizesPass> {
     auto check = [](Operation *op) { return WalkResult(checkSizesAgree(op)); };
     if (failed(verifyBounds(function)) || function.walk(check).wasInterrupted())
       return signalPassFailure();
+    function.walk(hoistSize);
 
     // An earlier run may have seen sizes that have since been folded away.
     int64_t maxBatch =
@@ -162,7 +193,13 @@ struct BoundSizesPass : mlir::commfuse::impl::BoundSizesBase<BoundSizesPass> {
           maxBatch = std::gcd(maxBatch, getCommonDivisor(value));
     };
     note(function.getArguments());
-    function.walk([&](Operation *op) { note(op->getResults()); });
+    auto noteOp = [&](Operation *op) -> WalkResult {
+      note(op->getResults());
+      return isa<AllToAllOp, AllToAllVOp>(op) ? noteParts(op, maxBatch)
+                                              : success();
+    };
+    if (function.walk(noteOp).wasInterrupted())
+      return signalPassFailure();
     if (maxBatch == 0)
       return;
     if (llvm::none_of(function.getArguments(), varies)) {

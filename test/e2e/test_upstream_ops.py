@@ -279,3 +279,43 @@ def test_what_the_upstream_partitioner_makes(tmp_path, device):
     inputs = [np.split(x, 2, 1), np.split(w, 2), [c, c]]
     (outputs,) = execute(tmp_path, text, inputs, *DEVICES[device])
     assert_equal(np.concatenate(outputs), x @ w + c)
+
+
+def test_empty_parts(tmp_path, device):
+    body = """%one = arith.constant 1.0 : f32
+      %joined = tensor.concat dim(0) %x, %none
+          : (tensor<2x3xf32>, tensor<0x3xf32>) -> tensor<2x3xf32>
+      %nothing = tensor.concat dim(1) %none, %none
+          : (tensor<0x3xf32>, tensor<0x3xf32>) -> tensor<0x6xf32>
+      %padded = tensor.pad %nothing low[2, 0] high[0, 1] {
+        ^bb0(%i: index, %j: index):
+        tensor.yield %one : f32
+      } : tensor<0x6xf32> to tensor<2x7xf32>"""
+    arguments = {"x": tensor("f32", 2, 3), "none": tensor("f32", 0, 3)}
+    results = {"joined": tensor("f32", 2, 3), "padded": tensor("f32", 2, 7)}
+    x = np.arange(6, dtype="f").reshape(2, 3)
+    joined, padded = run_on_one_rank(tmp_path, device, arguments, body, results, x, x[:0])
+    assert_equal(joined, x)
+    assert_equal(padded, np.ones((2, 7)))
+
+
+def test_dynamic_rows_are_joined_padded_and_split(tmp_path, device):
+    body = """%one = arith.constant 1.0 : f32
+      %c0 = arith.constant 0 : index
+      %c2 = arith.constant 2 : index
+      %joined = tensor.concat dim(0) %x, %y : (tensor<?x3xf32>, tensor<?x3xf32>) -> tensor<?x3xf32>
+      %padded = tensor.pad %joined low[0, 1] high[0, 0] {
+        ^bb0(%i: index, %j: index):
+        tensor.yield %one : f32
+      } : tensor<?x3xf32> to tensor<?x4xf32>
+      %rows = tensor.dim %padded, %c0 : tensor<?x4xf32>
+      %half = arith.divui %rows, %c2 : index
+      %z = tensor.expand_shape %padded [[0, 1], [2]] output_shape [2, %half, 4]
+          : tensor<?x4xf32> into tensor<2x?x4xf32>"""
+    arguments = {
+        name: f"tensor<?x3xf32> {{commfuse.max_size = {n}}}" for name, n in [("x", 3), ("y", 9)]
+    }
+    x, y = np.split(np.arange(24, dtype="f").reshape(8, 3), [2])
+    (z,) = run_on_one_rank(tmp_path, device, arguments, body, {"z": "tensor<2x?x4xf32>"}, x, y)
+    padded = np.pad(np.concatenate([x, y]), [(0, 0), (1, 0)], constant_values=1)
+    assert_equal(z, padded.reshape(2, 4, 4))

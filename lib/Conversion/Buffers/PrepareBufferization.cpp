@@ -141,6 +141,35 @@ static void replaceSplatByFill(arith::ConstantOp op, IRRewriter &rewriter) {
   rewriter.replaceOpWithNewOp<linalg::FillOp>(op, scalar, init);
 }
 
+static bool hasNoElements(Value value) {
+  auto type = dyn_cast<RankedTensorType>(value.getType());
+  return type && llvm::is_contained(type.getShape(), 0);
+}
+
+/// An empty part would become a view at the end of its buffer, which upstream
+/// takes to be out of bounds.
+static void dropEmptyParts(Operation *op, IRRewriter &rewriter) {
+  rewriter.setInsertionPoint(op);
+  if (isa<tensor::ConcatOp, tensor::PadOp, tensor::ExtractSliceOp>(op) &&
+      hasNoElements(op->getResult(0))) {
+    rewriter.replaceOp(
+        op, createEmptyLike(rewriter, op->getLoc(), op->getResult(0)));
+  } else if (isa<tensor::ConcatOp>(op)) {
+    op->setOperands(
+        llvm::filter_to_vector(op->getOperands(), std::not_fn(hasNoElements)));
+  } else if (auto insert = dyn_cast<tensor::InsertSliceOp>(op);
+             insert && hasNoElements(insert.getSource())) {
+    rewriter.replaceOp(op, insert.getDest());
+  } else if (auto pad = dyn_cast<tensor::PadOp>(op);
+             pad && hasNoElements(pad.getSource())) {
+    auto padding = tensor::GenerateOp::create(
+        rewriter, pad.getLoc(), pad.getType(),
+        createDynamicSizes(rewriter, pad.getLoc(), pad));
+    padding.getBody().takeBody(pad.getRegion());
+    rewriter.replaceOp(op, padding);
+  }
+}
+
 namespace {
 struct PrepareBufferizationPass
     : mlir::commfuse::impl::PrepareBufferizationBase<PrepareBufferizationPass> {
@@ -168,6 +197,7 @@ struct PrepareBufferizationPass
     });
     function.walk(
         [&](arith::ConstantOp op) { replaceSplatByFill(op, rewriter); });
+    function.walk([&](Operation *op) { dropEmptyParts(op, rewriter); });
     passInBuffers(function, rewriter);
   }
 };

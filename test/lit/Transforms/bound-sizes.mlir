@@ -25,6 +25,40 @@ func.func @a_division_on_the_way_counts(%x: tensor<?xf32> {commfuse.max_size = 1
   return %0 : tensor<?xf32>
 }
 
+// CHECK-LABEL: @the_parts_of_an_all_to_all_count
+// CHECK-SAME: commfuse.max_batch = 4
+func.func @the_parts_of_an_all_to_all_count(%x: tensor<?x3xf32> {commfuse.max_size = 12}) {
+  %0 = commfuse.all_to_all %x split 0 concat 0 over [[0, 1, 2]] : tensor<?x3xf32> -> tensor<?x3xf32>
+  return
+}
+
+// CHECK-LABEL: @sizes_add_up
+// CHECK-SAME: commfuse.max_batch = 2
+// CHECK: commfuse.extent 10
+func.func @sizes_add_up(%x: tensor<?xf32> {commfuse.max_size = 4}, %y: tensor<?xf32> {commfuse.max_size = 6}) -> tensor<?xf32> {
+  %c0 = arith.constant 0 : index
+  %0 = tensor.concat dim(0) %x, %y : (tensor<?xf32>, tensor<?xf32>) -> tensor<?xf32>
+  %size = tensor.dim %0, %c0 : tensor<?xf32>
+  %1 = tensor.empty(%size) : tensor<?xf32>
+  return %1 : tensor<?xf32>
+}
+
+// -----
+
+func.func @a_fixed_term(%x: tensor<?xf32> {commfuse.max_size = 4}, %y: tensor<4xf32>) {
+  // expected-error @+1 {{must be a fixed multiple or an exact part of an argument's}}
+  %0 = tensor.concat dim(0) %x, %y : (tensor<?xf32>, tensor<4xf32>) -> tensor<?xf32>
+  return
+}
+
+// -----
+
+func.func @uneven_parts(%x: tensor<?x2xf32> {commfuse.max_size = 7}) {
+  // expected-error @+1 {{cannot split a size of up to 7 into 2 equal parts}}
+  %0 = commfuse.all_to_all %x split 0 concat 0 over [[0, 1]] : tensor<?x2xf32> -> tensor<?x2xf32>
+  return
+}
+
 // -----
 
 // expected-error @+1 {{an argument with a dynamic size needs its bound}}
