@@ -48,6 +48,9 @@ Value mlir::commfuse::createReshape(OpBuilder &builder, Location loc,
   RankedTensorType to = from.clone(shape);
   if (from == to)
     return tensor;
+  // Upstream finds no reassociation for these, not even to a vector.
+  if (countElements(shape) == 0)
+    return tensor::EmptyOp::create(builder, loc, to, ValueRange());
   if (auto dims = getReassociationIndicesForReshape(from, to)) {
     if (to.getRank() < from.getRank())
       return tensor::CollapseShapeOp::create(builder, loc, to, tensor, *dims);

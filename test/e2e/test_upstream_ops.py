@@ -299,6 +299,17 @@ def test_empty_parts(tmp_path, device):
     assert_equal(padded, np.ones((2, 7)))
 
 
+def test_a_view_of_an_empty_product(tmp_path, device):
+    body = """%p = commfuse.gemm %x, %w : (tensor<2x3xf32>, tensor<3x0xf32>) -> tensor<2x0xf32>
+      %view = tensor.expand_shape %p [[0], [1, 2]] output_shape [2, 4, 0]
+          : tensor<2x0xf32> into tensor<2x4x0xf32>
+      %y = arith.addf %view, %view : tensor<2x4x0xf32>"""
+    arguments = {"x": tensor("f32", 2, 3), "w": tensor("f32", 3, 0)}
+    inputs = np.ones((2, 3), "f"), np.ones((3, 0), "f")
+    (y,) = run_on_one_rank(tmp_path, device, arguments, body, {"y": "tensor<2x4x0xf32>"}, *inputs)
+    assert y.shape == (2, 4, 0)
+
+
 def test_dynamic_rows_are_joined_padded_and_split(tmp_path, device):
     body = """%one = arith.constant 1.0 : f32
       %c0 = arith.constant 0 : index
