@@ -16,6 +16,10 @@ target_link_libraries(commfuse_runtime_options
 
 add_subdirectory(sim)
 
+# commfuse-run has this too, to join the processes of mpirun.
+add_library(commfuse_mpi STATIC mpi/Mpi.cpp mpi/Network.cpp)
+target_link_libraries(commfuse_mpi PUBLIC commfuse_runtime_options)
+
 # oneDNN's own CMake package asks for an OpenCL SDK, which the CPU does not need.
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
@@ -23,14 +27,18 @@ find_library(DNNL_LIBRARY dnnl REQUIRED)
 # Unit tests link these, to reach what the shared library hides.
 add_library(commfuse_runtime_objects OBJECT
   api/Checks.cpp
+  api/Connection.cpp
   api/Rank.cpp
   api/Runtime.cpp
   api/Trace.cpp
   core/Bootstrap.cpp
+  core/CallLog.cpp
   core/ElfFile.cpp
   core/Faults.cpp
+  core/Hosts.cpp
   core/Manifest.cpp
   core/Program.cpp
+  core/SharedMemory.cpp
   core/Tables.cpp
   cpu/AllReduce.cpp
   cpu/Arithmetic.cpp
@@ -38,11 +46,13 @@ add_library(commfuse_runtime_objects OBJECT
   cpu/CpuDevice.cpp
   cpu/Embeddings.cpp
   cpu/Gemms.cpp
+  cpu/NetworkChannel.cpp
+  cpu/NetworkOps.cpp
   cpu/Ops.cpp
   cpu/RemoteMemory.cpp
   cpu/Roster.cpp
-  cpu/SharedMemory.cpp
   cpu/TableExchange.cpp
+  cuda/CallersCommunicator.cpp
   cuda/Channels.cpp
   cuda/Communicator.cpp
   cuda/Discovery.cpp
@@ -55,6 +65,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/LibraryOps.cpp
   cuda/Loaders.cpp
   cuda/PeerMemory.cpp
+  cuda/Pipeline.cpp
   cuda/Progress.cpp
   cuda/SharedLibrary.cpp
   cuda/StandIns.cpp
@@ -66,7 +77,7 @@ add_subdirectory(sim/doubles)
 target_include_directories(commfuse_runtime_objects
   SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
 target_link_libraries(commfuse_runtime_objects
-  PUBLIC commfuse_runtime_options commfuse_sim ${DNNL_LIBRARY})
+  PUBLIC commfuse_runtime_options commfuse_mpi commfuse_sim ${DNNL_LIBRARY})
 
 # NVTX is headers alone, and does nothing until a profiler attaches.
 find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h

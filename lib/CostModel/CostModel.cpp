@@ -1,6 +1,7 @@
 //===- CostModel.cpp - The times of ops, fused and not --------------------===//
 
 #include "commfuse/CostModel/CostModel.h"
+#include "commfuse-rt/Pieces.h"
 #include "commfuse/CostModel/Kernels.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -139,7 +140,51 @@ double CostModel::unfusedUs(const Fusion &fusion) const {
   return us;
 }
 
+/// Across nodes, the library moves one piece while another is multiplied.
+static FusedTimes timePieces(const CostModel &model, const Fusion &fusion) {
+  const TargetProfile &profile = model.getProfile();
+  bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
+  Collective collective = model.getCollective(fusion);
+  int64_t pieces = profile.isGpu()
+                       ? ::commfuse::abi::countPieces(
+                             fusion.products.front().getM(), collective.members)
+                       : collective.members;
+  if (pieces == 1) {
+    double end = model.unfusedUs(fusion), us = libraryUs(profile, collective);
+    double start = gathers ? 0 : end - us;
+    return {end, start, start + us, end, /*hostCalls=*/2};
+  }
+
+  // On CPUs a piece is one member's chunk, and all messages leave unasked.
+  Exchange exchange{libraryUs(profile, collective) / pieces, /*share=*/0};
+  collective.bytes /= pieces;
+  if (profile.isGpu())
+    exchange = {libraryUs(profile, collective), profile.overlapShare};
+  double compute =
+      fusion.returnsGathered ? model.streamingUs(2 * collective.bytes) : 0;
+  for (ProductAttr product : fusion.products) {
+    GemmSize size = GemmSize::of(product);
+    size.m /= pieces;
+    compute += libraryGemmUs(profile, size);
+    // A piece has rows of every member, which a copy brings together or apart.
+    if (profile.isGpu())
+      compute += model.streamingUs(
+          2 * size.m *
+          (gathers ? size.n * size.resultBytes : size.k * size.inputBytes));
+  }
+  double end = exchange.us + pieces * compute +
+               (pieces - 1) * exchange.getDelayUs(compute);
+  int64_t hostCalls =
+      profile.isGpu() ? pieces * (1 + 2 * fusion.products.size()) : 1;
+  if (gathers)
+    return {end, 0, std::min(pieces * exchange.us, end - compute), end,
+            hostCalls};
+  return {end, compute, end, end, hostCalls};
+}
+
 FusedTimes CostModel::timeFused(const Fusion &fusion, TileAttr tile) const {
+  if (!tile && spansNodes(fusion.groups))
+    return timePieces(*this, fusion);
   bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
   if (profile.isGpu() && tile)
     return gathers ? timeAllGatherGemm(fusion, tile)

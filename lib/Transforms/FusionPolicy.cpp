@@ -116,6 +116,11 @@ static std::string explainMismatch(ArrayRef<ProductAttr> terms) {
   return "";
 }
 
+/// Otherwise the runtime cuts the op into pieces for the libraries.
+static bool hasKernel(const CostModel &model, const Fusion &fusion) {
+  return model.getProfile().isGpu() && !model.spansNodes(fusion.groups);
+}
+
 std::string FusionPolicy::explainObstacle(const Fusion &fusion,
                                           TileAttr written) const {
   const TargetProfile &profile = model.getProfile();
@@ -126,8 +131,10 @@ std::string FusionPolicy::explainObstacle(const Fusion &fusion,
       return why;
   if (fusion.groups.getSize() == 1)
     return "each group has one rank";
-  if (std::string why = explainNoPeers(profile, fusion.groups.getSize(),
-                                       model.countNodes(fusion.groups));
+  if (model.spansNodes(fusion.groups))
+    return "";
+  if (std::string why =
+          explainNoPeers(profile, fusion.groups.getSize(), /*nodes=*/1);
       !why.empty() || !profile.isGpu())
     return why;
   for (ProductAttr product : fusion.products)
@@ -158,7 +165,7 @@ bool mlir::commfuse::settleFusion(FuseMode mode, bool isWritten, double fusedUs,
 /// The time of the elementwise ops that only the fused kernel can absorb.
 static double findEpiloguesUs(Operation *op, const Fusion &fusion,
                               const CostModel &model) {
-  if (fusion.kind != LaunchKind::AllGatherGemm || !model.getProfile().isGpu())
+  if (fusion.kind != LaunchKind::AllGatherGemm || !hasKernel(model, fusion))
     return 0;
   SmallVector<Value> products;
   if (isa<AllGatherGemmOp>(op))
@@ -182,7 +189,7 @@ std::optional<double> FusionPolicy::findGainUs(const Fusion &fusion) const {
     return std::nullopt;
   auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
   TileAttr tile;
-  if (model.getProfile().isGpu())
+  if (hasKernel(model, fusion))
     tile = chooseTile(model, fusion.kind, fusion.products, nullptr, timeOf);
   return model.unfusedUs(fusion) - timeOf(tile);
 }
@@ -210,10 +217,9 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
     return std::nullopt;
   }
 
-  const TargetProfile &profile = model.getProfile();
   auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
   TileAttr tile;
-  if (profile.isGpu())
+  if (hasKernel(model, fusion))
     tile = chooseTile(model, fusion.kind, fusion.products, written, timeOf);
   double hidden = findHiddenUs(op);
   double epilogues = findEpiloguesUs(op, fusion, model);
@@ -223,6 +229,9 @@ std::optional<TileAttr> FusionPolicy::decide(Operation *op,
 
   bool fuses =
       settleFusion(mode, isWritten, fused, unfused, "fusing", decision.reason);
+  if (model.spansNodes(fusion.groups))
+    decision.reason += "; a group spans nodes, so the library would carry the "
+                       "fused op in pieces";
   if (epilogues > 0)
     decision.reason += formatv(
         "; the fused kernel absorbs {0:F1} us of elementwise ops", epilogues);

@@ -105,8 +105,8 @@ void checkOptions(const Manifest &manifest,
     fail("an emulated link needs a positive rate, a GPU and rank 0");
 }
 
-void checkRanksAgree(const RankSetup &setup) {
-  const CommfuseRankOptions &options = setup.options;
+void checkRanksAgree(const Manifest &manifest,
+                     const CommfuseRankOptions &options, Bootstrap &bootstrap) {
   Introduction own{{},
                    options.rank,
                    options.device,
@@ -115,9 +115,9 @@ void checkRanksAgree(const RankSetup &setup) {
                    options.simWithoutMulticast != 0,
                    options.simSeed,
                    options.firstEpoch};
-  setup.program.manifest.planHash.copy(own.planHash, sizeof(own.planHash) - 1);
+  manifest.planHash.copy(own.planHash, sizeof(own.planHash) - 1);
 
-  std::vector<Introduction> all = setup.bootstrap.allGather(own);
+  std::vector<Introduction> all = bootstrap.allGather(own);
   for (int peer = 0; peer < std::ssize(all); ++peer) {
     if (all[peer].rank != peer)
       fail("place ", peer, " of the all-gather is held by rank ",

@@ -10,7 +10,8 @@ namespace commfuse::runtime {
 void checkOptions(const Manifest &manifest, const CommfuseRankOptions &options);
 
 /// Collective: compares the ranks' programs and options.
-void checkRanksAgree(const RankSetup &setup);
+void checkRanksAgree(const Manifest &manifest,
+                     const CommfuseRankOptions &options, Bootstrap &bootstrap);
 
 /// The bytes of an argument or result.
 struct TensorRange {

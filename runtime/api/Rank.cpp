@@ -20,24 +20,28 @@ std::unique_ptr<Device> createDevice(const RankSetup &setup) {
                                        : cuda::loadPlatform(setup.options));
 }
 
+int countRunningRanks(const Program &program,
+                      const CommfuseRankOptions &options) {
+  return options.emulatedLinkGbPerS != 0 ? 1 : program.manifest.ranks;
+}
+
 } // namespace
 
 Rank::Rank(std::shared_ptr<const Program> loaded,
            const CommfuseRankOptions &given)
     : program(std::move(loaded)), options(given),
-      bootstrap(options.rank,
-                options.emulatedLinkGbPerS != 0 ? 1 : program->manifest.ranks,
-                options.allGather, options.allGatherContext) {
-  if (bootstrap.size > 1 && !options.allGather)
-    fail("a program of ", bootstrap.size, " ranks needs an allGather callback");
+      connection(options, countRunningRanks(*program, options)),
+      bootstrap(options.rank, countRunningRanks(*program, options),
+                connection.allGather) {
   constexpr int64_t kDefaultTimeoutMs = 60'000;
   if (options.timeoutMs == 0)
     options.timeoutMs = kDefaultTimeoutMs;
   try {
-    RankSetup setup{*program, options, bootstrap};
     checkOptions(program->manifest, options);
-    checkRanksAgree(setup);
-    device = createDevice(setup);
+    checkRanksAgree(program->manifest, options, bootstrap);
+    device =
+        createDevice({*program, options, bootstrap, hosts.emplace(bootstrap),
+                      connection.network ? &*connection.network : nullptr});
     allocateArenas();
     bootstrap.barrier();
   } catch (const std::exception &error) {
@@ -154,7 +158,10 @@ void Rank::call(std::string_view function,
                 std::span<const CommfuseTensor> arguments,
                 std::span<const CommfuseTensor> results) {
   bind(function, arguments, results);
-  runOrFail([&] { runTraced(describeCurrent(), [&] { runCurrent(); }); });
+  runOrFail([&] {
+    device->announceCall(current.function, current.batch);
+    runTraced(describeCurrent(), [&] { runCurrent(); });
+  });
 }
 
 int Rank::capture(std::string_view function,
@@ -162,11 +169,16 @@ int Rank::capture(std::string_view function,
                   std::span<const CommfuseTensor> results) {
   bind(function, arguments, results);
   runOrFail([&] {
-    captured.emplace_back(describeCurrent(),
-                          device->capture([this, call = current] {
-                            current = call;
-                            runCurrent();
-                          }));
+    std::function<void()> replay = device->capture([this, call = current] {
+      current = call;
+      runCurrent();
+    });
+    captured.emplace_back(
+        describeCurrent(),
+        [this, replay, function = current.function, batch = current.batch] {
+          device->announceCall(function, batch);
+          replay();
+        });
   });
   return captured.size() - 1;
 }

@@ -4,6 +4,7 @@
 #define COMMFUSE_RUNTIME_API_RANK_H
 
 #include "api/Checks.h"
+#include "api/Connection.h"
 #include "api/Trace.h"
 
 namespace commfuse::runtime {
@@ -77,7 +78,9 @@ private:
 
   std::shared_ptr<const Program> program;
   CommfuseRankOptions options;
+  Connection connection;
   Bootstrap bootstrap;
+  std::optional<Hosts> hosts;
   std::unique_ptr<Device> device;
 
   Address scratch = 0, constants = 0;

@@ -9,8 +9,8 @@ namespace commfuse::runtime {
 std::vector<Bootstrap::Message> Bootstrap::exchange(const Message &own) {
   std::vector<Message> all(size, own);
   ended = true;
-  if (size > 1 && callback(context, &own, all.data(), sizeof(Message)) != 0)
-    fail("the all-gather callback failed");
+  if (size > 1)
+    callback(&own, all.data(), sizeof(Message));
   for (int peer = 0; peer < size; ++peer)
     if (all[peer].failed)
       fail("rank ", peer, " failed: ", all[peer].payload);
@@ -25,7 +25,12 @@ void Bootstrap::abandon(std::string_view reason) {
   Message own{.failed = true};
   reason.copy(own.payload, sizeof(own.payload) - 1);
   std::vector<Message> all(size);
-  callback(context, &own, all.data(), sizeof(Message));
+  try {
+    callback(&own, all.data(), sizeof(Message));
+  } catch (const Error &) {
+    // `reason` is the better one to report.
+    return;
+  }
 }
 
 } // namespace commfuse::runtime

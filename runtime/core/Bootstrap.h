@@ -6,6 +6,7 @@
 #include "commfuse-rt/Runtime.h"
 
 #include <cstring>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <type_traits>
@@ -17,8 +18,12 @@ namespace commfuse::runtime {
 /// fails can take part in whichever exchange the others have reached.
 class Bootstrap {
 public:
-  Bootstrap(int rank, int size, CommfuseAllGather callback, void *context)
-      : rank(rank), size(size), callback(callback), context(context) {}
+  /// Like CommfuseAllGather, but throws on failure.
+  using AllGather =
+      std::function<void(const void *own, void *all, size_t bytes)>;
+
+  Bootstrap(int rank, int size, AllGather callback)
+      : rank(rank), size(size), callback(std::move(callback)) {}
 
   /// Throws if any rank has called `abandon`.
   template <typename T>
@@ -49,8 +54,7 @@ private:
 
   std::vector<Message> exchange(const Message &own);
 
-  CommfuseAllGather callback;
-  void *context;
+  AllGather callback;
   /// No rank exchanges again after one has failed.
   bool ended = false;
 };

@@ -4,7 +4,7 @@
 #define COMMFUSE_RUNTIME_CORE_DEVICE_H
 
 #include "core/Backoff.h"
-#include "core/Bootstrap.h"
+#include "core/Hosts.h"
 #include "core/OpCall.h"
 #include "core/Program.h"
 #include "core/StreamClock.h"
@@ -14,12 +14,19 @@
 
 namespace commfuse::runtime {
 
+namespace mpi {
+class Network;
+} // namespace mpi
+
 /// What a device is built from. All of it outlives the device.
 struct RankSetup {
   const Program &program;
   /// Checked, and with the timeout filled in.
   const CommfuseRankOptions &options;
   Bootstrap &bootstrap;
+  const Hosts &hosts;
+  /// Null unless the caller has given an MPI communicator.
+  mpi::Network *network;
 
   Milliseconds timeout() const { return Milliseconds(options.timeoutMs); }
   bool emulatesPeers() const { return options.emulatedLinkGbPerS != 0; }
@@ -46,6 +53,8 @@ public:
   virtual void copyToDevice(Address to, const void *from, size_t bytes) = 0;
   virtual void copyToHost(void *to, Address from, size_t bytes) = 0;
 
+  /// Precedes each call and each replay, but no capture.
+  virtual void announceCall(size_t /*function*/, int64_t /*batch*/) {}
   virtual void runOp(const OpCall &call) = 0;
   virtual void endCall() {}
   virtual void wait() {}

@@ -193,7 +193,7 @@ void parseGemms(const Field &field, bool forGpu, Op &op) {
     else
       gemms.require(isAlike && gemm.k == first.k, "must share their lhs");
   }
-  if (forGpu && (op.communicates() || field.has("kernel")))
+  if (forGpu && field.has("kernel"))
     op.kernel = parseGemmKernel(field["kernel"], op);
   field.require(op.kernel || !op.hasEpilogue, "has an epilogue but no kernel");
 }
@@ -260,9 +260,16 @@ void parseCollectiveKernels(const Field &field, Op &op) {
 }
 
 void parseFusedKernels(const Field &field, Op &op) {
+  op.dataBytes = op.chunkBytes() * op.groupSize();
+  if (!op.kernel) {
+    op.operandCount = 2;
+    op.channel = "exchange";
+    if (op.groupSize() <= abi::kMaxChannelMembers)
+      op.collect = parseKernel(field["collect"]);
+    return;
+  }
   field.require(op.groupSize() <= abi::kMaxChannelMembers, "fuses more than ",
                 abi::kMaxChannelMembers, " ranks");
-  op.dataBytes = op.chunkBytes() * op.groupSize();
   op.prefersKernel = true;
   if (op.kind == OpKind::AllGatherGemm)
     op.acquire = parseKernel(field["acquire"]);
@@ -351,6 +358,14 @@ Membership::Membership(const Groups &groups, int rank) {
     ++groupIndex;
   }
   fail("rank ", rank, " is in no group");
+}
+
+std::string Membership::describeOthers() const {
+  std::string text;
+  for (int peer : members)
+    if (peer != members[index])
+      text += concat(text.empty() ? "" : " or ", "rank ", peer);
+  return text;
 }
 
 bool Op::scatters() const {

@@ -25,6 +25,8 @@ struct Membership {
   Membership(const Groups &groups, int rank);
 
   int size() const { return members.size(); }
+  /// Such as "rank 0 or rank 2".
+  std::string describeOthers() const;
 
   Group members;
   int groupIndex = 0;

@@ -3,6 +3,7 @@
 #include "cpu/AllReduce.h"
 
 #include "cpu/Arithmetic.h"
+#include "cpu/Chunk.h"
 
 namespace commfuse::runtime::cpu {
 namespace {
@@ -64,20 +65,9 @@ std::byte *AllReduce::findInSlot(std::byte *slot, size_t member,
   return slot + member * segmentStride(call.op) + offset % kSegmentBytes;
 }
 
-/// Calls fn(offset, length, input, result) for each part's share of `range`.
 template <typename Fn>
 void AllReduce::forEachPiece(Range range, Fn fn) const {
-  const Op &op = call.op;
-  size_t start = 0;
-  for (size_t part = 0; part < op.parts.size() && start < range.end; ++part) {
-    size_t next = start + call.scale(op.parts[part]) * sizeOf(op.type);
-    size_t begin = std::max(start, range.begin),
-           end = std::min(next, range.end);
-    if (begin < end)
-      fn(begin, end - begin, toPointer(call.peek(part) + begin - start),
-         toPointer(call.sumOf(part) + begin - start));
-    start = next;
-  }
+  forEachPart(call, range.begin, range.end, fn);
 }
 
 void AllReduce::publish(Range segment) {

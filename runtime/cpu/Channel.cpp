@@ -4,6 +4,16 @@
 
 namespace commfuse::runtime::cpu {
 
+void checkInStep(const Op &op, int64_t batch, int peer, const Op &peersOp,
+                 int64_t peersBatch) {
+  if (&peersOp != &op)
+    fail("the ranks are out of step: this one is in ", op.describe(),
+         ", and rank ", peer, " is in ", peersOp.describe());
+  if (peersBatch != batch)
+    fail(op.describe(), " has a batch of ", batch, " on this rank, and of ",
+         peersBatch, " on rank ", peer);
+}
+
 size_t Channel::bytesFor(size_t members, size_t slotBytes) {
   return alignUp(members * sizeof(Announcement), Layout::kAlignment) +
          2 * alignUp(slotBytes, Layout::kAlignment);
@@ -34,12 +44,8 @@ void Channel::await(const OpCall &call) {
       continue;
     int peer = group.members[member];
     roster.await(announcements[member].epoch, epoch, peer, op);
-    if (int other = announcements[member].op[slot]; other != op.index)
-      fail("the ranks are out of step: this one is in ", op.describe(),
-           ", and rank ", peer, " is in ", ops.at(other).describe());
-    if (int other = announcements[member].batch[slot]; other != call.batch)
-      fail(op.describe(), " has a batch of ", call.batch,
-           " on this rank, and of ", other, " on rank ", peer);
+    checkInStep(op, call.batch, peer, ops.at(announcements[member].op[slot]),
+                announcements[member].batch[slot]);
   }
 }
 

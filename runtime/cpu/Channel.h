@@ -14,6 +14,10 @@
 
 namespace commfuse::runtime::cpu {
 
+/// Throws unless `peer` is in the same op as this rank, with the same batch.
+void checkInStep(const Op &op, int64_t batch, int peer, const Op &peersOp,
+                 int64_t peersBatch);
+
 class Channel {
 public:
   /// The shared memory that one group needs.

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_CPU_CHUNK_H
 #define COMMFUSE_RUNTIME_CPU_CHUNK_H
 
-#include "core/Operands.h"
+#include "core/OpCall.h"
 
 #include <algorithm>
 #include <cstring>
@@ -37,6 +37,33 @@ inline void copy(const Chunk &to, const Chunk &from, size_t bytes) {
     std::span target = to.from(offset), source = from.from(offset);
     length = std::min(target.size(), source.size());
     std::memcpy(target.data(), source.data(), length);
+  }
+}
+
+inline Chunk findChunk(const OpCall &call, Address tensor, Run run,
+                       size_t member) {
+  return {tensor, call.runBytes(run), member, call.op.groupSize()};
+}
+
+/// The part of this rank's input that is meant for `receiver`.
+inline Chunk findInInput(const OpCall &call, size_t receiver) {
+  return findChunk(call, call.peek(), call.op.inputRun,
+                   call.op.scatters() ? receiver : 0);
+}
+
+/// Takes an all-reduce's parts as one tensor, and calls fn(offset, length,
+/// input, result) for each one's share of the bytes from `from` to `to`.
+template <typename Fn>
+void forEachPart(const OpCall &call, size_t from, size_t to, Fn fn) {
+  const Op &op = call.op;
+  size_t start = 0;
+  for (size_t part = 0; part < op.parts.size() && start < to; ++part) {
+    size_t next = start + call.scale(op.parts[part]) * sizeOf(op.type);
+    size_t begin = std::max(start, from), end = std::min(next, to);
+    if (begin < end)
+      fn(begin, end - begin, toPointer(call.peek(part) + begin - start),
+         toPointer(call.sumOf(part) + begin - start));
+    start = next;
   }
 }
 

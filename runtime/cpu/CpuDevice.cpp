@@ -2,11 +2,11 @@
 
 #include "cpu/CpuDevice.h"
 
+#include "core/SharedMemory.h"
 #include "cpu/AllReduce.h"
 #include "cpu/Embeddings.h"
 #include "cpu/HostBuffer.h"
-#include "cpu/Ops.h"
-#include "cpu/SharedMemory.h"
+#include "cpu/NetworkOps.h"
 
 #include <nlohmann/json.hpp>
 #include <sched.h>
@@ -24,15 +24,40 @@ int countUsableCores() {
 int chooseThreads(const RankSetup &setup) {
   if (setup.options.cpuThreads != 0)
     return setup.options.cpuThreads;
-  return std::max(1, countUsableCores() / setup.bootstrap.size);
+  return std::max<int>(1, countUsableCores() / setup.hosts.neighbours().size());
+}
+
+/// A member that is not on the host of the first, if there is one.
+std::optional<int> findDistantMember(const Hosts &hosts, const Group &group) {
+  for (int member : group)
+    if (!hosts.areTogether(member, group.front()))
+      return member;
+  return std::nullopt;
+}
+
+/// All ranks come to the same answer. Throws if MPI is needed and missing.
+bool spansHosts(const RankSetup &setup, const Op &op) {
+  for (const Group &group : op.groups) {
+    std::optional<int> member = findDistantMember(setup.hosts, group);
+    if (member && !setup.network)
+      fail(op.describe(), " joins rank ", group.front(), " on ",
+           setup.hosts.nameOf(group.front()), " with rank ", *member, " on ",
+           setup.hosts.nameOf(*member),
+           ". cpu ranks need MPI unless they share a machine, a container and "
+           "a user: start them with mpirun, or pass an MPI communicator");
+    if (member)
+      return true;
+  }
+  return false;
 }
 
 class CpuDevice final : public Device {
 public:
   explicit CpuDevice(const RankSetup &setup)
-      : manifest(setup.program.manifest), threads(chooseThreads(setup)),
-        gemms(threads) {
-    connect(setup);
+      : manifest(setup.program.manifest), network(setup.network),
+        threads(chooseThreads(setup)), gemms(threads) {
+    connectHosts(setup);
+    connectNeighbours(setup);
     for (const Op &op : manifest.ops)
       ops.push_back(prepare(op, setup.bootstrap.rank));
   }
@@ -59,12 +84,18 @@ public:
 
   // The others have their own mappings, so there is nothing to wait for.
   void disconnect() override { roster->leave(); }
-  void abandon() noexcept override { roster->leave(); }
+  void abandon() noexcept override {
+    roster->leave();
+    if (network)
+      network->stopBackground();
+  }
 
   void report(nlohmann::json &object) override {
     object = {{"device", "cpu"},
               {"threads", threads},
               {"reads_remotely", remote.has_value()}};
+    if (usesNetwork)
+      object["mpi_in_background"] = network->progressesInBackground();
   }
 
 private:
@@ -72,14 +103,14 @@ private:
     for (const GemmShape &shape : op.gemms)
       gemms.prepare(shape);
     if (op.communicates())
-      return std::bind_front(&ChannelOps::run, &channels.at(op.groups));
+      return std::bind_front(&GroupOps::run, channels.at(op.groups).get());
     if (op.isTableOp())
       return prepareEmbeddings(op, rank, fault);
     if (op.kind == OpKind::Wait) {
       const Op &awaited = manifest.ops[op.awaited];
       if (!awaited.communicates())
         return [](OpCall) {};
-      return [&awaited, &channel = channels.at(awaited.groups)](OpCall) {
+      return [&awaited, &channel = *channels.at(awaited.groups)](OpCall) {
         channel.wait(awaited);
       };
     }
@@ -90,21 +121,52 @@ private:
     };
   }
 
+  void connectHosts(const RankSetup &setup) {
+    std::map<Groups, bool> exchangesTables;
+    for (const Op &op : manifest.ops)
+      if (spansHosts(setup, op))
+        exchangesTables[op.groups] |= op.kind == OpKind::AllToAllV;
+    std::map<Groups, mpi::Handle> tableGroups;
+    for (const auto &[groups, isNeeded] : exchangesTables) {
+      if (!isNeeded)
+        continue;
+      Membership group(groups, setup.bootstrap.rank);
+      setup.bootstrap.barrier();
+      tableGroups[groups] = network->split(group.groupIndex, group.index);
+    }
+    int tag = mpi::Network::kGatherTag;
+    for (const auto &[groups, isNeeded] : exchangesTables) {
+      ++tag;
+      if (!findDistantMember(setup.hosts,
+                             Membership(groups, setup.bootstrap.rank).members))
+        continue;
+      channels[groups] =
+          std::make_unique<NetworkOps>(setup, groups, tag, tableGroups[groups],
+                                       gemms, TableExchange(manifest, fault));
+      usesNetwork = true;
+      network->progressInBackground();
+    }
+  }
+
   /// All ops with the same groups take turns on one channel.
-  void connect(const RankSetup &setup) {
+  void connectNeighbours(const RankSetup &setup) {
     std::map<Groups, size_t> slotBytes;
     for (const Op &op : setup.program.manifest.ops)
       if (op.communicates())
         slotBytes[op.groups] = std::max(slotBytes[op.groups], slotBytesFor(op));
 
-    int ranks = setup.bootstrap.size;
+    const Hosts &hosts = setup.hosts;
+    int ranks = hosts.neighbours().size();
     Layout layout;
-    layout.add(ranks * sizeof(Roster::Entry));
+    layout.add(setup.bootstrap.size * sizeof(Roster::Entry));
     std::map<Groups, std::vector<size_t>> offsets;
     for (const auto &[groups, bytes] : slotBytes)
-      for (const Group &group : groups)
+      for (const Group &group : groups) {
+        bool isHere = hosts.areTogether(group.front(), setup.bootstrap.rank) &&
+                      !findDistantMember(hosts, group);
         offsets[groups].push_back(
-            layout.add(Channel::bytesFor(group.size(), bytes)));
+            layout.add(isHere ? Channel::bytesFor(group.size(), bytes) : 0));
+      }
     checkFitsInMemory(layout.size() +
                           ranks * setup.program.manifest.scratchBytes(),
                       "the ranks' working buffers");
@@ -112,20 +174,25 @@ private:
     if (std::ranges::any_of(setup.program.manifest.ops, [](const Op &op) {
           return AllReduce::readsRemotely({op, op.maxBatch, nullptr});
         }))
-      remote = RemoteMemory::connect(setup.bootstrap);
-    shared = mapSharedMemory(setup.bootstrap, layout.size());
+      remote = RemoteMemory::connect(setup.bootstrap, hosts);
+    shared = mapSharedMemory(setup.bootstrap, hosts, layout.size());
     roster.emplace(setup, reinterpret_cast<Roster::Entry *>(shared.data()),
                    /*hasOwnCore=*/ranks <= sysconf(_SC_NPROCESSORS_ONLN));
     for (const auto &[groups, bytes] : slotBytes) {
+      if (channels.contains(groups))
+        continue;
       Membership group(groups, setup.bootstrap.rank);
       std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
-      channels.try_emplace(
-          groups, Channel(setup, *roster, group, memory, bytes), gemms,
+      channels[groups] = std::make_unique<ChannelOps>(
+          Channel(setup, *roster, group, memory, bytes), gemms,
           remote ? &*remote : nullptr, TableExchange(manifest, fault));
     }
   }
 
   const Manifest &manifest;
+  /// Null unless the caller has given an MPI communicator.
+  mpi::Network *network;
+  bool usesNetwork = false;
   /// The word of TablesAbi.h.
   uint64_t fault = 0;
   int threads;
@@ -133,7 +200,7 @@ private:
   Mapping shared;
   std::optional<Roster> roster;
   std::optional<RemoteMemory> remote;
-  std::map<Groups, ChannelOps> channels;
+  std::map<Groups, std::unique_ptr<GroupOps>> channels;
   std::vector<PreparedOp> ops;
   std::map<Address, Mapping> allocations;
 };

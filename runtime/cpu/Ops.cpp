@@ -15,16 +15,6 @@
 namespace commfuse::runtime::cpu {
 namespace {
 
-Chunk findChunk(const OpCall &call, Address tensor, Run run, size_t member) {
-  return {tensor, call.runBytes(run), member, call.op.groupSize()};
-}
-
-/// The part of this rank's input that is meant for `receiver`.
-Chunk findInInput(const OpCall &call, size_t receiver) {
-  return findChunk(call, call.peek(), call.op.inputRun,
-                   call.op.scatters() ? receiver : 0);
-}
-
 Chunk findInSlot(const OpCall &call, std::byte *slot, size_t sender,
                  size_t receiver) {
   size_t within = call.op.scatters() ? receiver * call.chunkBytes() : 0;
@@ -41,7 +31,7 @@ size_t slotBytesFor(const Op &op) {
   return multiplySizes(op.inputBytes(), op.groupSize());
 }
 
-void ChannelOps::run(const OpCall &call) {
+void GroupOps::run(const OpCall &call) {
   finishPending();
   if (call.op.kind == OpKind::AllGatherGemm)
     return allGatherGemm(call);
@@ -56,12 +46,12 @@ void ChannelOps::run(const OpCall &call) {
   pending.emplace(call.op, call.batch, pendingOperands.data());
 }
 
-void ChannelOps::wait(const Op &op) {
+void GroupOps::wait(const Op &op) {
   if (pending && &pending->op == &op)
     finishPending();
 }
 
-void ChannelOps::finishPending() {
+void GroupOps::finishPending() {
   if (pending)
     finish(*pending);
   pending.reset();
@@ -70,8 +60,10 @@ void ChannelOps::finishPending() {
 void ChannelOps::start(const OpCall &call) {
   if (call.op.kind == OpKind::AllReduce)
     return AllReduce(call, channel, remote, sources).start();
-  if (call.op.kind == OpKind::AllToAllV)
-    return tables.start(call, channel);
+  if (call.op.kind == OpKind::AllToAllV) {
+    tables.pack(call, channel.group, channel.nextSlot());
+    return channel.announce(call);
+  }
   size_t index = channel.group.index;
   for (size_t receiver = 0; receiver < sources.size(); ++receiver) {
     if (receiver == index)
@@ -89,9 +81,9 @@ void ChannelOps::finish(const OpCall &call) {
   const Op &op = call.op;
   if (op.kind == OpKind::AllReduce)
     return AllReduce(call, channel, remote, sources).finish();
-  if (op.kind == OpKind::AllToAllV)
-    return tables.finish(call, channel);
   channel.await(call);
+  if (op.kind == OpKind::AllToAllV)
+    return tables.unpack(call, channel.group, channel.slot());
   size_t index = channel.group.index, chunkBytes = call.chunkBytes();
   auto findChunkOf = [&](size_t sender) {
     return sender == index ? findInInput(call, index)

@@ -13,25 +13,43 @@ namespace commfuse::runtime::cpu {
 /// The slot that a communicating op needs.
 size_t slotBytesFor(const Op &op);
 
-/// Runs the ops of one channel. Its slots serve one op at a time, so starting
+/// Runs the ops of one group. Its buffers serve one op at a time, so starting
 /// an op finishes an async one that is still under way.
-class ChannelOps {
+class GroupOps {
 public:
-  ChannelOps(Channel channel, Gemms &gemms, const RemoteMemory *remote,
-             TableExchange tables)
-      : channel(std::move(channel)), gemms(gemms), remote(remote),
-        tables(std::move(tables)), sources(this->channel.group.size()) {}
+  virtual ~GroupOps() = default;
 
   /// An async op only publishes its input.
   void run(const OpCall &call);
   void wait(const Op &op);
 
 private:
+  /// These two are for ops that are not fused.
+  virtual void start(const OpCall &call) = 0;
+  virtual void finish(const OpCall &call) = 0;
+  virtual void allGatherGemm(OpCall call) = 0;
+  virtual void gemmReduceScatter(OpCall call) = 0;
+
   void finishPending();
-  void start(const OpCall &call);
-  void finish(const OpCall &call);
-  void allGatherGemm(OpCall call);
-  void gemmReduceScatter(OpCall call);
+
+  std::optional<OpCall> pending;
+  /// Generated code keeps an op's operands only until it has started.
+  std::vector<uint64_t> pendingOperands;
+};
+
+/// For a group on one host.
+class ChannelOps final : public GroupOps {
+public:
+  ChannelOps(Channel channel, Gemms &gemms, const RemoteMemory *remote,
+             TableExchange tables)
+      : channel(std::move(channel)), gemms(gemms), remote(remote),
+        tables(std::move(tables)), sources(this->channel.group.size()) {}
+
+private:
+  void start(const OpCall &call) override;
+  void finish(const OpCall &call) override;
+  void allGatherGemm(OpCall call) override;
+  void gemmReduceScatter(OpCall call) override;
 
   Channel channel;
   Gemms &gemms;
@@ -39,9 +57,6 @@ private:
   const RemoteMemory *remote;
   TableExchange tables;
   std::vector<const std::byte *> sources;
-  std::optional<OpCall> pending;
-  /// Generated code keeps an op's operands only until it has started.
-  std::vector<uint64_t> pendingOperands;
 };
 
 } // namespace commfuse::runtime::cpu

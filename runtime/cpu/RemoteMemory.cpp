@@ -9,7 +9,8 @@
 
 namespace commfuse::runtime::cpu {
 
-std::optional<RemoteMemory> RemoteMemory::connect(Bootstrap &bootstrap) {
+std::optional<RemoteMemory> RemoteMemory::connect(Bootstrap &bootstrap,
+                                                  const Hosts &hosts) {
   struct Offer {
     pid_t process;
     int rank;
@@ -24,6 +25,8 @@ std::optional<RemoteMemory> RemoteMemory::connect(Bootstrap &bootstrap) {
   int failures = 0;
   for (const Offer &offer : bootstrap.allGather(own)) {
     memory.processes.push_back(offer.process);
+    if (!hosts.areTogether(offer.rank, own.rank))
+      continue;
     Offer seen{};
     failures +=
         !memory.tryRead(offer.rank, offer.address, &seen, sizeof(seen)) ||

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_CPU_REMOTEMEMORY_H
 #define COMMFUSE_RUNTIME_CPU_REMOTEMEMORY_H
 
-#include "core/Bootstrap.h"
+#include "core/Hosts.h"
 #include "core/Operands.h"
 
 #include <optional>
@@ -15,8 +15,9 @@ namespace commfuse::runtime::cpu {
 /// shared memory. It takes the right to trace that process.
 class RemoteMemory {
 public:
-  /// Collective. Empty on all ranks if any cannot read another.
-  static std::optional<RemoteMemory> connect(Bootstrap &bootstrap);
+  /// Collective. Empty on all ranks if any cannot read a neighbour.
+  static std::optional<RemoteMemory> connect(Bootstrap &bootstrap,
+                                             const Hosts &hosts);
 
   void read(int rank, Address from, void *to, size_t bytes) const;
 

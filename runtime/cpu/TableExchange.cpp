@@ -2,6 +2,8 @@
 
 #include "cpu/TableExchange.h"
 
+#include "commfuse-rt/ProgramAbi.h"
+#include "core/Sizes.h"
 #include "cpu/Chunk.h"
 
 namespace commfuse::runtime::cpu {
@@ -50,12 +52,44 @@ size_t TableExchange::slotBytesFor(const Op &op) {
   return multiplySizes(getSenderBytes(op), op.groupSize());
 }
 
-void TableExchange::start(const OpCall &call, Channel &channel) {
+size_t TableExchange::headBytesFor(const Op &op) {
+  return findFirstMessage(op);
+}
+
+std::byte *TableExchange::findHead(const Op &op, std::byte *slot,
+                                   size_t member) {
+  return slot + member * getSenderBytes(op);
+}
+
+bool TableExchange::hasMessages(const OpCall &call, const Membership &group,
+                                std::byte *slot) {
+  const Op &op = call.op;
+  return !op.exchange.parts.empty() &&
+         (!op.exchange.hasHeaders() ||
+          Headers(op, group.members, slot, getSenderBytes(op)).findFault() ==
+              0);
+}
+
+std::span<std::byte> TableExchange::findMessage(const OpCall &call,
+                                                const Membership &group,
+                                                std::byte *slot, size_t sender,
+                                                size_t receiver) {
+  const Op &op = call.op;
+  Headers headers(op, group.members, slot, getSenderBytes(op));
+  size_t bytes = 0;
+  for (const abi::ExchangePart &part : op.exchange.parts)
+    bytes += alignUp(headers.bytes(part, call.batch, sender, receiver),
+                     abi::kTensorAlignment);
+  std::byte *sent = findHead(op, slot, sender);
+  return {sent + getMessageOffset(op, sent, receiver), bytes};
+}
+
+void TableExchange::pack(const OpCall &call, const Membership &group,
+                         std::byte *slot) {
   const Op &op = call.op;
   const auto &parts = op.exchange.parts;
-  size_t index = channel.group.index, members = channel.group.size();
-  Headers headers(op, channel.group.members, channel.nextSlot(),
-                  getSenderBytes(op));
+  size_t index = group.index, members = group.size();
+  Headers headers(op, group.members, slot, getSenderBytes(op));
   if (op.exchange.hasHeaders()) {
     headers.of(index) = {fault, static_cast<uint64_t>(call.batch)};
     for (size_t table = 0; const abi::CountedTable &spec : op.exchange.tables) {
@@ -65,10 +99,10 @@ void TableExchange::start(const OpCall &call, Channel &channel) {
       ++table;
     }
     if (headers.findFaultOf(index) != 0)
-      return channel.announce(call);
+      return;
   }
 
-  std::byte *sent = channel.nextSlot() + index * getSenderBytes(op);
+  std::byte *sent = findHead(op, slot, index);
   size_t end = findFirstMessage(op);
   passed.assign(parts.size(), 0);
   for (size_t receiver = 0; receiver < members; ++receiver) {
@@ -86,16 +120,14 @@ void TableExchange::start(const OpCall &call, Channel &channel) {
       passed[i] += parts[i].isShared ? 0 : bytes;
     }
   }
-  channel.announce(call);
 }
 
-void TableExchange::finish(const OpCall &call, Channel &channel) {
-  channel.await(call);
+void TableExchange::unpack(const OpCall &call, const Membership &group,
+                           std::byte *slot) {
   const Op &op = call.op;
   const auto &parts = op.exchange.parts;
-  size_t index = channel.group.index, members = channel.group.size();
-  Headers headers(op, channel.group.members, channel.slot(),
-                  getSenderBytes(op));
+  size_t index = group.index, members = group.size();
+  Headers headers(op, group.members, slot, getSenderBytes(op));
   uint64_t found = op.exchange.hasHeaders() ? headers.findFault() : 0;
   fault = std::max(fault, found);
   if (op.groups.size() == 1)
@@ -103,7 +135,7 @@ void TableExchange::finish(const OpCall &call, Channel &channel) {
 
   passed.assign(parts.size(), 0);
   for (size_t sender = 0; sender < members && found == 0; ++sender) {
-    std::byte *sent = channel.slot() + sender * getSenderBytes(op);
+    std::byte *sent = findHead(op, slot, sender);
     std::byte *next = sent + getMessageOffset(op, sent, index);
     for (size_t i = 0; i < parts.size(); ++i) {
       size_t bytes = headers.bytes(parts[i], call.batch, sender, index);

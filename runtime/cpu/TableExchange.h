@@ -4,7 +4,8 @@
 #define COMMFUSE_RUNTIME_CPU_TABLEEXCHANGE_H
 
 #include "core/Faults.h"
-#include "cpu/Channel.h"
+
+#include <span>
 
 namespace commfuse::runtime::cpu {
 
@@ -19,9 +20,22 @@ public:
   TableExchange(const Manifest &manifest, uint64_t &fault)
       : manifest(manifest), fault(fault) {}
 
-  void start(const OpCall &call, Channel &channel);
-  /// Throws if there was bad input and all ranks now know of it.
-  void finish(const OpCall &call, Channel &channel);
+  /// Writes this member's part of `slot`.
+  void pack(const OpCall &call, const Membership &group, std::byte *slot);
+  /// Needs every member's head, and its message to this one. Throws if there
+  /// was bad input and all ranks now know of it.
+  void unpack(const OpCall &call, const Membership &group, std::byte *slot);
+
+  /// A head is a member's header and offsets.
+  static size_t headBytesFor(const Op &op);
+  static std::byte *findHead(const Op &op, std::byte *slot, size_t member);
+  /// These two need all heads. Votes have no messages, nor has bad input.
+  static bool hasMessages(const OpCall &call, const Membership &group,
+                          std::byte *slot);
+  static std::span<std::byte> findMessage(const OpCall &call,
+                                          const Membership &group,
+                                          std::byte *slot, size_t sender,
+                                          size_t receiver);
 
 private:
   const Manifest &manifest;

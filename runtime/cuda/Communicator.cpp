@@ -7,8 +7,8 @@ namespace {
 
 using nccl::Result;
 
-/// NCCL connects ranks inside its calls, which can take far longer than a rank
-/// should wait in an op.
+/// NCCL connects ranks inside its first calls, which can take far longer than a
+/// rank should wait in an op.
 constexpr Milliseconds kLeastPatience = std::chrono::minutes(2);
 
 bool isError(Result result) {
@@ -70,13 +70,15 @@ Result Communicator::getState() const {
 }
 
 void Communicator::settle(std::string_view action, const Op *op) const {
-  Milliseconds patience = std::max(setup.timeout(), kLeastPatience);
+  Milliseconds patience = op && isWarm
+                              ? setup.timeout()
+                              : std::max(setup.timeout(), kLeastPatience);
   for (Backoff backoff;; backoff.pause()) {
     if (Result state = getState(); state != Result::InProgress)
       return check(state, action, op);
     if (backoff.elapsed() > patience)
       fail(describeFailure(action, op), "timed out after ", patience.count(),
-           " ms");
+           " ms, waiting for ", group.describeOthers());
   }
 }
 
@@ -109,11 +111,9 @@ void Communicator::complete(Result started, const Op &op) const {
   settle("run", &op);
 }
 
-void Communicator::enqueue(const OpCall &call, Address input, Address result,
-                           cu::Stream stream) {
+void Communicator::enqueue(const Op &op, size_t chunk, Address input,
+                           Address result, cu::Stream stream) {
   constexpr nccl::DataType kBytes = nccl::DataType::I8;
-  const Op &op = call.op;
-  size_t chunk = call.chunkBytes();
   auto exchange = [&](int peer) {
     Result sent = api.send(toPointer(input + peer * chunk), chunk, kBytes, peer,
                            get(), stream);
@@ -129,7 +129,7 @@ void Communicator::enqueue(const OpCall &call, Address input, Address result,
                             get(), stream);
   else
     started = api.reduceScatter(toPointer(input), toPointer(result),
-                                call.chunkElements(), toDataType(op.type),
+                                chunk / sizeOf(op.type), toDataType(op.type),
                                 toReduceOp(op.reduction), get(), stream);
   complete(started, op);
 }

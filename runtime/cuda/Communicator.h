@@ -19,6 +19,11 @@ public:
   /// Enqueues the collective that the op is or contains, unless that is an
   /// all-reduce. Its chunks must be in order.
   void enqueue(const OpCall &call, Address input, Address result,
+               cu::Stream stream) {
+    enqueue(call.op, call.chunkBytes(), input, result, stream);
+  }
+  /// The same with chunks of `chunk` bytes.
+  void enqueue(const Op &op, size_t chunk, Address input, Address result,
                cu::Stream stream);
   /// Of all parts at once.
   void enqueueAllReduce(const OpCall &call, cu::Stream stream);
@@ -42,6 +47,9 @@ public:
   /// Throws if work that is on a stream has failed.
   void checkHealth() const;
 
+  /// From now on, enqueuing an op may take only as long as the time-out.
+  void endWarmUp() { isWarm = true; }
+
   /// Collective over all ranks.
   void close();
   void abort() { comm.reset(); }
@@ -59,6 +67,7 @@ private:
   const nccl::Api &api;
   RankSetup setup;
   Membership group;
+  bool isWarm = false;
   std::unique_ptr<nccl::OpaqueComm, nccl::Result (*)(nccl::Comm)> comm;
 };
 

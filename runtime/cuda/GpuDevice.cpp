@@ -2,6 +2,7 @@
 
 #include "cuda/GpuDevice.h"
 
+#include "core/CallLog.h"
 #include "cuda/EventClock.h"
 #include "cuda/PeerMemory.h"
 #include "cuda/Progress.h"
@@ -22,10 +23,10 @@ constexpr Milliseconds kSetUpPatience = std::chrono::minutes(2);
 class GpuDevice final : public Device {
 public:
   GpuDevice(const RankSetup &setup, Platform given)
-      : setup(setup), platform(std::move(given)),
+      : setup(setup), platform(std::move(given)), callLog(setup),
         gpu(platform.driver, platform.gpu), kernelOps(gpu, setup),
         libraryOps(gpu, platform, setup),
-        progress(gpu, isSimulated(), [this] { libraryOps.checkHealth(); }) {
+        progress(gpu, isSimulated(), [this] { checkHealth(); }) {
     auto waitInSetUp = [&] {
       await(std::max(setup.timeout(), kSetUpPatience));
     };
@@ -36,6 +37,7 @@ public:
     if (tableOps)
       tableOps->warmUp();
     waitInSetUp();
+    libraryOps.endWarmUp();
     gpu.leave();
   }
 
@@ -59,6 +61,10 @@ public:
   void copyToHost(void *to, Address from, size_t bytes) override {
     gpu.download(to, from, bytes);
     await(setup.timeout() + kGrace);
+  }
+
+  void announceCall(size_t function, int64_t batch) override {
+    callLog.add(function, batch);
   }
 
   void runOp(const OpCall &call) override { ops[call.op.index](call); }
@@ -111,6 +117,8 @@ public:
               {"virtual_ranks", setup.options.shareGpu != 0},
               {"collectives", platform.loadNccl ? "nccl" : "copies"}};
     peerMemory->report(object);
+    if (uint64_t pieces = libraryOps.countPieces())
+      object["fused_pieces"] = pieces;
     if (setup.emulatesPeers())
       object["collectives"] = "emulated";
     if (isSimulated())
@@ -119,6 +127,17 @@ public:
 
 private:
   bool isSimulated() const { return platform.simulator != nullptr; }
+
+  void checkHealth() {
+    callLog.check();
+    try {
+      libraryOps.checkHealth();
+    } catch (const Error &error) {
+      const Op *op = progress.pendingOp();
+      fail(op ? concat(op->describe(), " with ", describePeers(*op), ": ") : "",
+           error.what(), callLog.describeLaggard());
+    }
+  }
 
   void abortLibraries() {
     graphs.clear();
@@ -203,8 +222,10 @@ private:
   PreparedOp prepareCommunication(const Op &op) {
     if (op.isTableOp() && !setup.emulatesPeers())
       return prepareTables(op);
-    if (const Channel *channel = peerMemory->find(op))
-      return kernelOps.prepareOnChannel(op, *channel);
+    if (const Channel *channel = peerMemory->find(op)) {
+      PreparedOp run = kernelOps.prepareOnChannel(op, *channel);
+      return op.kernel ? run : libraryOps.prepareAround(op, run);
+    }
     if (!standIns && (setup.emulatesPeers() || op.hasEpilogue))
       standIns.emplace(gpu, setup);
     if (setup.emulatesPeers())
@@ -256,17 +277,20 @@ private:
     if (!op)
       return concat("timed out after ", waited.count(),
                     " ms without progress on the GPU",
+                    callLog.describeLaggard(),
                     isSimulated() ? "\n" + platform.describeWaits() : "");
-    std::string peers;
-    for (int peer : Membership(op->groups, setup.bootstrap.rank).members)
-      if (peer != setup.bootstrap.rank)
-        peers += concat(peers.empty() ? "" : " or ", "rank ", peer);
     return concat(op->describe(), " timed out after ", waited.count(),
-                  " ms in NCCL, waiting for ", peers);
+                  " ms in NCCL, waiting for ", describePeers(*op),
+                  callLog.describeLaggard());
+  }
+
+  std::string describePeers(const Op &op) const {
+    return Membership(op.groups, setup.bootstrap.rank).describeOthers();
   }
 
   RankSetup setup;
   Platform platform;
+  CallLog callLog;
   Gpu gpu;
   KernelOps kernelOps;
   LibraryOps libraryOps;

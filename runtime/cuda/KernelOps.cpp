@@ -117,6 +117,8 @@ PreparedOp KernelOps::prepareOnChannel(const Op &op, const Channel &channel) {
         kernels.loadSpinning(fallsBack ? *op.withoutMulticast : *op.kernel),
         channel.view());
   }
+  if (!op.kernel)
+    return prepareCollective(kernels.loadSpinning(*op.collect), channel.view());
   PreparedOp finish = prepareWithoutCopies(op, channel);
   // Its kernel sends the chunks itself.
   if (op.kind == OpKind::GemmReduceScatter)

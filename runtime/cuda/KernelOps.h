@@ -14,6 +14,7 @@ public:
 
   /// A copy, a kernel, or a GEMM that has a kernel.
   PreparedOp prepareLocal(const Op &op);
+  /// Of a fused op that has no GEMM kernel, this is the collective alone.
   PreparedOp prepareOnChannel(const Op &op, const Channel &channel);
   /// A fused op without the copies to peers, and what they must wait for.
   PreparedOp prepareWithoutCopies(const Op &op, const Channel &channel);

@@ -2,6 +2,8 @@
 
 #include "cuda/LibraryOps.h"
 
+#include "cuda/Pipeline.h"
+
 namespace commfuse::runtime::cuda {
 namespace {
 
@@ -35,22 +37,22 @@ std::vector<size_t> boundOperands(const Op &op) {
 size_t findIntermediateBytes(const Op &op) {
   size_t copies =
       op.isFused() + (op.inputRun.elements != 0) + (op.resultRun.elements != 0);
-  return copies == 0 ? 0 : copies * op.chunkBytes() * op.groupSize();
+  return copies == 0 ? 0
+                     : std::max(copies * op.chunkBytes() * op.groupSize(),
+                                op.isFused() ? Pipeline::spaceFor(op) : 0);
 }
 
 } // namespace
 
 Communicator *LibraryOps::findCommunicator(const Op &op) {
-  if (!op.communicates())
+  if (!op.communicates() || !platform.loadNccl)
     return nullptr;
   return &communicators
               .try_emplace(op.groups, platform.loadNccl(), setup, op.groups)
               .first->second;
 }
 
-PreparedOp LibraryOps::prepare(const Op &op) {
-  if (op.communicates())
-    Communicator::checkSupported(op);
+void LibraryOps::prepareGemms(const Op &op) {
   if (!op.gemms.empty() && !gemms)
     gemms.emplace(gpu, platform.loadBlasLt(), platform.blasWorkspaceBytes);
   try {
@@ -59,6 +61,14 @@ PreparedOp LibraryOps::prepare(const Op &op) {
   } catch (const Error &error) {
     fail(op.describe(), ": ", error.what());
   }
+}
+
+PreparedOp LibraryOps::prepare(const Op &op) {
+  if (op.communicates())
+    Communicator::checkSupported(op);
+  if (op.isFused() && !betweenStreams)
+    betweenStreams = gpu.createEvent();
+  prepareGemms(op);
   prepared.push_back(&op);
   return [this, communicator = findCommunicator(op)](OpCall call) {
     run(call, communicator);
@@ -88,27 +98,51 @@ void LibraryOps::runCollective(const OpCall &call, Communicator &communicator) {
                  run, run, chunk / run);
 }
 
-void LibraryOps::run(OpCall call, Communicator *communicator) {
+template <typename Communicate>
+void LibraryOps::runInTurn(OpCall call, Communicate communicate) {
   const Op &op = call.op;
-  if (op.gemms.empty())
-    return runCollective(call, *communicator);
-
-  if (op.kind == OpKind::GemmReduceScatter) {
-    Address result = call.takeTerms(
-        intermediate, std::bind_front(&LibraryGemms::run, &*gemms));
-    return communicator->enqueue(call, intermediate, result, gpu.stream());
-  }
+  if (op.kind == OpKind::GemmReduceScatter)
+    return communicate(
+        intermediate,
+        call.takeTerms(intermediate,
+                       std::bind_front(&LibraryGemms::run, &*gemms)));
 
   Address input = call.take();
-  if (op.kind == OpKind::AllGatherGemm) {
-    communicator->enqueue(call, input, intermediate, gpu.stream());
-    input = intermediate;
-  }
+  if (op.kind == OpKind::AllGatherGemm)
+    communicate(std::exchange(input, intermediate), intermediate);
   for (const GemmShape &shape : op.gemms)
     gemms->run(call.scale(shape), call.takeGemm(input, shape));
   if (op.returnsGathered)
     gpu.copy(call.take(), intermediate, call.chunkBytes() * op.groupSize(),
              gpu.stream());
+}
+
+void LibraryOps::run(const OpCall &call, Communicator *communicator) {
+  if (call.op.gemms.empty())
+    return runCollective(call, *communicator);
+  if (size_t count = communicator ? Pipeline::countPieces(call) : 1;
+      count > 1) {
+    pieces += count;
+    return Pipeline(gpu, *gemms, *communicator, betweenStreams->get(),
+                    intermediate, call)
+        .run();
+  }
+  runInTurn(call, [&](Address input, Address result) {
+    if (communicator)
+      communicator->enqueue(call, input, result, gpu.stream());
+  });
+}
+
+PreparedOp LibraryOps::prepareAround(const Op &op, PreparedOp collective) {
+  prepareGemms(op);
+  // Its trial has no communicator, and so leaves out the kernel that spins.
+  prepared.push_back(&op);
+  return [this, collective = std::move(collective)](OpCall call) {
+    runInTurn(call, [&](Address input, Address result) {
+      uint64_t operands[] = {input, result};
+      collective({call.op, call.batch, operands});
+    });
+  };
 }
 
 void LibraryOps::finishPreparing(const std::function<void()> &wait) {
@@ -137,6 +171,12 @@ void LibraryOps::finishPreparing(const std::function<void()> &wait) {
   setup.bootstrap.barrier();
   wait();
   gpu.free(trial);
+}
+
+void LibraryOps::endWarmUp() {
+  pieces = 0;
+  for (auto &[groups, communicator] : communicators)
+    communicator.endWarmUp();
 }
 
 void LibraryOps::checkHealth() const {

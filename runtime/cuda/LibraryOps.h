@@ -17,6 +17,9 @@ public:
 
   /// Collective. Takes a GEMM, a collective, or a fused op, which it splits.
   PreparedOp prepare(const Op &op);
+  /// For a fused op that has neither a GEMM kernel nor NCCL. `collective` takes
+  /// an input and a result.
+  PreparedOp prepareAround(const Op &op, PreparedOp collective);
   /// Collective. Null if the op does not communicate.
   Communicator *findCommunicator(const Op &op);
 
@@ -25,13 +28,22 @@ public:
   /// a generated kernel spins. `wait` must wait for the stream.
   void finishPreparing(const std::function<void()> &wait);
 
+  void endWarmUp();
+
+  /// How many pieces of fused ops have been enqueued.
+  uint64_t countPieces() const { return pieces; }
+
   void checkHealth() const;
   /// Collective.
   void close();
   void abort();
 
 private:
-  void run(OpCall call, Communicator *communicator);
+  void prepareGemms(const Op &op);
+  void run(const OpCall &call, Communicator *communicator);
+  /// `communicate` takes the input and the result of the op's collective.
+  template <typename Communicate>
+  void runInTurn(OpCall call, Communicate communicate);
   void runCollective(const OpCall &call, Communicator &communicator);
 
   Gpu &gpu;
@@ -43,6 +55,8 @@ private:
   /// Holds the value between the two halves of a split op, or a collective's
   /// input and result with their chunks in order.
   Address intermediate = 0;
+  std::optional<Owned<cu::Event>> betweenStreams;
+  uint64_t pieces = 0;
 };
 
 } // namespace commfuse::runtime::cuda

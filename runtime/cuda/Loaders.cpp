@@ -87,6 +87,9 @@ nccl::Api bindNccl() {
   library.bind(table.commFinalize, "ncclCommFinalize");
   library.bind(table.commDestroy, "ncclCommDestroy");
   library.bind(table.commAbort, "ncclCommAbort");
+  library.bind(table.commCount, "ncclCommCount");
+  library.bind(table.commUserRank, "ncclCommUserRank");
+  library.bind(table.commCuDevice, "ncclCommCuDevice");
   library.bind(table.allGather, "ncclAllGather");
   library.bind(table.reduceScatter, "ncclReduceScatter");
   library.bind(table.allReduce, "ncclAllReduce");

@@ -117,6 +117,9 @@ struct Api {
   Result (*commFinalize)(Comm);
   Result (*commDestroy)(Comm);
   Result (*commAbort)(Comm);
+  Result (*commCount)(Comm, int *);
+  Result (*commUserRank)(Comm, int *);
+  Result (*commCuDevice)(Comm, int *);
 
   Result (*allGather)(const void *, void *, size_t count, DataType, Comm,
                       cu::Stream);

@@ -20,15 +20,19 @@ PeerMemory::PeerMemory(Gpu &gpu, const Platform &platform,
   if (platform.loadNccl) {
     openWindow(platform.loadNccl(), layout, wait);
     workspaces = window->workspaces();
+    layout = window->servedLayout();
   } else {
     workspaces = shareInProcess(platform, layout);
   }
+  if (withoutPeers.empty()) {
+    channels.emplace(gpu, setup, layout, workspaces);
+    if (layout.scratch)
+      scratchArena =
+          workspaces.byRank.at(setup.bootstrap.rank) + *layout.scratch;
+    if (window)
+      withoutPeers = window->whyGroupsAreMissing();
+  }
   announceFallbacks();
-  if (!withoutPeers.empty())
-    return;
-  channels.emplace(gpu, setup, layout, workspaces);
-  if (layout.scratch)
-    scratchArena = workspaces.byRank.at(setup.bootstrap.rank) + *layout.scratch;
 }
 
 void PeerMemory::openWindow(const nccl::Api &api, const WorkspaceLayout &layout,
@@ -89,7 +93,7 @@ void PeerMemory::announceFallbacks() const {
   for (const Op &op : setup.program.manifest.ops) {
     if (!op.isRequired)
       continue;
-    if (op.prefersKernel && !withoutPeers.empty())
+    if (op.prefersKernel && !find(op))
       fail(op.describe(), " was compiled to need peer memory, but ",
            withoutPeers);
     if (op.algorithm == Algorithm::Multimem && !withoutMulticast.empty())
@@ -101,7 +105,8 @@ void PeerMemory::announceFallbacks() const {
       std::fprintf(stderr, "commfuse: warning: %s (%s)\n", consequence,
                    reason.c_str());
   };
-  warn("NCCL carries all communication, so fused ops have no overlap",
+  warn(channels ? "NCCL carries the groups that span nodes"
+                : "NCCL carries all communication",
        withoutPeers);
   warn("all-reduces run without multicast", withoutMulticast);
 }

@@ -79,6 +79,8 @@ PreparedOp StandIns::prepareAfterNccl(const Op &op, KernelOps &kernels,
 PreparedOp StandIns::prepareEmulated(const Op &op, KernelOps &kernels) {
   if (!op.isFused())
     fail(op.describe(), " is not fused, and so cannot run on an emulated link");
+  if (!op.kernel)
+    fail(op.describe(), " spans nodes, and so cannot run on an emulated link");
   const Channel &channel = open(op);
   return [this, &op, &channel, filled = op.scatters(),
           compute =

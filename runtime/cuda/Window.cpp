@@ -8,9 +8,9 @@
 namespace commfuse::runtime::cuda {
 
 Window::Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
-               const WorkspaceLayout &layout, bool wantsMulticast,
+               const WorkspaceLayout &wanted, bool wantsMulticast,
                const std::function<void()> &wait)
-    : gpu(gpu), api(api), bootstrap(setup.bootstrap) {
+    : gpu(gpu), api(api), bootstrap(setup.bootstrap), layout(wanted) {
   attempt([&] { checkVersion(wantsMulticast); });
   if (!firstObstacle.empty())
     return;
@@ -19,6 +19,7 @@ Window::Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
   communicator.emplace(api, setup, Groups{world});
 
   probe(wantsMulticast);
+  leaveOutDistantGroups(setup.program.manifest);
   size_t bytes = alignUp(layout.bytes, nccl::kWindowAlignment);
   attempt([&] {
     communicator->check(api.memAlloc(&memory, bytes), "allocate a window");
@@ -52,9 +53,7 @@ Window::Window(const Gpu &gpu, const nccl::Api &api, const RankSetup &setup,
   }
 }
 
-void Window::attempt(const std::function<void()> &step) {
-  if (!firstObstacle.empty())
-    return;
+std::string Window::findObstacle(const std::function<void()> &step) {
   std::array<char, 400> own{};
   try {
     step();
@@ -63,8 +62,14 @@ void Window::attempt(const std::function<void()> &step) {
         .copy(own.data(), own.size() - 1);
   }
   for (const auto &reason : bootstrap.allGather(own))
-    if (firstObstacle.empty())
-      firstObstacle = reason.data();
+    if (reason.front() != 0)
+      return reason.data();
+  return "";
+}
+
+void Window::attempt(const std::function<void()> &step) {
+  if (firstObstacle.empty())
+    firstObstacle = findObstacle(step);
 }
 
 void Window::attemptSettled(std::string_view action,
@@ -110,21 +115,46 @@ void Window::probe(bool wantsMulticast) {
   });
 }
 
+void Window::checkInTeam(int peer) const {
+  nccl::Team team = api.teamLsa(communicator->get());
+  if (int place = team.rank + peer - bootstrap.rank;
+      place < 0 || place >= team.ranks)
+    fail("no peer access to rank ", peer);
+}
+
+void Window::leaveOutDistantGroups(const Manifest &manifest) {
+  if (!firstObstacle.empty())
+    return;
+  std::map<Groups, std::string> gaps;
+  for (const auto &[key, place] : layout.channels) {
+    if (gaps.contains(key.groups))
+      continue;
+    Membership group(key.groups, bootstrap.rank);
+    std::string gap = gaps[key.groups] = findObstacle([&] {
+      for (int peer : group.members)
+        checkInTeam(peer);
+    });
+    if (firstGap.empty())
+      firstGap = gap;
+  }
+  layout = WorkspaceLayout(manifest, [&](const Op &op) {
+    return layout.ops.contains(op.index) && gaps.at(op.groups).empty();
+  });
+  if (layout.channels.empty())
+    firstObstacle = firstGap;
+}
+
 Address Window::findPeer(int peer) const {
   if (!window)
     fail("NCCL returned no window");
-  nccl::Team team = api.teamLsa(communicator->get());
-  int place = team.rank + peer - bootstrap.rank;
-  void *pointer = nullptr;
-  if (place >= 0 && place < team.ranks) {
-    if (!api.getPeerDevicePointer) {
-      auto header = gpu.download<nccl::WindowHeader>(toAddress(window));
-      Address steps = header.teamRank + peer - header.worldRank;
-      return header.base + (steps * header.stride << 32);
-    }
-    communicator->check(api.getPeerDevicePointer(window, 0, peer, &pointer),
-                        "find a peer's window");
+  if (!api.getPeerDevicePointer) {
+    auto header = gpu.download<nccl::WindowHeader>(toAddress(window));
+    Address steps = header.teamRank + peer - header.worldRank;
+    return header.base + (steps * header.stride << 32);
   }
+  void *pointer = nullptr;
+  communicator->check(api.getPeerDevicePointer(window, 0, peer, &pointer),
+                      "find a peer's window");
   if (!pointer)
     fail("no peer access to rank ", peer);
   return toAddress(pointer);

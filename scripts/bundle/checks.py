@@ -103,6 +103,28 @@ def through_nccl(setting: Setting) -> Iterator[Check]:
     yield Check("nccl-missing-rank", source, unfused, missing, error="timed out")
 
 
+def in_pieces(setting: Setting) -> Iterator[Check]:
+    """Fused ops without peer memory: compiled for one node, and for more ranks than one has."""
+    if setting.small:
+        return
+    for ranks in [2, setting.profile["ranks_per_node"] + 1]:
+        rows = 4608 // ranks + 1
+        f = programs.Function(ranks)
+        hidden = f.all_gather_gemm(f.input(Matrix(rows, 520, "bf16", varies=True)), Weight(263))
+        source = f.returning(hidden, f.gemm_reduce_scatter(hidden, Weight(136, bias=True)))
+        fused = {"fused": Variant(source, FUSED)}
+        calls = ["--calls", "6", "--batch", f"{rows},3,{rows // 2}", "--delay-rank", "1"]
+        yield Check(f"nccl-pieces-{ranks}", source, fused, [*calls, "--virtual-hosts"])
+        if ranks != 2:
+            yield Check(f"two-nodes-on-one-gpu-{ranks}", source, fused, calls)
+            continue
+        calls += ["--virtual-hosts"]
+        yield Check("nccl-pieces-graphs", source, fused, [*calls, "--graph"])
+        missing = [*calls, "--skip-rank", "1", "--timeout-ms", "2000"]
+        error = "rank 1 has not made call 5"
+        yield Check("nccl-pieces-missing-rank", source, fused, missing, error=error)
+
+
 def list_checks(setting: Setting) -> list[Check]:
     return [
         *mlps(setting),
@@ -111,4 +133,5 @@ def list_checks(setting: Setting) -> list[Check]:
         *all_reduces(setting),
         *stress(setting),
         *through_nccl(setting),
+        *in_pieces(setting),
     ]

@@ -1,5 +1,5 @@
-function(commfuse_tiny_program name device plan_hash)
-  add_library(tiny-${name} MODULE TinyProgram.c)
+function(commfuse_tiny_program name source device plan_hash)
+  add_library(tiny-${name} MODULE ${source})
   target_compile_definitions(tiny-${name}
     PRIVATE DEVICE="${device}" PLAN_HASH="${plan_hash}" ${ARGN})
   set_target_properties(tiny-${name} PROPERTIES
@@ -23,14 +23,28 @@ commfuse_runtime_test(runtime
   NcclDoubleTest.cpp
   SteadyStateTest.cpp
   TinyRanks.cpp
+  TwoNodeTest.cpp
   WindowTest.cpp
 )
 target_compile_definitions(commfuse-runtime-tests
   PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}")
-commfuse_tiny_program(cpu cpu 01)
-commfuse_tiny_program(other cpu 02)
-commfuse_tiny_program(cuda cuda 03)
-commfuse_tiny_program(multicast cuda 04 WANTS_MULTICAST)
+commfuse_tiny_program(cpu TinyProgram.c cpu 01)
+commfuse_tiny_program(other TinyProgram.c cpu 02)
+commfuse_tiny_program(cuda TinyProgram.c cuda 03)
+commfuse_tiny_program(multicast TinyProgram.c cuda 04 WANTS_MULTICAST)
+commfuse_tiny_program(nodes TwoNodeProgram.c cuda 05)
+
+set(MPI_CXX_SKIP_MPICXX ON)
+find_package(MPI QUIET COMPONENTS CXX)
+if(MPI_FOUND)
+  add_executable(commfuse-mpi-abi-tests MpiAbiTest.cpp)
+  target_link_libraries(commfuse-mpi-abi-tests
+    PRIVATE commfuse_mpi MPI::MPI_CXX GTest::gtest_main)
+  add_test(NAME mpi-abi COMMAND commfuse-mpi-abi-tests)
+else()
+  add_test(NAME mpi-abi COMMAND ${CMAKE_COMMAND} -E echo "skipped: there is no MPI")
+  set_tests_properties(mpi-abi PROPERTIES SKIP_REGULAR_EXPRESSION skipped)
+endif()
 
 find_package(CUDAToolkit 12 QUIET)
 if(NOT TARGET CUDA::cublasLt OR NOT TARGET CUDA::cuda_driver)

@@ -176,10 +176,8 @@ TEST_F(NcclDouble, OnlyAnInvalidArgumentLeavesACommunicatorUsable) {
   inputs[0] = input;
   EXPECT_EQ(sum(0), Success);
 
-  cu::Stream stream = std::exchange(rig.streams[0], nullptr);
-  expectRefusal(sum(0), InvalidUsage, "legacy stream");
-  rig.streams[0] = stream;
-  EXPECT_EQ(sum(0), InvalidUsage);
+  expectRefusal(sum(1, 1), InvalidUsage, "where rank 0 calls");
+  EXPECT_EQ(sum(1), InvalidUsage);
 }
 
 TEST_F(NcclDouble, ABufferThatIsTooShortFailsTheMachine) {

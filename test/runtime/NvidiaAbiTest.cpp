@@ -307,6 +307,9 @@ TEST(NvidiaAbi, Nccl) {
   expectBound(table.commFinalize, ncclCommFinalize);
   expectBound(table.commDestroy, ncclCommDestroy);
   expectBound(table.commAbort, ncclCommAbort);
+  expectBound(table.commCount, ncclCommCount);
+  expectBound(table.commUserRank, ncclCommUserRank);
+  expectBound(table.commCuDevice, ncclCommCuDevice);
   expectBound(table.allGather, ncclAllGather);
   expectBound(table.reduceScatter, ncclReduceScatter);
   expectBound(table.allReduce, ncclAllReduce);

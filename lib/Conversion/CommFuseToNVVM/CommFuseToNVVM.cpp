@@ -107,10 +107,10 @@ struct ConvertCommFuseToNVVMPass
     int64_t members = groups ? groups.getSize() : 1;
     bool fitsChannel = groups && members <= abi::kMaxChannelMembers;
     bool isFused = groups && launch.getProducts();
-    if (isFused && !(launch.getTile() && fitsChannel))
+    if (isFused && launch.getTile() && !fitsChannel)
       return launch.emitOpError()
-             << "needs a tile, and groups of at most "
-             << abi::kMaxChannelMembers << ", to run on a GPU";
+             << "has a tile, so it needs groups of at most "
+             << abi::kMaxChannelMembers;
 
     int64_t maxBatch = launch.getVaries() ? getMaxBatch(launch) : 1;
     if (TileAttr tile = launch.getTileAttr()) {
@@ -155,6 +155,14 @@ struct ConvertCommFuseToNVVMPass
           generateOnce(launch, kernel::generateExchange, spec));
       return setChannel(launch, "exchange",
                         members * getSizeInBytes(spec.chunk));
+    }
+    // NCCL carries such an op. This stands in where the ranks share a process.
+    if (!launch.getTile()) {
+      spec.kind = launch.getKind() == LaunchKind::AllGatherGemm
+                      ? LaunchKind::AllGather
+                      : LaunchKind::ReduceScatter;
+      return launch.setCollectAttr(
+          generateOnce(launch, kernel::generateExchange, spec));
     }
     if (launch.getKind() == LaunchKind::AllGatherGemm)
       launch.setAcquireAttr(

@@ -131,8 +131,9 @@ typedef struct CommfuseRankOptions {
   size_t structSize;
   CommfuseDevice device;
   int32_t rank;
-  /// Needed if there are several ranks. Kept until the rank is destroyed, and
-  /// called only by commfuseCreateRank and commfuseDestroyRank.
+  /// Several ranks need exactly one of this, `mpiComm` and `ncclComm`. Kept
+  /// until the rank is destroyed, and called only by commfuseCreateRank and
+  /// commfuseDestroyRank.
   CommfuseAllGather allGather;
   void *allGatherContext;
   /// How long to wait for another rank in an op. The default is one minute.
@@ -154,6 +155,14 @@ typedef struct CommfuseRankOptions {
   double emulatedLinkGbPerS;
   /// Not 0 for simulated GPUs that have no multicast.
   int64_t simWithoutMulticast;
+  /// The address of an MPI_Comm of exactly the program's ranks, which then
+  /// gives `rank`. The runtime works on a duplicate. Only this lets
+  /// COMMFUSE_CPU ranks be on several machines; to overlap there, it needs
+  /// MPI_THREAD_SERIALIZED.
+  const void *mpiComm;
+  /// An ncclComm_t of exactly the program's ranks, which then gives `rank` and
+  /// `gpu`. Kept and used like `allGather`, and must be idle at those times.
+  void *ncclComm;
 } CommfuseRankOptions;
 
 typedef struct CommfuseRank CommfuseRank;

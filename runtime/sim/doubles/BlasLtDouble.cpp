@@ -226,6 +226,7 @@ Status matmul(Handle handle, Operation operation, const void *alpha,
           memory.write(toAddress(workspace), choice.workspaceBytes),
           std::byte{0xff});
     compute(memory, *gemms, shape, operands);
+    ++doubles::computedProducts;
   };
   return doubles::enqueueTask(stream, task) == cu::Result::Success
              ? Status::Success

@@ -5,11 +5,16 @@
 
 #include "cuda/BlasLt.h"
 
+#include <atomic>
+
 namespace commfuse::runtime::doubles {
 
 /// Computes with oneDNN, in the order of the simulator's streams. It checks
 /// shapes, types, alignment and workspace, and refuses what it does not model.
 const lt::Api &getBlasLt();
+
+/// By all ranks of the process, for tests of what overlaps.
+inline std::atomic<int> computedProducts;
 
 } // namespace commfuse::runtime::doubles
 

@@ -193,6 +193,15 @@ Result commAbort(Comm comm) {
   });
 }
 
+template <auto Property>
+Result ask(Comm comm, int *answer) {
+  return atSurface(comm, [&] {
+    requireReady(comm);
+    *answer = std::invoke(Property, comm);
+    return Success;
+  });
+}
+
 Api makeApi(int version) {
   Api api{.getVersion = getVersion,
           .getErrorString = getErrorString,
@@ -202,7 +211,10 @@ Api makeApi(int version) {
           .commGetAsyncError = commGetAsyncError,
           .commFinalize = commFinalize,
           .commDestroy = commDestroy,
-          .commAbort = commAbort};
+          .commAbort = commAbort,
+          .commCount = ask<&OpaqueComm::size>,
+          .commUserRank = ask<&OpaqueComm::rank>,
+          .commCuDevice = ask<&OpaqueComm::gpu>};
   addTransfers(api);
   addWindows(api, version);
   return api;

@@ -30,6 +30,8 @@ struct NcclModel {
   bool misleadingWindows = false;
   /// Each communicator's call of this number, from 0, ends in a RemoteError.
   std::optional<int> failingCall;
+  /// Each communicator's call of this number never ends.
+  std::optional<int> stallingCall;
 };
 
 /// What ranks on `sim` get. Tests change it before they create ranks.

@@ -64,6 +64,9 @@ void enqueue(const Transfer &transfer) {
                  copy =
                      Meeting{.arrivals = meeting->arrivals, .task = nullptr}](
                     sim::TaskMemory &memory) { compute(copy, memory); };
+  // It then awaits a part that nobody has.
+  if (meeting->isComplete() && comm->calls - 1 == getWorld().model.stallingCall)
+    ++task->parts;
   const char *report = "";
   if (cu::Result result = sim::enqueueTaskPart(transfer.stream, task);
       result != cu::Result::Success) {
@@ -128,7 +131,6 @@ Result launch(std::vector<Transfer> transfers) {
 }
 
 Result submit(Transfer transfer) {
-  require(transfer.stream, InvalidUsage, "the legacy stream is not allowed");
   if (getCallGroup().depth == 0)
     return launch({std::move(transfer)});
   getCallGroup().transfers.push_back(std::move(transfer));

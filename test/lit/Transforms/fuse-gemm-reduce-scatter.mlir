@@ -56,7 +56,9 @@ func.func @declined(%x: tensor<8x8xf16>) -> tensor<8x8xf16> {
 
 // -----
 
-// WHY: [Missed] {{.*}}a group spans nodes, as a100-sxm has 8 ranks on each
+// CHECK-LABEL: @two_nodes
+// CHECK-NEXT: commfuse.gemm_reduce_scatter sum %arg0, %arg0 over {{.*}}8]] :
+// WHY: [Passed] {{.*}}a group spans nodes, so the library would carry the fused op in pieces
 func.func @two_nodes(%x: tensor<9x9xf16>) -> tensor<1x9xf16> {
   %0 = commfuse.gemm %x, %x : (tensor<9x9xf16>, tensor<9x9xf16>) -> tensor<9x9xf16>
   %1 = commfuse.reduce_scatter sum %0 dim 0 over [[0, 1, 2, 3, 4, 5, 6, 7, 8]] : tensor<9x9xf16> -> tensor<1x9xf16>

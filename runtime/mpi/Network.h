@@ -1,0 +1,98 @@
+//===- Network.h - Messages over MPI, with bounded waits --------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_MPI_NETWORK_H
+#define COMMFUSE_RUNTIME_MPI_NETWORK_H
+
+#include "core/Backoff.h"
+#include "core/Posix.h"
+#include "mpi/Mpi.h"
+
+#include <climits>
+#include <condition_variable>
+#include <deque>
+#include <mutex>
+#include <vector>
+
+namespace commfuse::runtime::mpi {
+
+/// Works on a duplicate of a communicator, whose errors return. MPI cannot take
+/// a message back, so all of them lie in memory from `allocate`, which stays
+/// for good if one never finishes.
+class Network {
+public:
+  /// Sizes are rounded up to whole words, which MPI counts in an int.
+  static constexpr size_t kWordBytes = sizeof(uint64_t);
+  static constexpr size_t kMostBytes = INT_MAX * kWordBytes;
+  /// `gather` has this tag, and callers may have those above it.
+  static constexpr int kGatherTag = 1;
+
+  struct Request {
+    Handle handle = 0;
+    bool isActive = false;
+  };
+
+  /// In words, for each member of a group.
+  struct Slices {
+    std::vector<int> counts, starts;
+  };
+
+  /// Collective. `patience` is for this and for `gather`.
+  Network(const Api &api, Handle original, Milliseconds patience);
+  Network(const Network &) = delete;
+  ~Network();
+
+  int rank() const { return ownRank; }
+  int size() const { return ranks; }
+
+  /// Pages cost nothing until they are written.
+  std::byte *allocate(size_t bytes);
+
+  Request send(int peer, int tag, const std::byte *from, size_t bytes);
+  /// The message may be shorter.
+  Request receive(int peer, int tag, std::byte *to, size_t bytes);
+
+  /// Collective, and without a deadline, so all ranks must have just met.
+  Handle split(int groupIndex, int index);
+  Request allToAllV(Handle group, const std::byte *from, const Slices &sent,
+                    std::byte *to, const Slices &received);
+
+  /// Returns false if `request` has not finished `timeout` after `since` began.
+  [[nodiscard]] bool await(Request &request, const Backoff &since,
+                           Milliseconds timeout);
+
+  /// Collective. Each of the first `readers` ranks gets every rank's bytes.
+  void gather(const void *own, void *all, size_t bytes, int readers);
+
+  /// MPI moves data only inside its calls, so a thread makes them while
+  /// requests are active. That needs MPI_THREAD_SERIALIZED.
+  void progressInBackground();
+  bool progressesInBackground() const { return poller.joinable(); }
+  /// After this, the thread makes no more calls.
+  void stopBackground();
+
+private:
+  void check(int status, std::string_view action) const;
+  template <typename Post>
+  Request post(std::string_view action, Post call);
+  void poll(const std::stop_token &stop);
+
+  const Api &api;
+  Milliseconds patience;
+  int ownRank = 0, ranks = 0;
+  /// On the heap, so that they can be left to an operation that never ends.
+  std::unique_ptr<Handle> comm = std::make_unique<Handle>();
+  std::unique_ptr<std::deque<Mapping>> memory =
+      std::make_unique<std::deque<Mapping>>();
+  std::vector<Handle> groups;
+  std::span<std::byte> gathered;
+
+  /// Held for every call to MPI that may meet the poller's.
+  std::mutex mutex;
+  std::condition_variable_any posted;
+  int activeRequests = 0;
+  std::jthread poller;
+};
+
+} // namespace commfuse::runtime::mpi
+
+#endif // COMMFUSE_RUNTIME_MPI_NETWORK_H
