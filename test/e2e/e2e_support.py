@@ -62,11 +62,11 @@ def keyed(arguments, prefix=""):
     }
 
 
-def execute(directory, text, arguments, *options):
+def execute(directory, text, arguments, *options, **keys):
     """Returns `results[i][r]`, result i on rank r."""
     path = directory / "program.mlir"
     path.write_text(text)
-    outputs = evaluate(path, keyed(arguments), *options)
+    outputs = evaluate(path, keyed(arguments), *options, **keys)
     ranks = len(arguments[0])
     return [
         [outputs[f"out{index}.{rank}"] for rank in range(ranks)]

@@ -49,6 +49,8 @@ class Program:
     results: list = field(default_factory=list)
     ops: list = field(default_factory=list)
     operands: list = field(default_factory=list)
+    # C code: outside the function, and at its start.
+    preamble: str = ""
     prologue: str = ""
     # If it is above 1, tensors vary in their first dimension unless they say otherwise.
     max_batch: int = 1
@@ -101,6 +103,7 @@ class Program:
         code = "#include <stdint.h>\n#include <stdio.h>\n#include <signal.h>\n#include <unistd.h>\n"
         for name, text in texts.items():
             code += f"const char commfuse_{name}[] = {json.dumps(text)};\n"
+        code += f"{self.preamble}\n"
         code += "int entry(int (*run)(void *, int, const uint64_t *), void *context,"
         code += f" const uint64_t *buffers, int64_t rank, int64_t batch) {{\n{self.prologue}\n"
         first = {"argument": 0, "result": len(self.arguments)}
@@ -130,8 +133,8 @@ def all_reduce_program(ranks=2, dtype="f32", count=4, reduction="sum", **keys):
     return program
 
 
-def run(*arguments, **keys):
-    command = [RUN, *map(str, arguments)]
+def run(*arguments, launcher=(), **keys):
+    command = [*launcher, RUN, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=120, **keys)
 
 

@@ -202,9 +202,16 @@ def test_a_reference_must_fit(program, tmp_path):
         assert message in refuse(program, "--check", "--reference", other.build(tmp_path / "r.so"))
 
 
-def test_a_launcher_is_not_joined(program):
-    message = refuse(program, env=os.environ | {"OMPI_COMM_WORLD_SIZE": "2"})
-    assert "cannot join those of mpirun or torchrun" in message
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"OMPI_COMM_WORLD_SIZE": "2"}, "but OMPI_COMM_WORLD_RANK is not set"),
+        ({"PMI_SIZE": "2", "PMI_RANK": "2"}, "PMI_RANK is '2', which is no number below 2"),
+        ({"TORCHELASTIC_RUN_ID": "", "WORLD_SIZE": "2x"}, "WORLD_SIZE is '2x'"),
+    ],
+)
+def test_the_variables_of_a_launcher_must_fit(program, variables, message):
+    assert message in refuse(program, env=os.environ | variables)
 
 
 def test_no_gpu(tmp_path):

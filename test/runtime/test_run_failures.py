@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
-from runtime_support import BUILD, RUN, Program, all_reduce_program, refuse, run
+from runtime_support import BUILD, RUN, Program, all_reduce_program, compile_c, refuse, run
 
 ANNOUNCE_AND_STALL = 'dprintf(1, "%d\\n", getpid()); for (;;) pause();'
 
@@ -40,9 +40,10 @@ def test_a_stall_in_nccl_names_the_op(tmp_path):
     flags = ["--device", "sim", "--sim-collectives", "nccl", "--skip-rank", 0, "--timeout-ms", 50]
     message = refuse(program, *flags)
     assert "rank 1: all_reduce at made.mlir:1:1 timed out" in message
-    assert message.endswith("in NCCL, waiting for rank 0")
+    assert message.endswith("in NCCL, waiting for rank 0; rank 0 has not made call 0, of main")
     # A graph holds no marks that could name the op.
-    assert "ms without progress on the GPU" in run(program, *flags, "--graph").stderr
+    message = run(program, *flags, "--graph").stderr
+    assert "ms without progress on the GPU; rank 0 has not made call 1, of main" in message
 
 
 def test_a_skip_that_nobody_notices_is_no_success(tmp_path):
@@ -133,3 +134,24 @@ def test_a_signal_ends_the_compiler_and_its_children(tmp_path):
         assert process.wait(60) == 128 + signal.SIGTERM
     assert not is_running(grandchild)
     assert os.listdir(fake.temporary) == []
+
+
+def test_a_kill_during_compilation_leaves_no_files(tmp_path):
+    fake = FakeInstallation(tmp_path, 'touch "$TMPDIR/junk"; echo >&2; exec sleep 600')
+    with fake.start() as process:
+        process.stderr.readline()
+        process.kill()
+        # The pipes close when the last of its processes has ended.
+        process.communicate(timeout=60)
+    assert os.listdir(fake.temporary) == []
+
+
+def test_a_kill_during_a_write_leaves_no_draft(tmp_path):
+    killer = (
+        "#include <signal.h>\nint linkat() { raise(SIGKILL); } int rename() { raise(SIGKILL); }"
+    )
+    compile_c(killer, tmp_path / "kill.so", "-shared", "-fPIC")
+    program = all_reduce_program().build(tmp_path / "p.so")
+    variables = os.environ | {"LD_PRELOAD": str(tmp_path / "kill.so")}
+    assert run(program, "--outputs", tmp_path / "out", env=variables).returncode == -signal.SIGKILL
+    assert sorted(os.listdir(tmp_path)) == ["kill.so", "p.so"]

@@ -3,6 +3,7 @@ find_package(CLI11 2.1 REQUIRED)
 # A library, so that benchmarks can start and time ranks in the same way.
 add_library(commfuse_launch STATIC
   Children.cpp
+  Participant.cpp
   Ranks.cpp
   Rendezvous.cpp
   Stopwatch.cpp
@@ -15,6 +16,7 @@ add_executable(commfuse-run
   Compare.cpp
   Inputs.cpp
   Launch.cpp
+  Launcher.cpp
   Main.cpp
   Options.cpp
   OutputFile.cpp
@@ -23,6 +25,8 @@ add_executable(commfuse-run
   Run.cpp
   Safetensors.cpp
   Summary.cpp
+  TorchStore.cpp
   TraceFile.cpp
 )
-target_link_libraries(commfuse-run PRIVATE commfuse_launch CLI11::CLI11)
+target_link_libraries(commfuse-run
+  PRIVATE commfuse_launch commfuse_mpi CLI11::CLI11)

@@ -2,6 +2,7 @@
 
 #include "Launch.h"
 
+#include "Children.h"
 #include "RankJob.h"
 #include "Ranks.h"
 
@@ -27,19 +28,56 @@ void poseAsHost(CommfuseRankOptions &own) {
   setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
 }
 
-} // namespace
-
-void checkLauncher() {
-  for (const char *name :
-       {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "LOCAL_WORLD_SIZE"})
-    if (const char *size = std::getenv(name); size && std::atoi(size) > 1)
-      fail("commfuse-run starts all ranks itself and cannot join those of "
-           "mpirun or torchrun, but ",
-           name, " is ", size);
+void checkJoinable(const Launcher &launcher, const Options &options,
+                   const Entry &entry) {
+  if (usesThreads(options.rank) || options.rank.emulatedLinkGbPerS != 0)
+    fail("simulated, virtual and emulated ranks share one process; run them "
+         "without ",
+         launcher.name());
+  if (launcher.ranks != entry.ranks)
+    fail(options.file, " has ", entry.ranks, " rank(s), and ", launcher.name(),
+         " has started ", launcher.ranks, " processes");
 }
 
+/// In pieces, so that no message is too large for the launcher.
+void sendResultsToFirst(Worker &worker, const Job &job) {
+  constexpr size_t kPieceBytes = 1 << 20;
+  std::vector<std::byte> pieces(worker.rank == 0 ? worker.ranks * kPieceBytes
+                                                 : 0);
+  for (int call = 0; call < job.options.calls; ++call) {
+    for (size_t index = 0; index < job.entry.results.size(); ++index) {
+      std::span own = job.outcome.result(call, worker.rank, index);
+      for (size_t start = 0; start < own.size(); start += kPieceBytes) {
+        size_t bytes = std::min(kPieceBytes, own.size() - start);
+        worker.gather(&own[start], pieces.data(), bytes, /*readers=*/1);
+        for (int peer = 1; worker.rank == 0 && peer < worker.ranks; ++peer)
+          std::memcpy(&job.outcome.result(call, peer, index)[start],
+                      &pieces[peer * bytes], bytes);
+        worker.barrier();
+      }
+    }
+  }
+}
+
+/// Processes with other options would meet at different times.
+void checkSameJob(Worker &worker, const Options &options) {
+  using Outline = std::array<int, 5>;
+  Outline own{options.calls, options.bench, options.graph,
+              options.trace.empty(), options.needsResults()};
+  std::vector<Outline> all(worker.ranks);
+  worker.allGather(&own, all.data(), sizeof(own));
+  for (int peer = 0; peer < worker.ranks; ++peer)
+    if (all[peer] != all[0])
+      fail("ranks 0 and ", peer, " differ in their options");
+}
+
+} // namespace
+
 void checkFeasible(const Options &options, const Entry &entry,
-                   const Inputs &inputs) {
+                   const Inputs &inputs,
+                   const std::optional<Launcher> &launcher) {
+  if (launcher)
+    checkJoinable(*launcher, options, entry);
   int ranks = entry.ranks;
   if ((entry.info().device == COMMFUSE_CPU) !=
       (options.rank.device == COMMFUSE_CPU))
@@ -47,8 +85,10 @@ void checkFeasible(const Options &options, const Entry &entry,
          entry.info().device == COMMFUSE_CPU
              ? "cpu; run it with --device cpu"
              : "cuda; run it with --device cuda or --device sim");
+  // The reference has all of its ranks on this machine.
+  int ranksHere = launcher && !options.check ? 1 : ranks;
   if (int most = usesThreads(options.rank) ? kMaxThreads : kMaxProcesses;
-      ranks > most)
+      ranksHere > most)
     fail("the program has ", ranks, " ranks, and at most ", most,
          " can be started on this device");
   for (auto [flag, rank] : {std::pair("--delay-rank", options.delayRank),
@@ -65,7 +105,7 @@ void checkFeasible(const Options &options, const Entry &entry,
     if (options.rank.device != COMMFUSE_CUDA || options.check)
       perRank.add(sumPages(entry.arguments, inputs.batchOf(call)) + results);
   }
-  checkFitsInMemory(multiplySizes(perRank.size(), ranks),
+  checkFitsInMemory(multiplySizes(perRank.size(), ranksHere),
                     "the tensors of all ranks and calls");
 }
 
@@ -83,6 +123,29 @@ Outcome launch(const Options &options, const Entry &entry,
                poseAsHost(own);
              runRank(job, own, member);
            });
+  return outcome;
+}
+
+Outcome join(const Launcher &launcher, int gpus, const Options &options,
+             const Entry &entry, const Inputs &inputs) {
+  Outcome outcome(options, entry, inputs);
+  Job job{options, entry, inputs, outcome};
+  Children children;
+  children.start(concat("rank ", launcher.rank), [&] {
+    std::unique_ptr<Worker> worker = launcher.join();
+    checkSameJob(*worker, options);
+    CommfuseRankOptions own = options.rank;
+    worker->addTo(own);
+    // A scheduler may show each process only its own GPU.
+    own.gpu = gpus == 1 ? 0 : launcher.localRank;
+    if (options.virtualHosts)
+      poseAsHost(own);
+    runRank(job, own, *worker);
+    if (options.needsResults())
+      sendResultsToFirst(*worker, job);
+    worker->leave();
+  });
+  children.wait();
   return outcome;
 }
 

@@ -12,6 +12,10 @@
 namespace commfuse::run {
 
 struct Options {
+  bool needsResults() const {
+    return check || !outputs.empty() || !expected.empty();
+  }
+
   std::string file, entry;
   /// The choices, as arguments for commfuse-compile.
   std::vector<std::string> choices;

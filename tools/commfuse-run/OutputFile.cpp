@@ -22,23 +22,34 @@ OutputFile::OutputFile(std::string given) : path(std::move(given)) {
 }
 
 OutputFile::~OutputFile() {
-  if (file)
+  if (hasName)
     unlink(draft.c_str());
 }
 
 void OutputFile::write(std::span<const std::byte> bytes) {
   if (!file) {
     draft = concat(destination, ".", getpid(), ".tmp");
+    // Without a name, it goes with the process, however that ends.
+    file = FileDescriptor(open(fs::path(destination).parent_path().c_str(),
+                               O_WRONLY | O_TMPFILE | O_CLOEXEC, 0666));
+  }
+  // Network file systems have no such files.
+  if (!file) {
     file = FileDescriptor(
         open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+    hasName = static_cast<bool>(file);
   }
   if (!file || !file.writeAll(bytes))
     failWithErrno("cannot write ", path);
 }
 
 void OutputFile::commit() {
-  if (rename(draft.c_str(), destination.c_str()) != 0)
+  if (!hasName)
+    hasName = linkat(AT_FDCWD, concat("/proc/self/fd/", file.get()).c_str(),
+                     AT_FDCWD, draft.c_str(), AT_SYMLINK_FOLLOW) == 0;
+  if (!hasName || rename(draft.c_str(), destination.c_str()) != 0)
     failWithErrno("cannot write ", path);
+  hasName = false;
   file = FileDescriptor();
 }
 

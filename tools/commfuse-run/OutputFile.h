@@ -20,6 +20,8 @@ public:
 private:
   std::string path, destination, draft;
   FileDescriptor file;
+  /// Whether `draft` exists.
+  bool hasName = false;
 };
 
 } // namespace commfuse::run

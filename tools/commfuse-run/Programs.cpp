@@ -7,12 +7,15 @@
 #include <algorithm>
 #include <filesystem>
 #include <fstream>
+#include <sys/wait.h>
 
 namespace commfuse::run {
 namespace {
 
 namespace fs = std::filesystem;
 
+/// A process of its own removes it, and so does even after a SIGKILL of this
+/// one.
 class TemporaryDirectory {
 public:
   TemporaryDirectory() {
@@ -21,14 +24,37 @@ public:
     path = parent + "/commfuse-run-XXXXXX";
     if (!mkdtemp(path.data()))
       failWithErrno("cannot create a directory in ", parent);
+    int ends[2];
+    if (pipe2(ends, O_CLOEXEC) != 0 || (sweeper = fork()) < 0) {
+      rmdir(path.c_str());
+      failWithErrno("cannot start a process");
+    }
+    FileDescriptor watched(ends[0]);
+    lifeline = FileDescriptor(ends[1]);
+    if (sweeper == 0)
+      sweepAfter(watched);
   }
   TemporaryDirectory(const TemporaryDirectory &) = delete;
   ~TemporaryDirectory() {
-    std::error_code ignored;
-    fs::remove_all(path, ignored);
+    lifeline = FileDescriptor();
+    waitpid(sweeper, nullptr, 0);
   }
 
   std::string path;
+
+private:
+  [[noreturn]] void sweepAfter(const FileDescriptor &watched) {
+    setsid();
+    lifeline = FileDescriptor();
+    char nothing;
+    std::ignore = read(watched.get(), &nothing, sizeof(nothing));
+    std::error_code ignored;
+    fs::remove_all(path, ignored);
+    _exit(0);
+  }
+
+  FileDescriptor lifeline;
+  pid_t sweeper = 0;
 };
 
 OwnedProgram compile(const std::string &source,

@@ -17,8 +17,7 @@ constexpr Milliseconds kDelay(5);
 
 class RankJob {
 public:
-  RankJob(const Job &job, const CommfuseRankOptions &own,
-          Rendezvous::Member &member)
+  RankJob(const Job &job, const CommfuseRankOptions &own, Participant &member)
       : job(job), options(job.options), index(own.rank), member(member) {
     check(commfuseCreateRank(job.entry.program.get(), &own, &rank));
   }
@@ -145,7 +144,7 @@ private:
   const Job &job;
   const Options &options;
   int index;
-  Rendezvous::Member &member;
+  Participant &member;
   /// Not destroyed after a failure, since that would wait for the other ranks.
   CommfuseRank *rank = nullptr;
   std::vector<Call> calls;
@@ -156,7 +155,7 @@ private:
 } // namespace
 
 void runRank(const Job &job, const CommfuseRankOptions &own,
-             Rendezvous::Member &member) {
+             Participant &member) {
   RankJob rankJob(job, own, member);
   try {
     rankJob.run();

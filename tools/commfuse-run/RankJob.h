@@ -5,7 +5,7 @@
 
 #include "Inputs.h"
 #include "Outcome.h"
-#include "Rendezvous.h"
+#include "Participant.h"
 
 namespace commfuse::run {
 
@@ -18,7 +18,7 @@ struct Job {
 
 /// If it throws, the caller must end the other ranks.
 void runRank(const Job &job, const CommfuseRankOptions &own,
-             Rendezvous::Member &member);
+             Participant &member);
 
 } // namespace commfuse::run
 

@@ -9,8 +9,6 @@ namespace commfuse::run {
 namespace {
 
 constexpr size_t kSlotBytes = 1024;
-/// A rank that dies ends the run at once, so this is for one that hangs.
-constexpr int kPatienceMinutes = 10;
 
 } // namespace
 
@@ -45,7 +43,7 @@ std::byte *Rendezvous::slot(uint64_t meeting, int rank) const {
 }
 
 Rendezvous::Member::Member(Rendezvous &rendezvous, int rank)
-    : rendezvous(rendezvous), rank(rank) {
+    : Participant(rank, rendezvous.ranks), rendezvous(rendezvous) {
   awaitTurn();
 }
 
@@ -91,26 +89,6 @@ void Rendezvous::Member::allGather(const void *own, void *all, size_t bytes) {
                   static_cast<std::byte *>(all) + peer * bytes + start);
     start += length;
   } while (start < bytes);
-}
-
-double Rendezvous::Member::maximum(double own) {
-  std::vector<double> all(rendezvous.ranks);
-  allGather(&own, all.data(), sizeof(own));
-  return std::ranges::max(all);
-}
-
-void Rendezvous::Member::addTo(CommfuseRankOptions &options) {
-  options.rank = rank;
-  options.allGatherContext = this;
-  options.allGather = [](void *member, const void *own, void *all,
-                         size_t bytes) -> int32_t {
-    try {
-      static_cast<Member *>(member)->allGather(own, all, bytes);
-      return 0;
-    } catch (const Error &) {
-      return 1;
-    }
-  };
 }
 
 } // namespace commfuse::run

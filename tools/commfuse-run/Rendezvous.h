@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_TOOLS_RUN_RENDEZVOUS_H
 #define COMMFUSE_TOOLS_RUN_RENDEZVOUS_H
 
-#include "Support.h"
+#include "Participant.h"
 
 namespace commfuse::run {
 
@@ -16,27 +16,19 @@ class Rendezvous {
 public:
   Rendezvous(int ranks, bool takeTurns);
 
-  class Member {
+  class Member final : public Participant {
   public:
     /// Returns when it is this rank's turn.
     Member(Rendezvous &rendezvous, int rank);
-    Member(const Member &) = delete;
 
-    void allGather(const void *own, void *all, size_t bytes);
-    void barrier() { allGather(nullptr, nullptr, 0); }
-    /// The largest of the ranks' values.
-    double maximum(double own);
+    void allGather(const void *own, void *all, size_t bytes) override;
     /// Lets the next rank run. No meeting may follow.
     void finish();
-
-    /// Makes this member the bootstrap of the rank that `options` creates.
-    void addTo(CommfuseRankOptions &options);
 
   private:
     void awaitTurn();
 
     Rendezvous &rendezvous;
-    int rank;
     uint64_t meetings = 0;
   };
 

@@ -12,10 +12,6 @@
 namespace commfuse::run {
 namespace {
 
-std::unique_ptr<OutputFile> planOutput(const std::string &path) {
-  return path.empty() ? nullptr : std::make_unique<OutputFile>(path);
-}
-
 /// The same calls on the CPU, with nothing to disturb them.
 Outcome launchReference(const Options &options, const Entry &reference,
                         const Inputs &inputs) {
@@ -36,17 +32,28 @@ Outcome launchReference(const Options &options, const Entry &reference,
 } // namespace
 
 void run(Options options) {
-  checkLauncher();
+  std::optional<Launcher> launcher = Launcher::find();
+  // Only rank 0 compares, writes and prints.
+  bool isSilent = launcher && launcher->rank != 0;
+  auto planOutput = [&](const std::string &path) {
+    return path.empty() || isSilent ? nullptr
+                                    : std::make_unique<OutputFile>(path);
+  };
   std::unique_ptr<OutputFile> outputs = planOutput(options.outputs);
   std::unique_ptr<OutputFile> counters = planOutput(options.simCounters);
   std::unique_ptr<OutputFile> trace = planOutput(options.trace);
   int gpus = options.rank.device == COMMFUSE_CUDA ? countGpus() : 0;
   Entry entry = loadEntry(options);
   int ranks = entry.ranks;
-  bool lacksGpus = gpus != 0 && gpus < ranks && !options.virtualHosts;
+  bool lacksGpus =
+      gpus != 0 && gpus < ranks && !options.virtualHosts && !launcher;
   options.rank.shareGpu |= lacksGpus;
   Inputs inputs(options, entry);
-  checkFeasible(options, entry, inputs);
+  checkFeasible(options, entry, inputs, launcher);
+  if (isSilent) {
+    join(*launcher, gpus, options, entry, inputs);
+    return;
+  }
   std::optional<Entry> reference;
   if (options.check)
     reference = loadReference(options, entry);
@@ -62,7 +69,8 @@ void run(Options options) {
                  "virtual and share GPU 0\n",
                  ranks, gpus);
 
-  Outcome outcome = launch(options, entry, inputs);
+  Outcome outcome = launcher ? join(*launcher, gpus, options, entry, inputs)
+                             : launch(options, entry, inputs);
   std::optional<Comparison> comparison;
   if (reference)
     comparison = compare(outcome.tensors(),

@@ -6,9 +6,8 @@
 
 namespace commfuse::run {
 
-Stopwatch::Stopwatch(Rendezvous::Member &member, CommfuseRank *rank,
-                     bool simulated, std::function<void()> enqueue,
-                     double burstMicroseconds)
+Stopwatch::Stopwatch(Participant &member, CommfuseRank *rank, bool simulated,
+                     std::function<void()> enqueue, double burstMicroseconds)
     : member(member), rank(rank), simulated(simulated),
       enqueue(std::move(enqueue)) {
   if (simulated)

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_TOOLS_RUN_STOPWATCH_H
 #define COMMFUSE_TOOLS_RUN_STOPWATCH_H
 
-#include "Rendezvous.h"
+#include "Participant.h"
 
 #include "core/Basis.h"
 
@@ -16,7 +16,7 @@ namespace commfuse::run {
 class Stopwatch {
 public:
   /// `enqueue` makes one call on `rank`.
-  Stopwatch(Rendezvous::Member &member, CommfuseRank *rank, bool simulated,
+  Stopwatch(Participant &member, CommfuseRank *rank, bool simulated,
             std::function<void()> enqueue, double burstMicroseconds = 20'000);
 
   void addBurst() { times.push_back(timeBurst()); }
@@ -28,7 +28,7 @@ public:
 private:
   double timeBurst();
 
-  Rendezvous::Member &member;
+  Participant &member;
   CommfuseRank *rank;
   bool simulated;
   std::function<void()> enqueue;

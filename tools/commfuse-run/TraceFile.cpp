@@ -41,7 +41,7 @@ void TraceFile::writeAt(size_t offset, std::string_view text) const {
 }
 
 void TraceFile::collect(CommfuseRank *rank, int index,
-                        Rendezvous::Member &member) const {
+                        Participant &member) const {
   const char *text = commfuseFinishTrace(rank);
   if (!text)
     fail(commfuseGetLastError());

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_TOOLS_RUN_TRACEFILE_H
 #define COMMFUSE_TOOLS_RUN_TRACEFILE_H
 
-#include "Rendezvous.h"
+#include "Participant.h"
 
 namespace commfuse::run {
 
@@ -13,7 +13,7 @@ public:
   explicit TraceFile(int ranks);
 
   /// Collective. Ends the trace of `rank`, whose number is `index`.
-  void collect(CommfuseRank *rank, int index, Rendezvous::Member &member) const;
+  void collect(CommfuseRank *rank, int index, Participant &member) const;
 
   Mapping read() const;
 
