@@ -3,13 +3,20 @@
 import os
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 
-def main() -> None:
-    """Becomes the tool that has this script's name."""
+def _become(name: str) -> None:
     # Python ignores these, and the tool would inherit that.
     for ignored in (signal.SIGPIPE, signal.SIGXFSZ):
         signal.signal(ignored, signal.SIG_DFL)
-    tool = Path(__file__).parent / "bin" / Path(sys.argv[0]).name
-    os.execv(tool, [str(tool), *sys.argv[1:]])
+    tool = str(Path(__file__).parent / "bin" / f"commfuse-{name}")
+    os.execv(tool, [tool, *sys.argv[1:]])
+
+
+calibrate = partial(_become, "calibrate")
+compile = partial(_become, "compile")
+opt = partial(_become, "opt")
+plan = partial(_become, "plan")
+run = partial(_become, "run")

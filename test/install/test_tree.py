@@ -1,7 +1,9 @@
-"""What cmake --install leaves."""
+"""What cmake --install and pip leave."""
 
 import re
 import subprocess
+import sysconfig
+from pathlib import Path
 
 from runtime_support import BUILD, ROOT
 
@@ -27,3 +29,11 @@ def test_a_missing_component_is_named(prefix, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60)
     assert done.returncode != 0
     assert "it has no component Python, only: Runtime" in done.stderr
+
+
+def test_pip_gives_every_tool_a_script(prefix):
+    for tool in (prefix / "bin").iterdir():
+        script = Path(sysconfig.get_path("scripts")) / tool.name
+        texts = [subprocess.check_output([path, "--help"], timeout=60) for path in (script, tool)]
+        # CLI11 and LLVM both start with what the tool does.
+        assert texts[0].splitlines()[0] == texts[1].splitlines()[0]
