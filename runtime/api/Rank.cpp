@@ -68,7 +68,9 @@ void Rank::runOrFail(Work work) {
   } catch (const std::exception &error) {
     failure = error.what();
     hadBadInput = dynamic_cast<const BadInput *>(&error);
-    device->abandon();
+    // The others may still be finishing the exchange that tells them of it.
+    if (!hadBadInput)
+      device->abandon();
     throw;
   }
 }
@@ -201,10 +203,19 @@ void Rank::setStream(void *stream) {
 }
 
 void Rank::disconnect() {
+  if (hadBadInput) {
+    DeviceScope scope(*device);
+    device->abandon();
+  }
   if (failure)
     return;
   runOrFail([&] {
-    device->wait();
+    try {
+      device->wait();
+    } catch (const BadInput &) {
+      device->abandon();
+      throw;
+    }
     device->disconnect();
   });
 }

@@ -85,10 +85,9 @@ public:
 
   void wait() override {
     await(setup.timeout() + kGrace);
-    // Bad input comes first, since a time-out may follow from it.
+    checkPeers();
     if (tableOps)
       tableOps->checkFault();
-    peerMemory->checkFailure();
     if (standIns)
       standIns->checkFailure();
   }
@@ -267,9 +266,22 @@ private:
     std::string stall = describeStall(patience);
     // A kernel may have given up first, and left the stream to a collective.
     abortLibraries();
-    if (peerMemory && progress.wait(kGrace))
-      peerMemory->checkFailure();
+    if (peerMemory && progress.wait(kGrace)) {
+      checkPeers();
+      if (tableOps)
+        tableOps->failWith(stall);
+    }
     fail(stall);
+  }
+
+  void checkPeers() const {
+    try {
+      peerMemory->checkFailure();
+    } catch (const Error &timeOut) {
+      if (tableOps)
+        tableOps->failWith(timeOut.what());
+      throw;
+    }
   }
 
   std::string describeStall(Milliseconds waited) const {

@@ -197,6 +197,18 @@ void TableOps::warmUp() {
   setup.bootstrap.barrier();
 }
 
+void TableOps::failWith(const std::string &timeOut) const {
+  // An op that gives up leaves junk for the next. And a rank that has met bad
+  // input makes no more calls.
+  try {
+    checkFault();
+  } catch (const Error &found) {
+    fail(timeOut,
+         ". This may be its cause, or only its effect: ", found.what());
+  }
+  fail(timeOut);
+}
+
 void TableOps::checkFault() const {
   runtime::checkFault(gpu.download<uint64_t>(fault), setup.program.manifest);
 }

@@ -60,6 +60,8 @@ public:
   void warmUp();
   /// Throws if there has been bad input. The stream must be idle.
   void checkFault() const;
+  /// Throws `timeOut`, along with any bad input that has been seen.
+  [[noreturn]] void failWith(const std::string &timeOut) const;
 
 private:
   abi::ExchangeParameters describeExchange(const Op &op);

@@ -1,12 +1,15 @@
 """Pipelined loops over batches against the serial loop in NumPy, and the DLRM against PyTorch."""
 
 import json
+import re
 
 import dlrm
 import numpy as np
 import pytest
-from e2e_support import execute, manifest_of, small_integers
+from e2e_support import execute, keyed, manifest_of, small_integers
 from e2e_tables import PATHS, SIM, assert_same_bits, descend, on_each_rank, pool
+from runtime_support import run
+from safetensors.numpy import save_file
 
 ORDERS = ["before-dist", "after-dist"]
 MOST_BATCHES, ROWS, BAGS, DIM = 6, 5, 3, 4
@@ -170,10 +173,7 @@ def test_ranks_with_three_and_four_batches(device):
     batches = [[few[0], many[1]] for few, many in zip(three, four, strict=True)]
     errors, _ = run_to_error(device, draw_state(rng), batches)
     for error in errors:
-        assert "all_to_all_v at " in error
-        assert (
-            "has a batch of" in error or "has one batch on rank 0, and another on rank 1" in error
-        )
+        assert re.search("a batch of [45] on this rank, and of .*[45] on rank", error)
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
@@ -186,6 +186,19 @@ def test_a_bad_batch_leaves_the_tables_after_a_whole_earlier_one(device, operand
     errors, tables = run_to_error(device, state, batches)
     assert all(("table 't' has an id", "table 'ids' has a negative")[operand] in e for e in errors)
     assert_same_bits([tables], [expected])
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_a_missing_rank_is_not_taken_for_bad_input(tmp_path, path):
+    """On a GPU the lookups go on, with whatever the exchange that gave up has left."""
+    rng = np.random.default_rng(4)
+    program, inputs = tmp_path / "program.mlir", tmp_path / "inputs"
+    program.write_text(loops())
+    save_file(keyed([*draw_state(rng), *draw_batches(rng, 1)]), inputs)
+    missing = ["--skip-rank", 1, "--timeout-ms", 200]
+    done = run(program, "--entry", "train", "--inputs", inputs, *missing, *PATHS[path])
+    assert done.returncode == 1
+    assert re.search(r"error: rank 0: all_to_all_v at \S+ timed out .* rank 1", done.stderr)
 
 
 def test_a_pipelined_trip_takes_three_exchanges_and_a_vote():

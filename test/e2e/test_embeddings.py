@@ -84,7 +84,8 @@ def program(tables, ranks, updates=True):
         )
         inputs = [kind for own in kinds for kind in own[:operands]] + [tensor("f32")] * bool(rate)
         return (
-            f"%{name}:{count} = commfuse.embedding_{name} [{entries}] {rate} over {one_group(ranks)}"
+            f"%{name}:{count} = commfuse.embedding_{name} [{entries}] {rate}"
+            f" over {one_group(ranks)}"
             f" : ({', '.join(inputs)}) -> ({', '.join(own[result] for own in kinds)})\n"
         )
 
