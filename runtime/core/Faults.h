@@ -37,14 +37,22 @@ inline int64_t loadIndex(Address tensor, size_t bytes, size_t index) {
                                   : toPointer<int32_t>(tensor)[index];
 }
 
-/// The headers of an exchange's members, which lie `stride` bytes apart.
+/// The headers of an exchange's members, which lie `stride` bytes apart. Member
+/// 0's is in place `shift`, and the others follow it in a ring.
 class Headers {
 public:
-  Headers(const Op &op, const Group &members, std::byte *start, size_t stride)
-      : op(op), members(members), start(start), stride(stride) {}
+  Headers(const Op &op, const Group &members, std::byte *start, size_t stride,
+          size_t shift = 0)
+      : op(op), members(members), start(start), stride(stride), shift(shift) {}
+
+  std::byte *find(size_t member) const {
+    size_t place = member + shift;
+    return start +
+           (place < members.size() ? place : place - members.size()) * stride;
+  }
 
   abi::ExchangeHeader &of(size_t member) const {
-    return *reinterpret_cast<abi::ExchangeHeader *>(start + member * stride);
+    return *reinterpret_cast<abi::ExchangeHeader *>(find(member));
   }
 
   uint32_t &rows(size_t table, size_t sender, size_t receiver) const {
@@ -69,7 +77,7 @@ private:
   const Op &op;
   const Group &members;
   std::byte *start;
-  size_t stride;
+  size_t stride, shift;
 };
 
 } // namespace commfuse::runtime

@@ -32,6 +32,12 @@ public:
   /// The slot of the epoch that was announced last.
   std::byte *slot() const { return slots + epoch % 2 * slotBytes; }
 
+  /// By how many places an op may turn the members' parts of those two slots.
+  /// A member then writes cache lines that it was the last to read, which
+  /// between two cores saves half of their transfers.
+  size_t nextShift() const { return (epoch + 1) / 2 % group.size(); }
+  size_t shift() const { return epoch / 2 % group.size(); }
+
   /// Announces this member's writes to `nextSlot`, which becomes `slot`.
   void announce(const OpCall &call);
   /// Waits for the others' announcements. `slot` may then be read until the

@@ -172,7 +172,9 @@ private:
                       "the ranks' working buffers");
 
     if (std::ranges::any_of(setup.program.manifest.ops, [](const Op &op) {
-          return AllReduce::readsRemotely({op, op.maxBatch, nullptr});
+          return op.kind == OpKind::AllToAllV
+                     ? TableExchange::gainsFromRemoteMemory(op)
+                     : AllReduce::readsRemotely({op, op.maxBatch, nullptr});
         }))
       remote = RemoteMemory::connect(setup.bootstrap, hosts);
     shared = mapSharedMemory(setup.bootstrap, hosts, layout.size());
@@ -183,9 +185,10 @@ private:
         continue;
       Membership group(groups, setup.bootstrap.rank);
       std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
+      const RemoteMemory *reach = remote ? &*remote : nullptr;
       channels[groups] = std::make_unique<ChannelOps>(
-          Channel(setup, *roster, group, memory, bytes), gemms,
-          remote ? &*remote : nullptr, TableExchange(manifest, fault));
+          Channel(setup, *roster, group, memory, bytes), gemms, reach,
+          TableExchange(manifest, fault, reach));
     }
   }
 

@@ -61,7 +61,7 @@ void ChannelOps::start(const OpCall &call) {
   if (call.op.kind == OpKind::AllReduce)
     return AllReduce(call, channel, remote, sources).start();
   if (call.op.kind == OpKind::AllToAllV) {
-    tables.pack(call, channel.group, channel.nextSlot());
+    tables.pack(call, channel.group, channel.nextSlot(), channel.nextShift());
     return channel.announce(call);
   }
   size_t index = channel.group.index;
@@ -82,8 +82,12 @@ void ChannelOps::finish(const OpCall &call) {
   if (op.kind == OpKind::AllReduce)
     return AllReduce(call, channel, remote, sources).finish();
   channel.await(call);
-  if (op.kind == OpKind::AllToAllV)
-    return tables.unpack(call, channel.group, channel.slot());
+  if (op.kind == OpKind::AllToAllV) {
+    tables.unpack(call, channel.group, channel.slot(), channel.shift());
+    if (tables.readsRemotely(op))
+      channel.exchange(call);
+    return;
+  }
   size_t index = channel.group.index, chunkBytes = call.chunkBytes();
   auto findChunkOf = [&](size_t sender) {
     return sender == index ? findInInput(call, index)

@@ -10,6 +10,8 @@ namespace commfuse::runtime::cpu {
 namespace {
 
 constexpr size_t kLineBytes = 64;
+/// From here on, a system call takes less time than a second copy.
+constexpr size_t kRemoteBytes = 64 << 10;
 
 size_t findFirstMessage(const Op &op) {
   return alignUp(op.exchange.headerBytes + op.groupSize() * sizeof(size_t),
@@ -52,6 +54,16 @@ size_t TableExchange::slotBytesFor(const Op &op) {
   return multiplySizes(getSenderBytes(op), op.groupSize());
 }
 
+bool TableExchange::gainsFromRemoteMemory(const Op &op) {
+  return op.groupSize() > 1 && op.exchange.mostMessageBytes >= kRemoteBytes;
+}
+
+bool TableExchange::staysInInput(const abi::ExchangePart &part,
+                                 size_t bytes) const {
+  return remote && bytes >= kRemoteBytes && bytesAt(part.inputRun, 1) == 0 &&
+         bytesAt(part.resultRun, 1) == 0;
+}
+
 size_t TableExchange::headBytesFor(const Op &op) {
   return findFirstMessage(op);
 }
@@ -85,11 +97,11 @@ std::span<std::byte> TableExchange::findMessage(const OpCall &call,
 }
 
 void TableExchange::pack(const OpCall &call, const Membership &group,
-                         std::byte *slot) {
+                         std::byte *slot, size_t shift) {
   const Op &op = call.op;
   const auto &parts = op.exchange.parts;
   size_t index = group.index, members = group.size();
-  Headers headers(op, group.members, slot, getSenderBytes(op));
+  Headers headers(op, group.members, slot, getSenderBytes(op), shift);
   if (op.exchange.hasHeaders()) {
     headers.of(index) = {fault, static_cast<uint64_t>(call.batch)};
     for (size_t table = 0; const abi::CountedTable &spec : op.exchange.tables) {
@@ -102,7 +114,7 @@ void TableExchange::pack(const OpCall &call, const Membership &group,
       return;
   }
 
-  std::byte *sent = findHead(op, slot, index);
+  std::byte *sent = headers.find(index);
   size_t end = findFirstMessage(op);
   passed.assign(parts.size(), 0);
   for (size_t receiver = 0; receiver < members; ++receiver) {
@@ -111,7 +123,10 @@ void TableExchange::pack(const OpCall &call, const Membership &group,
       own = passed;
     for (size_t i = 0; i < parts.size(); ++i) {
       size_t bytes = headers.bytes(parts[i], call.batch, index, receiver);
-      if (receiver != index) {
+      if (receiver != index && staysInInput(parts[i], bytes)) {
+        *reinterpret_cast<Address *>(sent + end) = call.peek(i) + passed[i];
+        end += abi::kTensorAlignment;
+      } else if (receiver != index) {
         copy({sent + end, bytes},
              findRows(call, i, parts[i].inputRun, receiver, passed[i], bytes),
              bytes);
@@ -123,11 +138,11 @@ void TableExchange::pack(const OpCall &call, const Membership &group,
 }
 
 void TableExchange::unpack(const OpCall &call, const Membership &group,
-                           std::byte *slot) {
+                           std::byte *slot, size_t shift) {
   const Op &op = call.op;
   const auto &parts = op.exchange.parts;
   size_t index = group.index, members = group.size();
-  Headers headers(op, group.members, slot, getSenderBytes(op));
+  Headers headers(op, group.members, slot, getSenderBytes(op), shift);
   uint64_t found = op.exchange.hasHeaders() ? headers.findFault() : 0;
   fault = std::max(fault, found);
   if (op.groups.size() == 1)
@@ -135,18 +150,24 @@ void TableExchange::unpack(const OpCall &call, const Membership &group,
 
   passed.assign(parts.size(), 0);
   for (size_t sender = 0; sender < members && found == 0; ++sender) {
-    std::byte *sent = findHead(op, slot, sender);
+    std::byte *sent = headers.find(sender);
     std::byte *next = sent + getMessageOffset(op, sent, index);
     for (size_t i = 0; i < parts.size(); ++i) {
       size_t bytes = headers.bytes(parts[i], call.batch, sender, index);
-      copy(findRows(call, parts.size() + i, parts[i].resultRun, sender,
-                    passed[i], bytes),
-           sender == index
-               ? findRows(call, i, parts[i].inputRun, index, own[i], bytes)
-               : Chunk(next, bytes),
-           bytes);
+      Chunk to = findRows(call, parts.size() + i, parts[i].resultRun, sender,
+                          passed[i], bytes);
+      if (sender == index) {
+        copy(to, findRows(call, i, parts[i].inputRun, index, own[i], bytes),
+             bytes);
+      } else if (staysInInput(parts[i], bytes)) {
+        remote->read(group.members[sender], *reinterpret_cast<Address *>(next),
+                     to.start, bytes);
+        next += abi::kTensorAlignment;
+      } else {
+        copy(to, {next, bytes}, bytes);
+        next += alignUp(bytes, abi::kTensorAlignment);
+      }
       passed[i] += bytes;
-      next += sender == index ? 0 : alignUp(bytes, abi::kTensorAlignment);
     }
   }
   for (size_t i = 0; i < parts.size(); ++i)

@@ -79,6 +79,45 @@ def test_no_number_of_tables_is_special(tmp_path, path, count):
     check(tmp_path, tables, one_group(4), *PATHS[path], "--group", "all")
 
 
+def test_large_tables_are_read_straight_from_their_senders(tmp_path):
+    """Beside short and strided ones."""
+    tables = [
+        Counted("f32", 3000, (33,), 9000, (3,)),
+        Counted("i8", 5, (), 15, (3,)),
+        Counted("i64", 20_000, (), 60_000, (1, 4), "exact"),
+        Fixed("bf16", (3, 40_001)),
+        Fixed("f32", (2, 30_000), split=1, concat=0),
+    ]
+    (tmp_path / "program.mlir").write_text(exchanges(tables, one_group(3)))
+    rng = np.random.default_rng(4)
+    drawn = [draw_exchanges(rng, tables, one_group(3)) for _ in range(3)]
+    options = ["--group", "all", "--calls", 3, "--delay-rank", 1]
+    outputs = evaluate(tmp_path / "program.mlir", keyed_calls([own for own, _ in drawn]), *options)
+    for call, (_, expected) in enumerate(drawn):
+        actual = [[outputs[f"call{call}.out{i}.{r}"] for r in range(3)] for i in range(8)]
+        assert_same_bits(actual, expected)
+
+
+def test_an_input_stays_until_a_slow_rank_has_read_it(tmp_path):
+    """Each trip overwrites the buffer that the trip before has sent."""
+    kind = tensor("i32", 4, 40_000)
+    body = f"""
+    %c0 = arith.constant 0 : index
+    %c1 = arith.constant 1 : index
+    %trips = arith.constant 40 : index
+    %last = scf.for %i = %c0 to %trips step %c1 iter_args(%sum = %x) -> {kind} {{
+      %sent = arith.addi %sum, %x : {kind}
+      %y = commfuse.all_to_all_v [(%sent) <split 0 concat 0>] over {one_group(4)}
+          : ({kind}) -> {kind}
+      scf.yield %y : {kind}
+    }}"""
+    x = expected = np.random.default_rng(5).integers(0, 1000, (4, 4, 40_000), np.int32)
+    for _ in range(40):
+        expected = (expected + x).swapaxes(0, 1)
+    actual = execute(tmp_path, function({"x": kind}, body, {"last": kind}), [list(x)])
+    assert_same_bits(actual, [expected])
+
+
 @pytest.mark.parametrize("options", [[], ["--graph"]], ids=["counts-read-back", "in-a-graph"])
 def test_nccl_with_large_capacities(tmp_path, options):
     tables = [Counted("f32", 300, (64,), 600, (2,)), Counted("i8", 5, (), 10, (2,))]
