@@ -30,4 +30,4 @@ def test_the_command_lines(tmp_path):
 
 def test_every_option_is_described():
     options = set(re.findall(r"--[a-z-]+", succeed("--help").stdout))
-    assert options - set(re.findall(r"--[a-z-]+", PAGE)) == {"--help"}
+    assert options - set(re.findall(r"--[a-z-]+", PAGE)) == {"--help", "--version"}

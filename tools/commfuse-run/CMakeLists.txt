@@ -30,3 +30,5 @@ add_executable(commfuse-run
 )
 target_link_libraries(commfuse-run
   PRIVATE commfuse_launch commfuse_mpi CLI11::CLI11)
+set_source_files_properties(Options.cpp
+  PROPERTIES COMPILE_DEFINITIONS COMMFUSE_VERSION="${PROJECT_VERSION}")

@@ -170,6 +170,7 @@ std::vector<CLI::Option *> addSimOptions(CLI::App &app, Options &options) {
 std::optional<Options> parseOptions(int argc, char **argv) {
   Options options;
   CLI::App app("Runs a program on all of its ranks.", "commfuse-run");
+  app.set_version_flag("--version", "commfuse " COMMFUSE_VERSION);
   addBasics(app, options);
   addChoices(app, options);
   addStressOptions(app, options);
