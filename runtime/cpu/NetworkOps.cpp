@@ -75,7 +75,9 @@ NetworkOps::NetworkOps(const RankSetup &setup, const Groups &groups, int tag,
       gemms(gemms), sources(channel.group.size()), tables(std::move(tables)),
       tableGroup(tableGroup),
       tableSlot(channel.network.allocate(
-          findLargest(setup.program.manifest, groups, findTableSlotBytes))) {}
+          findLargest(setup.program.manifest, groups, findTableSlotBytes))),
+      sent(channel.network, sources.size()),
+      received(channel.network, sources.size()) {}
 
 void NetworkOps::start(const OpCall &call) {
   channel.open(call);
@@ -186,8 +188,6 @@ void NetworkOps::startTables(const OpCall &call) {
   std::byte *outbox = headOf(group.index) + mpi::Network::kWordBytes;
   auto describe = [&](mpi::Network::Slices &slices, std::byte *base,
                       bool isSender) {
-    slices.counts.assign(group.size(), 0);
-    slices.starts = slices.counts;
     for (int step = 1; step < group.size(); ++step) {
       size_t peer = channel.after(step), index = group.index;
       std::span message = TableExchange::findMessage(call, group, tableSlot,

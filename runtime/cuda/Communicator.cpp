@@ -10,6 +10,8 @@ using nccl::Result;
 /// NCCL connects ranks inside its first calls, which can take far longer than a
 /// rank should wait in an op.
 constexpr Milliseconds kLeastPatience = std::chrono::minutes(2);
+/// A thread of NCCL's enqueues each op, which takes time with no rank missing.
+constexpr Milliseconds kEnqueueTime = std::chrono::seconds(1);
 
 bool isError(Result result) {
   return result != Result::Success && result != Result::InProgress;
@@ -71,7 +73,7 @@ Result Communicator::getState() const {
 
 void Communicator::settle(std::string_view action, const Op *op) const {
   Milliseconds patience = op && isWarm
-                              ? setup.timeout()
+                              ? setup.timeout() + kEnqueueTime
                               : std::max(setup.timeout(), kLeastPatience);
   for (Backoff backoff;; backoff.pause()) {
     if (Result state = getState(); state != Result::InProgress)

@@ -31,9 +31,15 @@ public:
     bool isActive = false;
   };
 
-  /// In words, for each member of a group.
+  /// In words, for each member of a group. MPI may read them until it is done.
   struct Slices {
-    std::vector<int> counts, starts;
+    Slices(Network &network, size_t members)
+        : counts(reinterpret_cast<int *>(
+                     network.allocate(2 * members * sizeof(int))),
+                 members),
+          starts(counts.data() + members, members) {}
+
+    std::span<int> counts, starts;
   };
 
   /// Collective. `patience` is for this and for `gather`.

@@ -174,6 +174,18 @@ def test_shared_memory_has_no_name_and_ends_with_a_killed_run(tmp_path):
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["p.so", "tmp"]
 
 
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_signal_ends_simulated_ranks(tmp_path, number):
+    program = all_reduce_program(4, device="cuda", prologue=ANNOUNCE).build(tmp_path / "p.so")
+    flags = ["--device", "sim", "--sim-collectives", "nccl", "--outputs", tmp_path / "out.st"]
+    with start(RUN, program, *flags) as process:
+        ranks = [int(process.stdout.readline()) for _ in range(4)]
+        process.send_signal(number)
+    assert process.returncode == (130 if number == signal.SIGINT else -number)
+    await_end(ranks)
+    assert os.listdir(tmp_path) == ["p.so"]
+
+
 @needs_mpi
 @pytest.mark.parametrize("event", ["ctrl-c", "killed rank"])
 def test_a_job_of_mpirun_ends_as_a_whole(tmp_path, event):

@@ -207,7 +207,7 @@ def test_a_reference_must_fit(program, tmp_path):
     [
         ({"OMPI_COMM_WORLD_SIZE": "2"}, "but OMPI_COMM_WORLD_RANK is not set"),
         ({"PMI_SIZE": "2", "PMI_RANK": "2"}, "PMI_RANK is '2', which is no number below 2"),
-        ({"TORCHELASTIC_RUN_ID": "", "WORLD_SIZE": "2x"}, "WORLD_SIZE is '2x'"),
+        ({"LOCAL_WORLD_SIZE": "2", "WORLD_SIZE": "2x"}, "WORLD_SIZE is '2x'"),
     ],
 )
 def test_the_variables_of_a_launcher_must_fit(program, variables, message):

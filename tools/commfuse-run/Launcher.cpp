@@ -111,8 +111,7 @@ std::optional<Launcher> Launcher::find() {
   };
   // torchrun comes first, since mpirun may have started it on each machine.
   constexpr Variables kLaunchers[] = {
-      {Kind::Torchrun, "TORCHELASTIC_RUN_ID", "RANK", "WORLD_SIZE",
-       "LOCAL_RANK"},
+      {Kind::Torchrun, "LOCAL_WORLD_SIZE", "RANK", "WORLD_SIZE", "LOCAL_RANK"},
       {Kind::OpenMpi, "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
        "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"},
       {Kind::Mpich, "PMI_SIZE", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"}};
