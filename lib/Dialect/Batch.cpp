@@ -220,7 +220,7 @@ static std::optional<int64_t> findSumBound(Value value) {
   Operation *op = value.getDefiningOp();
   if (auto apply = dyn_cast_if_present<affine::AffineApplyOp>(op))
     return findTermsBound(apply, apply.getAffineMap().getResult(0));
-  if (!isa_and_present<tensor::ConcatOp>(op))
+  if (!isa_and_present<tensor::ConcatOp, arith::AddIOp>(op))
     return std::nullopt;
   std::optional<int64_t> sum = 0;
   for (Value term : op->getOperands())

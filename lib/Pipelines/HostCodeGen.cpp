@@ -3,8 +3,10 @@
 #include "CodeGen.h"
 
 #include "commfuse/Dialect/CommFuse.h"
+#include "llvm/AsmParser/Parser.h"
 #include "llvm/IR/Constants.h"
 #include "llvm/Support/Program.h"
+#include "llvm/Support/SourceMgr.h"
 #include "llvm/TargetParser/Host.h"
 
 using namespace mlir;
@@ -18,6 +20,34 @@ StringRef mlir::commfuse::detectHostCpu() {
   return "x86-64-v3";
 }
 
+/// LLVM calls this even where it only moves a bf16 value, as round a loop, and
+/// GCC has it only from version 13 on. A NaN keeps its bits if it can.
+static constexpr char kRoundToBFloat16[] = R"(
+define weak hidden bfloat @__truncsfbf2(float %x) {
+  %bits = bitcast float %x to i32
+  %high = lshr i32 %bits, 16
+  %odd = and i32 %high, 1
+  %half = add i32 %odd, 32767
+  %sum = add i32 %bits, %half
+  %rounded = lshr i32 %sum, 16
+  %payload = and i32 %high, 127
+  %lost = icmp eq i32 %payload, 0
+  %quiet = or i32 %high, 64
+  %nan = select i1 %lost, i32 %quiet, i32 %high
+  %isNan = fcmp uno float %x, 0.0
+  %wide = select i1 %isNan, i32 %nan, i32 %rounded
+  %narrow = trunc i32 %wide to i16
+  %y = bitcast i16 %narrow to bfloat
+  ret bfloat %y
+})";
+
+static void defineBFloat16Rounding(llvm::Module &module) {
+  llvm::SMDiagnostic problem;
+  if (llvm::parseAssemblyInto({kRoundToBFloat16, "bf16"}, &module, nullptr,
+                              problem))
+    llvm::reportFatalInternalError(problem.getMessage());
+}
+
 FailureOr<std::string>
 mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
                             ArrayRef<std::pair<StringRef, StringRef>> symbols) {
@@ -26,6 +56,7 @@ mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
   std::unique_ptr<llvm::Module> module = translate(host, context);
   if (!module)
     return failure();
+  defineBFloat16Rounding(*module);
   for (auto [name, bytes] : symbols) {
     if (bytes.empty())
       continue;

@@ -198,6 +198,9 @@ void Rank::wait() {
 }
 
 void Rank::setStream(void *stream) {
+  if (options.device != COMMFUSE_CPU && toAddress(stream) == cu::kStreamPerThread)
+    fail("a rank cannot use the per-thread default stream, since NCCL enqueues "
+         "from a thread of its own");
   if (stream != device->stream())
     runOrFail([&] { device->setStream(stream); });
 }

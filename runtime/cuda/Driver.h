@@ -53,6 +53,7 @@ enum class CaptureMode : int { ThreadLocal = 1 };
 enum class CaptureStatus : int { None = 0, Active = 1 };
 
 constexpr unsigned kStreamNonBlocking = 1;
+constexpr uintptr_t kStreamPerThread = 2;
 constexpr unsigned kEventDisableTiming = 2;
 
 /// Opaque. A kernel takes it by value, as a parameter of 128 bytes.

@@ -330,3 +330,18 @@ def test_dynamic_rows_are_joined_padded_and_split(tmp_path, device):
     (z,) = run_on_one_rank(tmp_path, device, arguments, body, {"z": "tensor<2x?x4xf32>"}, x, y)
     padded = np.pad(np.concatenate([x, y]), [(0, 0), (1, 0)], constant_values=1)
     assert_equal(z, padded.reshape(2, 4, 4))
+
+
+def test_bf16_sums_that_stay_in_registers(tmp_path, device):
+    body = """%zero = arith.constant dense<0.0> : tensor<5xbf16>
+      %one = arith.constant 1.0 : bf16
+      %sum = linalg.reduce {arith.addf} ins(%x : tensor<24x5xbf16>) outs(%zero : tensor<5xbf16>)
+          dimensions = [0]
+      %y = tensor.pad %sum low[3] high[1] {
+        ^bb0(%i: index):
+        tensor.yield %one : bf16
+      } : tensor<5xbf16> to tensor<9xbf16>"""
+    x = small_integers(np.random.default_rng(0), "bf16", 24, 5)
+    arguments, results = {"x": tensor("bf16", 24, 5)}, {"y": tensor("bf16", 9)}
+    (y,) = run_on_one_rank(tmp_path, device, arguments, body, results, x)
+    assert_equal(y, np.pad(exact(x).sum(0), (3, 1), constant_values=1))

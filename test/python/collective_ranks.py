@@ -95,6 +95,25 @@ def casts_of_autocast():
     assert check(layer, (x, w))[0] == {FUSED_GATHER: 1, FUSED_SCATTER: 1}
 
 
+def gathered_weights_and_depths():
+    def layer(x, w, bias, part):
+        whole = gather(w)
+        return (
+            linear(x, whole, bias),
+            whole.t(),
+            x @ gather(w + 1, 1),
+            (x + 1).repeat(1, 1, world().size()) @ gather(w + 2),
+            linear(gather(part, 2), w.repeat(1, world().size())),
+        )
+
+    size = 2 * world().size()
+    arguments = numbers(3, 2, size), numbers(size, size), numbers(size * world().size())
+    assert check(layer, (*arguments, numbers(3, 2, size)))[0][FUSED_GATHER] == 4
+    choices, text = check(layer, (*arguments, numbers(3, 2, size)), dynamic=True)
+    assert choices["all_gather_gemm", "unfused"] == 4 and text.count("no GEMM") == 0
+    assert "rows vary" in text
+
+
 def what_cannot_fuse_says_why():
     def layer(x, w):
         product, rows = x @ w, gather(x)
@@ -103,15 +122,14 @@ def what_cannot_fuse_says_why():
             scatter(product),
             product,
             rows @ weight,
-            x @ gather(w, 1),
+            gather(w).relu(),
             scatter(x @ w.t(), 1, "max"),
-            gather(x + 1, 1) @ w.repeat(world().size(), 1),
         )
 
     side = 2 * world().size()
     choices, text = check(layer, (numbers(side, side), numbers(side, side)))
     assert {choice for _, choice in choices} == {"unfused"}
-    for reason in ("also needed", "not ready", "they go to mm", "columns", "sums over"):
+    for reason in ("also needed", "not ready", "they go to relu", "columns"):
         assert reason in text
 
 
@@ -137,12 +155,13 @@ def added_all_reduces_become_one():
 
 def what_we_cannot_take_stays_with_pytorch():
     def others(x, empty):
+        x = torch.cond(x.new_ones(()) > 0, lambda x: reduce(x), lambda x: x + 1, (x,))
         shared = funcol.wait_tensor(funcol.broadcast(x, 0, world()))
         return shared, reduce(x, "product"), gather(x.abs().to(torch.uint8)), reduce(empty)
 
     choices, text = check(others, (numbers(3), numbers(0, 4)))
-    assert [choice for _, choice in choices.elements()] == ["pytorch"] * 4
-    for reason in ("no broadcast", "no product", "no torch.uint8", "is empty"):
+    assert [choice for _, choice in choices.elements()] == ["pytorch"] * 5
+    for reason in ("no broadcast", "no product", "no torch.uint8", "is empty", "higher-order"):
         assert reason in text
 
 
@@ -158,6 +177,34 @@ def ranks_that_differ_fall_back_together():
     choices, text = check(layer, (numbers(2, 3, 8), numbers(8, 8 + rank)))
     assert choices["all_gather_gemm", "pytorch"] == choices["all_gather_gemm", "unfused"] == 1
     assert "the ranks differ" in text
+
+
+def one_rank_passes_the_recompile_limit():
+    def layer(x, label):
+        return reduce(x) + len(label)
+
+    compiled = torch.compile(layer, backend="commfuse")
+    with torch._dynamo.config.patch(recompile_limit=2):
+        for step in range(4):
+            x, label = numbers(4), "a" * step * (dist.get_rank() == 0)
+            assert torch.equal(compiled(x, label), layer(x, label))
+    assert len(commfuse.torch.plan()) == (4 if dist.get_rank() == 0 else 1)
+
+
+def collectives_that_work_in_place():
+    def layer(x, w):
+        rows, part = x.new_empty(len(x) * world().size(), 8), torch.empty_like(x)
+        dist.all_gather_into_tensor(rows, x)
+        dist.reduce_scatter_tensor(part, (rows @ w).relu() @ w)
+        dist.all_reduce(part)
+        swapped = torch.empty_like(rows), torch.empty_like(rows)
+        dist.all_to_all_single(swapped[0], rows)
+        dist.all_to_all_single(swapped[1], rows + 1)
+        return part, *swapped
+
+    with torch.inference_mode():
+        choices, _ = check(layer, (numbers(2, 8), numbers(8, 8)))
+    assert choices[FUSED_GATHER] == choices[FUSED_SCATTER] == choices["all_to_all", "fused"] == 1
 
 
 def groups_of_some_ranks():
@@ -177,8 +224,8 @@ def exchange(tables, counts):
     return results
 
 
-def tables_travel_together(**options):
-    compiled = torch.compile(exchange, backend="commfuse", fullgraph=True, options=options)
+def tables_travel_together():
+    compiled = torch.compile(exchange, backend="commfuse", fullgraph=True)
     for most in (4, 1, 4, 150):
         torch.manual_seed(most + dist.get_rank())
         counts = torch.randint(most, (3, world().size()))
@@ -192,6 +239,7 @@ def tables_travel_together(**options):
             outcomes.append([*results, *(table.grad for table in tables)])
         torch.testing.assert_close(*outcomes, rtol=0, atol=0)
     assert {(e.kind, e.choice) for e in commfuse.torch.plan()} == {("all_to_all", "fused")}
+    assert all(entry.reason.startswith("3 tables") for entry in commfuse.torch.plan())
 
 
 def calls_follow_the_current_stream():
@@ -233,11 +281,14 @@ SCENARIOS = [
     sizes_share_a_program_up_to_a_power_of_two,
     inductor_compiles_the_rest,
     casts_of_autocast,
+    gathered_weights_and_depths,
     what_cannot_fuse_says_why,
     tensors_that_change_in_place,
     added_all_reduces_become_one,
     what_we_cannot_take_stays_with_pytorch,
     ranks_that_differ_fall_back_together,
+    one_rank_passes_the_recompile_limit,
+    collectives_that_work_in_place,
     groups_of_some_ranks,
     tables_travel_together,
     a_wrong_option_is_an_error,

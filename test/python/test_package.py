@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from commfuse._threads import run_ranks
-from runtime_support import BUILD, ROOT
+from runtime_support import BUILD, ROOT, example_of
 
 LAYER = """
 func.func @layer(%x: tensor<?x16xbf16> {commfuse.max_size = 8}, %w: tensor<24x16xbf16>)
@@ -161,3 +161,8 @@ def test_a_damaged_or_unusable_cache_does_no_harm(cache, monkeypatch):
     monkeypatch.setenv("COMMFUSE_CACHE_DIR", str(path))
     with pytest.warns(UserWarning, match="cannot use its cache"):
         assert commfuse.compile(SUM).run([[ONES]] * 2)[0][0].tolist() == [2] * 4
+
+
+def test_the_manuals_example(capsys):
+    exec(example_of("python.md"), {})
+    assert "all_reduce" in capsys.readouterr().out

@@ -17,6 +17,7 @@ from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jax_programs import PROGRAMS, manual, mesh, normals
+from runtime_support import example_of
 
 STORED = Path(__file__).parent / "stablehlo_programs"
 
@@ -208,7 +209,7 @@ def test_jaxlib_is_enough():
 
 
 def test_the_manuals_example():
-    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs/jax.md").read_text(), re.DOTALL)
+    code = example_of("jax.md")
     done = subprocess.run([sys.executable, "-c", code], text=True, capture_output=True)
     assert done.returncode == 0, done.stderr
     assert "all_gather_gemm" in done.stdout

@@ -96,6 +96,7 @@ TEST(NvidiaAbi, Driver) {
       same(cu::CaptureStatus::None, CU_STREAM_CAPTURE_STATUS_NONE) &&
       same(cu::kStreamNonBlocking, CU_STREAM_NON_BLOCKING) &&
       same(cu::kEventDisableTiming, CU_EVENT_DISABLE_TIMING));
+  EXPECT_EQ(cu::kStreamPerThread, toAddress(CU_STREAM_PER_THREAD));
   static_assert(
       same(cu::TensorMapType::UInt16, CU_TENSOR_MAP_DATA_TYPE_UINT16) &&
       same(cu::TensorMapInterleave::None, CU_TENSOR_MAP_INTERLEAVE_NONE) &&

@@ -63,6 +63,8 @@ TEST(SteadyState, CallsMoveToTheCallersStreamsInOrder) {
                                rank.results.data(), 1)),
           "");
     }
+    EXPECT_THAT(errorOf(commfuseSetStream(rank.handle, toPointer(2))),
+                testing::HasSubstr("per-thread default stream"));
     rank.expectRightValues();
 
     driver.streamBeginCapture(first, cu::CaptureMode::ThreadLocal);

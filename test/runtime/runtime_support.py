@@ -179,3 +179,9 @@ def record(program, inputs, outputs, arguments):
     for source, name in [(program, "program.mlir"), (inputs, "in.st"), (outputs, "out.st")]:
         shutil.copy(source, directory / name)
     (directory / "options.json").write_text(json.dumps(list(map(str, arguments))))
+
+
+def example_of(page):
+    """The one block of Python on a page of the manual."""
+    [code] = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    return code

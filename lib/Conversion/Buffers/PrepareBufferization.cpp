@@ -115,13 +115,22 @@ static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
       copyUnlessSame(before, argument, home);
   }
 
+  // Other values may come to live in a result's buffer. Bufferization sees
+  // that the result overwrites them only if the destination is a tensor.
+  for (auto [result, buffer] : plain) {
+    Value destination = bufferization::ToTensorOp::create(
+        rewriter, exit->getLoc(), result->get().getType(), buffer,
+        /*restrict=*/true, /*writable=*/true);
+    OpBuilder atExit(exit);
+    bufferization::MaterializeInDestinationOp::create(
+        atExit, exit->getLoc(), result->get(), destination);
+  }
   // A table's old rows may be another result, so its new ones come last.
   rewriter.setInsertionPoint(exit);
-  for (auto *results : {&plain, &inPlace})
-    for (auto [result, buffer] : *results)
-      bufferization::MaterializeInDestinationOp::create(
-          rewriter, exit->getLoc(), Type(), result->get(), buffer,
-          /*restrict=*/results == &plain, /*writable=*/true);
+  for (auto [result, buffer] : inPlace)
+    bufferization::MaterializeInDestinationOp::create(
+        rewriter, exit->getLoc(), Type(), result->get(), buffer,
+        /*restrict=*/false, /*writable=*/true);
   exit->setOperands({});
   function.removeResAttrsAttr();
   function.setFunctionType(

@@ -1,5 +1,6 @@
 """Gets forward and backward graphs from PyTorch, and hands them back rewritten."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -24,9 +25,21 @@ def backend(
     choices = dict(options or {})
     compile_graphs = _with_inductor if choices.pop("inductor", False) else _with_eager
     settings = Settings.check(choices)
+    _keep_compiling()
     # A hit in this cache would skip the rewrite.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         return compile_graphs(graph, example_inputs, settings)
+
+
+def _keep_compiling() -> None:
+    """At its limit one rank alone could turn to eager mode, and never meet the others' regions."""
+    config, current = torch._dynamo.config, torch._guards.CompileContext.current_compile_id()
+    if current and (current.frame_compile_id or 0) + 1 >= config.recompile_limit:
+        warnings.warn(
+            "commfuse raises torch._dynamo.config.recompile_limit, as all ranks must stay compiled",
+            stacklevel=1,
+        )
+        config.recompile_limit += 1
 
 
 def _with_eager(graph: GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:

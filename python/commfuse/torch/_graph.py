@@ -82,6 +82,13 @@ def is_reshape(node: Node) -> bool:
     return node.target in VIEWS
 
 
+def is_transpose(node: Node) -> bool:
+    """Of a matrix."""
+    if node.target is aten.permute.default:
+        return list(operand(node, 1)) == [1, 0]
+    return node.target is aten.t.default and value_of(node).dim() == 2
+
+
 def skip_reshapes(node: Node) -> Node:
     while is_reshape(node):
         node = operand(node)

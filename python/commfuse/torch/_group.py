@@ -75,7 +75,13 @@ class Group:
 
     def _vote(self, number: int) -> bool:
         self._ballot[:] = number, -number
-        _or_decline(self._votes).call("vote", [self._ballot], [self._outcome])
+        try:
+            _or_decline(self._votes).call("vote", [self._ballot], [self._outcome])
+        except Error as error:
+            raise Error(
+                f"a rank of process group {self._name} has not reached this collective. It has "
+                f"ended, or runs this code without commfuse, which fullgraph=True prevents: {error}"
+            ) from None
         highest, negated_lowest = self._outcome.tolist()
         return bool(highest == -negated_lowest)
 

@@ -84,12 +84,12 @@ class Builder:
         self.define([total], f"{op} {left.name}, {right.name} : {left.type}")
         return total
 
-    def flatten(self, cube: Value) -> Value:
-        outer, rows, width = cube.shape
-        matrix = self.declare([multiply(outer, rows), width], cube.dtype)
+    def flatten(self, cube: Value, at: int = 2) -> Value:
+        """The dimensions from `at` on become the columns."""
+        matrix = self.declare([multiply(*cube.shape[:at]), multiply(*cube.shape[at:])], cube.dtype)
+        groups = [[*range(at)], [*range(at, 3)]]
         self.define(
-            [matrix],
-            f"tensor.collapse_shape {cube.name} [[0, 1], [2]] : {cube.type} into {matrix.type}",
+            [matrix], f"tensor.collapse_shape {cube.name} {groups} : {cube.type} into {matrix.type}"
         )
         return matrix
 

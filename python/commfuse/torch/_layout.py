@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 
@@ -12,7 +12,7 @@ from ._ir import Size, UpTo
 SMALLEST_BOUND = 64
 
 
-def is_symbolic(size: int | torch.SymInt) -> bool:
+def is_symbolic(size: object) -> TypeGuard[torch.SymInt]:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
 
 
@@ -32,7 +32,8 @@ class Layout(NamedTuple):
         """`shape` is the graph's, with its symbols."""
         varies = [*map(is_symbolic, shape)]
         has_width = dim < len(shape) - 1 and (has_gemms or not varies[-1])
-        if any(varies[dim : len(shape) - has_width]):
+        # A GEMM's depth cannot vary.
+        if any(varies[dim : len(shape) - has_width]) and (has_width or not has_gemms):
             return cls(dim, has_width, 1)
         return cls(dim, has_width, 0 if any(varies[:dim]) else None)
 

@@ -27,8 +27,9 @@ def is_bias(node: object, product: Node) -> bool:
     bias, matrix = value_of(node) if isinstance(node, Node) else None, value_of(product)
     return (
         isinstance(bias, torch.Tensor)
+        and bias.dim() == 1
         and bias.dtype == matrix.dtype
-        and are_equal(tuple(bias.shape), (matrix.shape[-1],))
+        and are_equal(tuple(bias.shape), tuple(matrix.shape[-1:]))
     )
 
 

@@ -10,6 +10,11 @@ from ._region import Form
 from ._settings import Settings
 from ._site import Site
 
+NO_GRAPHS = (
+    "No graph with a collective has been compiled. "
+    "If the model has run, fullgraph=True shows what kept them out."
+)
+
 
 class Entry(NamedTuple):
     # Counts the graphs with collectives.
@@ -37,7 +42,7 @@ class Plan(list[Entry]):
             others = f" and {count - 1} more" if count > 1 else ""
             lines.append(f"  {entry.kind:<24} {entry.choice:<10} {firsts[entry]}{others}")
             lines.append(f"    why: {entry.reason}")
-        return "\n".join(lines) if self else "No graph with a collective has been compiled."
+        return "\n".join(lines) if self else NO_GRAPHS
 
 
 class Note(NamedTuple):

@@ -17,7 +17,10 @@ class ProductForm(NamedTuple):
 
     def emit(self, builder: Builder, lhs: Value, dtype: torch.dtype) -> Value:
         shape = (self.columns, self.depth) if self.transposed else (self.depth, self.columns)
-        operands = [lhs, builder.argument(shape, lhs.dtype)]
+        return self.emit_with(builder, lhs, builder.argument(shape, lhs.dtype), dtype)
+
+    def emit_with(self, builder: Builder, lhs: Value, weight: Value, dtype: torch.dtype) -> Value:
+        operands = [lhs, weight]
         op = f"commfuse.gemm {list_names(operands)}{' transposed' * self.transposed}"
         if self.has_bias:
             operands.append(builder.argument([self.columns], dtype))
@@ -38,6 +41,5 @@ def bind_product(tensors: Iterator[Tensor], has_bias: bool, arguments: list[Tens
     return ProductForm(columns, depth, transposed, has_bias)
 
 
-def multiply_in_pytorch(lhs: Tensor, tensors: Iterator[Tensor], has_bias: bool) -> Tensor:
-    weight = next(tensors)
-    return torch.addmm(next(tensors), lhs, weight) if has_bias else torch.mm(lhs, weight)
+def multiply_in_pytorch(lhs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.mm(lhs, weight) if bias is None else torch.addmm(bias, lhs, weight)

@@ -94,8 +94,10 @@ class Reduction(NamedTuple):
         ops, operands, terms = torch.ops._c10d_functional, iter(tensors), []
         for biased in self.biased:
             products = [
-                multiply_in_pytorch(next(operands), operands, b).to(self.dtype) for b in biased
+                multiply_in_pytorch(next(operands), next(operands), next(operands) if b else None)
+                for b in biased
             ]
+            products = [product.to(self.dtype) for product in products]
             value = functools.reduce(torch.add, products) if biased else next(operands)
             value = value.view(sizes) if sizes else value
             if not self.scatters:

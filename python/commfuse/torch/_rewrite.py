@@ -1,7 +1,7 @@
 """Replaces each collective of a graph, with its GEMMs, by a call of a region."""
 
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
 
 import torch
@@ -27,6 +27,7 @@ from ._match_gather import match_gather
 from ._match_reduction import match_reduction
 from ._settings import Settings
 from ._site import REGION, Site, register
+from ._tidy import tidy
 
 # A matcher gets a collective and those that follow it, which it may take too.
 Matcher = Callable[[Node, Sequence[Node]], Match]
@@ -39,17 +40,15 @@ MATCHERS: dict[object, tuple[str, Matcher]] = {
 
 
 def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
-    # Dead copies of a forward GEMM would count as its readers.
-    module.graph.eliminate_dead_code()
-    _drop_second_waits(module)
+    tidy(module.graph)
     pending = {node: _explain_refusal(node) for node in module.graph.nodes if is_collective(node)}
     notes = []
     while pending:
         node, *later = pending
-        kind, matcher = MATCHERS.get(node.target, (name_of(node), None))
-        if pending[node] or not matcher:
-            notes.append(_plan.Note(kind, locate(node), pending.pop(node)))
+        if pending[node]:
+            notes.append(_plan.Note(_name_kind(node), locate(node), pending.pop(node)))
             continue
+        kind, matcher = MATCHERS[node.target]
         match = matcher(node, [*takewhile(lambda other: not pending[other], later)])
         group, device = operand(node, -1), value_of(node).device.type
         site = Site(match.region, group, resolve(group).size(), settings)
@@ -58,17 +57,20 @@ def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
         _replace(match, site)
         for taken in match.collectives:
             del pending[taken]
-    _plan.record(phase, notes)
+    _plan.record(phase, [*notes, *_note_nested(module)])
     module.graph.lint()
     module.recompile()
 
 
-def _drop_second_waits(module: GraphModule) -> None:
-    """Tracing adds a wait of its own to the user's."""
-    for wait in module.graph.find_nodes(op="call_function", target=functional.wait_tensor.default):
-        if operand(wait).target is wait.target:
-            wait.replace_all_uses_with(operand(wait))
-            module.graph.erase_node(wait)
+def _note_nested(module: GraphModule) -> Iterator[_plan.Note]:
+    for inner in module.modules():
+        if inner is not module and isinstance(inner, GraphModule):
+            for node in filter(is_collective, inner.graph.nodes):
+                yield _plan.Note(_name_kind(node), locate(node), "it is inside a higher-order op")
+
+
+def _name_kind(node: Node) -> str:
+    return MATCHERS[node.target][0] if node.target in MATCHERS else name_of(node)
 
 
 def _explain_refusal(node: Node) -> str:
@@ -89,9 +91,9 @@ def _explain_refusal(node: Node) -> str:
     if node.target is functional.all_to_all_single.default:
         if not len(operand(node, 1)) == len(operand(node, 2)) == group.size():
             return "it does not have one split for each rank"
-    elif isinstance(reduction := operand(node, 1), str):
+    elif node.target is not functional.all_gather_into_tensor.default:
         known = ("sum", "min", "max", "avg" if tensor.dtype.is_floating_point else "")
-        if reduction not in known:
+        if (reduction := operand(node, 1)) not in known:
             return f"commfuse has no {reduction} of {tensor.dtype}"
     return ""
 

@@ -212,7 +212,8 @@ void *commfuseGetStream(const CommfuseRank *rank);
 /// set or the rank is destroyed. Null is CUDA's default stream, on which
 /// commfuseCapture fails. Later calls still follow earlier ones, unless either
 /// stream is being captured: then the caller must order the graph's launches
-/// with the other calls. Does nothing on COMMFUSE_CPU.
+/// with the other calls. CU_STREAM_PER_THREAD is refused. Does nothing on
+/// COMMFUSE_CPU.
 CommfuseStatus commfuseSetStream(CommfuseRank *rank, void *stream);
 
 /// Waits, for a bounded time, until the results of all calls are written.
