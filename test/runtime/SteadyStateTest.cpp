@@ -4,6 +4,7 @@
 #include "TinyRanks.h"
 
 #include "core/Cache.h"
+#include "core/Operands.h"
 #include "sim/doubles/GraphDouble.h"
 
 #include <gmock/gmock.h>
@@ -63,7 +64,7 @@ TEST(SteadyState, CallsMoveToTheCallersStreamsInOrder) {
                                rank.results.data(), 1)),
           "");
     }
-    EXPECT_THAT(errorOf(commfuseSetStream(rank.handle, toPointer(2))),
+    EXPECT_THAT(errorOf(commfuseSetStream(rank.handle, toPointer<void>(2))),
                 testing::HasSubstr("per-thread default stream"));
     rank.expectRightValues();
 
