@@ -46,7 +46,7 @@ if(COMMFUSE_BUILD_COMPILER)
   commfuse_install_headers(include commfuse-c/Compiler.h)
 
   # One archive, so that the layers within it can change.
-  set(layers Conversion CostModel Dialect Pipelines Transforms)
+  set(layers Conversion CostModel Dialect Pipelines Support Transforms)
   list(TRANSFORM layers REPLACE .+ $<TARGET_OBJECTS:CommFuse\\0>)
   add_library(CommFuseMLIR STATIC ${layers})
   set_target_properties(CommFuseMLIR PROPERTIES ARCHIVE_OUTPUT_DIRECTORY lib)

@@ -58,8 +58,7 @@ void checkTensors(const std::string &function, const char *role,
   }
 }
 
-/// Only arguments may share bytes.
-void checkApart(const std::string &function, std::span<TensorRange> ranges) {
+void checkRanges(const std::string &function, std::span<TensorRange> ranges) {
   std::ranges::sort(ranges, {}, &TensorRange::start);
   // Those that reach furthest so far.
   TensorRange argument{}, result{};
@@ -130,14 +129,19 @@ void checkRanksAgree(const Manifest &manifest,
   }
 }
 
-int64_t checkCall(const FunctionSpec &function,
-                  std::span<const CommfuseTensor> arguments,
-                  std::span<const CommfuseTensor> results,
-                  std::vector<TensorRange> &ranges) {
+int64_t checkTypes(const FunctionSpec &function,
+                   std::span<const CommfuseTensor> arguments,
+                   std::span<const CommfuseTensor> results) {
   std::optional<int64_t> found;
   checkTensors(function.name, "argument", function.arguments, arguments, found);
   checkTensors(function.name, "result", function.results, results, found);
-  int64_t batch = found.value_or(1);
+  return found.value_or(1);
+}
+
+void checkApart(const FunctionSpec &function, int64_t batch,
+                std::span<const CommfuseTensor> arguments,
+                std::span<const CommfuseTensor> results,
+                std::vector<TensorRange> &ranges) {
   ranges.clear();
   auto add = [&](const CommfuseTensor &tensor, const VaryingType &type,
                  uint32_t index, bool isResult) {
@@ -150,8 +154,7 @@ int64_t checkCall(const FunctionSpec &function,
       add(arguments[i], function.arguments[i], i, /*isResult=*/false);
   for (size_t i = 0; i < results.size(); ++i)
     add(results[i], function.results[i], i, /*isResult=*/true);
-  checkApart(function.name, ranges);
-  return batch;
+  checkRanges(function.name, ranges);
 }
 
 } // namespace commfuse::runtime

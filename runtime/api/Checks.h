@@ -13,6 +13,11 @@ void checkOptions(const Manifest &manifest, const CommfuseRankOptions &options);
 void checkRanksAgree(const Manifest &manifest,
                      const CommfuseRankOptions &options, Bootstrap &bootstrap);
 
+/// Returns the batch.
+int64_t checkTypes(const FunctionSpec &function,
+                   std::span<const CommfuseTensor> arguments,
+                   std::span<const CommfuseTensor> results);
+
 /// The bytes of an argument or result.
 struct TensorRange {
   Address start, end;
@@ -20,11 +25,11 @@ struct TensorRange {
   bool isResult;
 };
 
-/// Returns the batch. `ranges` is space to work in.
-int64_t checkCall(const FunctionSpec &function,
-                  std::span<const CommfuseTensor> arguments,
-                  std::span<const CommfuseTensor> results,
-                  std::vector<TensorRange> &ranges);
+/// Only arguments may share bytes. `ranges` is space to work in.
+void checkApart(const FunctionSpec &function, int64_t batch,
+                std::span<const CommfuseTensor> arguments,
+                std::span<const CommfuseTensor> results,
+                std::vector<TensorRange> &ranges);
 
 } // namespace commfuse::runtime
 

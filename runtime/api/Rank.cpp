@@ -132,15 +132,20 @@ void Rank::bind(std::string_view name,
   auto function = std::ranges::find(functions, name, &FunctionSpec::name);
   if (function == functions.end())
     fail("the program has no function '", name, "'");
-  current.batch = checkCall(*function, arguments, results, ranges);
-  current.function = function - functions.begin();
+  next.batch = checkTypes(*function, arguments, results);
+  next.function = function - functions.begin();
 
-  current.buffers.clear();
+  next.buffers.clear();
   for (std::span<const CommfuseTensor> tensors : {arguments, results})
     for (const CommfuseTensor &tensor : tensors)
-      current.buffers.push_back(tensor.data);
-  current.buffers.push_back(toPointer(scratch));
-  current.buffers.push_back(toPointer(constants));
+      next.buffers.push_back(tensor.data);
+  next.buffers.push_back(toPointer(scratch));
+  next.buffers.push_back(toPointer(constants));
+  // With many small tables, this check would be a good part of a repeated call.
+  if (next == current)
+    return;
+  checkApart(*function, next.batch, arguments, results, ranges);
+  std::swap(current, next);
 }
 
 void Rank::runCurrent() {
@@ -198,7 +203,8 @@ void Rank::wait() {
 }
 
 void Rank::setStream(void *stream) {
-  if (options.device != COMMFUSE_CPU && toAddress(stream) == cu::kStreamPerThread)
+  if (options.device != COMMFUSE_CPU &&
+      toAddress(stream) == cu::kStreamPerThread)
     fail("a rank cannot use the per-thread default stream, since NCCL enqueues "
          "from a thread of its own");
   if (stream != device->stream())

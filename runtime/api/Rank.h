@@ -44,6 +44,8 @@ private:
     size_t function;
     int64_t batch;
     std::vector<void *> buffers;
+
+    bool operator==(const Call &) const = default;
   };
 
   /// Counts async ops, and the other ops that run while one is under way.
@@ -84,7 +86,8 @@ private:
   std::unique_ptr<Device> device;
 
   Address scratch = 0, constants = 0;
-  Call current{};
+  /// `next` becomes `current` once it has passed its checks.
+  Call current{}, next{};
   std::vector<TensorRange> ranges;
   Overlap overlap;
   Exchanges exchanges;

@@ -181,6 +181,7 @@ def test_a_signal_ends_simulated_ranks(tmp_path, number):
     with start(RUN, program, *flags) as process:
         ranks = [int(process.stdout.readline()) for _ in range(4)]
         process.send_signal(number)
+        process.communicate(timeout=50)
     assert process.returncode == (130 if number == signal.SIGINT else -number)
     await_end(ranks)
     assert os.listdir(tmp_path) == ["p.so"]

@@ -123,8 +123,11 @@ TEST(Api, ARefusedCallDoesNoHarm) {
     auto expectRefusal = [&](auto spoil, const char *message) {
       std::pair saved(rank.arguments, rank.results);
       spoil(rank.arguments[1]);
-      EXPECT_THAT(rank.call(), HasSubstr(message));
+      // A call that is repeated must not pass for one that was checked.
+      for (int repeat = 0; repeat < 2; ++repeat)
+        EXPECT_THAT(rank.call(), HasSubstr(message));
       std::tie(rank.arguments, rank.results) = saved;
+      rank.expectRightResult();
     };
     using Tensor = CommfuseTensor;
     expectRefusal([](Tensor &weight) { weight.type = COMMFUSE_I32; },

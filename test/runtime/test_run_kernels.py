@@ -125,4 +125,5 @@ def test_a_profiler_sees_a_range_for_each_op(tmp_path):
     program = all_reduce_program(device="cuda").build(tmp_path / "p.so")
     variables = os.environ | {"NVTX_INJECTION64_PATH": str(tmp_path / "profiler.so")}
     done = succeed(program, "--device", "sim", "--sim-collectives", "nccl", env=variables)
-    assert done.stderr.splitlines() == ["push all_reduce at made.mlir:1:1", "pop"] * 2
+    # The two ranks' threads interleave.
+    assert sorted(done.stderr.splitlines()) == ["pop"] * 2 + ["push all_reduce at made.mlir:1:1"] * 2
