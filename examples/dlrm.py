@@ -409,8 +409,8 @@ def train(model: Model, data: Data, options: list[str]) -> list[list[Array]]:
             for index, value in enumerate(make_inputs(model, data, rank))
         }
         save_file(tensors, inputs)
-        command = [BUILD / "bin/commfuse-run", program, "--inputs", inputs, "--outputs", outputs]
-        subprocess.run([*command, *options], check=True)
+        files = [f"--inputs={inputs}", f"--outputs={outputs}"]
+        subprocess.run([BUILD / "bin/commfuse-run", program, *files, *options], check=True)
         results = load_file(outputs)
     count = len(results) // model.ranks
     return [[results[f"out{i}.{rank}"] for i in range(count)] for rank in range(model.ranks)]

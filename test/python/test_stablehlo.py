@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from commfuse import stablehlo
-from e2e_support import ROOT, TOOLKIT
+from e2e_support import TOOLKIT
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P

@@ -126,4 +126,5 @@ def test_a_profiler_sees_a_range_for_each_op(tmp_path):
     variables = os.environ | {"NVTX_INJECTION64_PATH": str(tmp_path / "profiler.so")}
     done = succeed(program, "--device", "sim", "--sim-collectives", "nccl", env=variables)
     # The two ranks' threads interleave.
-    assert sorted(done.stderr.splitlines()) == ["pop"] * 2 + ["push all_reduce at made.mlir:1:1"] * 2
+    push = "push all_reduce at made.mlir:1:1"
+    assert sorted(done.stderr.splitlines()) == ["pop", "pop", push, push]

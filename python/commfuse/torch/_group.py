@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch.distributed.distributed_c10d import GroupName
 
 from .._runtime import Error, Rank
 from ._region import Declined, Form
@@ -33,7 +34,7 @@ func.func @largest(%own: tensor<?xi64> {{commfuse.max_size = {tables}}}) -> tens
 
 
 def resolve(name: str) -> Any:
-    return torch._C._distributed_c10d._resolve_process_group(name)
+    return torch._C._distributed_c10d._resolve_process_group(GroupName(name))
 
 
 def digest(value: object) -> int:

@@ -17,7 +17,9 @@ class Declined(Exception):
 
 
 class Form(Protocol):
-    """All that a program depends on. It is hashable, and equal forms have the same repr."""
+    """All that a program depends on. Equal forms have the same repr."""
+
+    def __hash__(self) -> int: ...
 
     def emit(self, members: int) -> str: ...
 
