@@ -95,11 +95,12 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
   if (!kernels->ptx.empty())
     assemble(*kernels, profile->arch, nowhere);
 
+  // Lowering loses the bounds of views, and keeps the launches in their order.
+  llvm::json::Object fields = describeHostCode(module);
   if (failed(run(module, buildHostLoopsPipeline)))
     return failure();
   // A GPU program's host code only launches, and should run anywhere.
   StringRef hostCpu = forGpu ? "generic" : detectHostCpu();
-  llvm::json::Object fields = describeHostCode(module);
   fields["abi_version"] = abi::kVersion;
   fields["device"] = forGpu ? "cuda" : "cpu";
   fields["ranks"] = getNumRanks(module);

@@ -173,3 +173,18 @@ def test_sixteen_tables_take_one_exchange(tmp_path, path):
         done = succeed(program, "--inputs", inputs, "--json", *PATHS[path], *options)
         counters = {"count_exchanges": number, "payload_exchanges": number, "votes": 0}
         assert json.loads(done.stdout)["all_to_all"] == counters
+
+
+@every_path
+def test_a_grouped_table_may_be_a_view_of_varying_rows(tmp_path, path):
+    rows, cube = tensor("f32", "?", 8), tensor("f32", "?", 2, 4)
+    body = f"""%c0 = arith.constant 0 : index
+        %n = tensor.dim %x, %c0 : {rows}
+        %view = tensor.expand_shape %x [[0], [1, 2]] output_shape [%n, 2, 4] : {rows} into {cube}
+        %y = commfuse.all_to_all %x split 0 concat 0 over [[0, 1]] : {rows} -> {rows}
+        %z = commfuse.all_to_all %view split 1 concat 1 over [[0, 1]] : {cube} -> {cube}"""
+    text = function({"x": rows + " {commfuse.max_size = 6}"}, body, {"y": rows, "z": cube})
+    x = np.arange(64, dtype="f").reshape(2, 4, 8)
+    y, z = execute(tmp_path, text, [list(x)], *PATHS[path], "--group", "all")
+    assert np.array_equal(y, x.reshape(2, 2, 2, 8).swapaxes(0, 1).reshape(2, 4, 8))
+    assert np.array_equal(z, x.reshape(2, 4, 2, 4).swapaxes(0, 2))

@@ -345,3 +345,17 @@ def test_bf16_sums_that_stay_in_registers(tmp_path, device):
     arguments, results = {"x": tensor("bf16", 24, 5)}, {"y": tensor("bf16", 9)}
     (y,) = run_on_one_rank(tmp_path, device, arguments, body, results, x)
     assert_equal(y, np.pad(exact(x).sum(0), (3, 1), constant_values=1))
+
+
+def test_a_result_that_another_starts_from(tmp_path, device):
+    whole, part = tensor("f32", 8), tensor("f32", 3)
+    body = f"""%y = arith.mulf %x, %x : {whole}
+      %z = tensor.insert_slice %part into %y[2] [3] [1] : {part} into {whole}
+      %again = tensor.cast %y : {whole} to {whole}"""
+    x, values = np.arange(8, dtype="f"), np.float32([-1, -2, -3])
+    results = dict.fromkeys(["z", "y", "again"], whole)
+    z, y, again = run_on_one_rank(
+        tmp_path, device, {"x": whole, "part": part}, body, results, x, values
+    )
+    assert z.tolist() == [0, 1, -1, -2, -3, 25, 36, 49]
+    assert y.tolist() == again.tolist() == (x * x).tolist()

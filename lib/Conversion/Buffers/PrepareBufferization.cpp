@@ -20,6 +20,8 @@ namespace mlir::commfuse {
 using namespace mlir;
 using namespace mlir::commfuse;
 
+using ResultBuffer = std::pair<OpOperand *, Value>;
+
 static MemRefType getBufferType(Value tensor) {
   auto type = cast<RankedTensorType>(tensor.getType());
   return MemRefType::get(type.getShape(), type.getElementType());
@@ -70,6 +72,32 @@ static void copyUnlessSame(OpBuilder &builder, Value from, Value to) {
   memref::CopyOp::create(inside, loc, from, to);
 }
 
+/// Other values may come to live in a result's buffer. Bufferization sees that
+/// the result overwrites them only if the destination is a tensor.
+static void materializeResults(MutableArrayRef<ResultBuffer> results,
+                               IRRewriter &rewriter) {
+  // It gives up if such a value is read after that, as a later result. In this
+  // order, a value that is a result is made in its own buffer.
+  llvm::sort(results, [](ResultBuffer left, ResultBuffer right) {
+    Operation *first = left.first->get().getDefiningOp(),
+              *second = right.first->get().getDefiningOp();
+    return first == second ? left.first < right.first
+                           : first->isBeforeInBlock(second);
+  });
+  DenseMap<Value, Value> materialized;
+  for (auto [result, buffer] : results) {
+    OpBuilder atExit(result->getOwner());
+    Value tensor = result->get();
+    Value destination = bufferization::ToTensorOp::create(
+        rewriter, buffer.getLoc(), tensor.getType(), buffer,
+        /*restrict=*/true, /*writable=*/true);
+    Value &source = materialized.try_emplace(tensor, tensor).first->second;
+    source = bufferization::MaterializeInDestinationOp::create(
+                 atExit, buffer.getLoc(), source, destination)
+                 .getResult();
+  }
+}
+
 static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
   Block &body = function.front();
   Operation *exit = body.getTerminator();
@@ -87,7 +115,7 @@ static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
     describe(argument, nullptr);
   // An embedding table lives in its result's buffer from the start.
   DenseMap<Value, Value> homes;
-  SmallVector<std::pair<OpOperand *, Value>> plain, inPlace;
+  SmallVector<ResultBuffer> plain, inPlace;
   for (OpOperand &result : exit->getOpOperands()) {
     Value buffer =
         body.addArgument(getBufferType(result.get()), exit->getLoc());
@@ -115,16 +143,7 @@ static void passInBuffers(func::FuncOp function, IRRewriter &rewriter) {
       copyUnlessSame(before, argument, home);
   }
 
-  // Other values may come to live in a result's buffer. Bufferization sees
-  // that the result overwrites them only if the destination is a tensor.
-  for (auto [result, buffer] : plain) {
-    Value destination = bufferization::ToTensorOp::create(
-        rewriter, exit->getLoc(), result->get().getType(), buffer,
-        /*restrict=*/true, /*writable=*/true);
-    OpBuilder atExit(exit);
-    bufferization::MaterializeInDestinationOp::create(
-        atExit, exit->getLoc(), result->get(), destination);
-  }
+  materializeResults(plain, rewriter);
   // A table's old rows may be another result, so its new ones come last.
   rewriter.setInsertionPoint(exit);
   for (auto [result, buffer] : inPlace)
