@@ -1,9 +1,7 @@
 # Finds MLIR and defines how the compiler's libraries and tools are built.
 
-find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
-if(NOT LLVM_VERSION_MAJOR EQUAL 22)
-  message(FATAL_ERROR "commfuse needs MLIR 22, not ${LLVM_PACKAGE_VERSION}")
-endif()
+# Debian's place comes last, so that an active conda environment wins.
+find_package(MLIR 22.1 REQUIRED CONFIG PATHS /usr/lib/llvm-22/lib/cmake/mlir)
 list(APPEND CMAKE_MODULE_PATH ${MLIR_CMAKE_DIR} ${LLVM_CMAKE_DIR})
 include(TableGen)
 include(AddLLVM)

@@ -3,9 +3,14 @@
 #ifndef COMMFUSE_LIB_TRANSFORMS_DEPENDENCES_H
 #define COMMFUSE_LIB_TRANSFORMS_DEPENDENCES_H
 
+#include "commfuse/Dialect/CommFuse.h"
 #include "mlir/Transforms/RegionUtils.h"
 
 namespace mlir::commfuse {
+
+inline bool isExchange(Operation *op) {
+  return isa<AllToAllOp, AllToAllVOp>(op);
+}
 
 /// Its operands, and what its regions take from outside.
 inline SetVector<Value> getInputs(Operation *op) {

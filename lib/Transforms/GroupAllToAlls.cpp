@@ -20,10 +20,6 @@ using namespace mlir;
 using namespace mlir::commfuse;
 using llvm::formatv;
 
-static bool isExchange(Operation *op) {
-  return isa<AllToAllOp, AllToAllVOp>(op);
-}
-
 /// Nothing moves past these.
 static bool isBarrier(Operation *op) {
   return isa<StartOp, WaitOp, EmbeddingUpdateOp>(op) ||

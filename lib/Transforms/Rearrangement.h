@@ -7,6 +7,10 @@
 
 namespace mlir::commfuse {
 
+inline ArrayRef<int64_t> getShape(Value tensor) {
+  return cast<ShapedType>(tensor.getType()).getShape();
+}
+
 /// New ops that stand beside the old ones, until the cost model has compared
 /// them. What is not kept is erased.
 class Rearrangement : OpBuilder::Listener {

@@ -24,10 +24,6 @@ using namespace mlir::commfuse;
 
 using Uses = SmallVector<OpOperand *>;
 
-static ArrayRef<int64_t> getShape(Value tensor) {
-  return cast<ShapedType>(tensor.getType()).getShape();
-}
-
 /// How `op` indexes those of the first `dims` dimensions that are not 1 long.
 static SmallVector<AffineExpr> getIndices(linalg::LinalgOp op, OpOperand &use,
                                           size_t dims = SIZE_MAX) {

@@ -13,13 +13,13 @@ using namespace mlir::commfuse;
 /// For a loop of one trip.
 static constexpr int kNoAxis = -1;
 
-static ArrayRef<int64_t> getShape(Value value) {
+static ArrayRef<int64_t> getShapeIfAny(Value value) {
   auto type = dyn_cast<ShapedType>(value.getType());
   return type ? type.getShape() : ArrayRef<int64_t>();
 }
 
 static SmallVector<int64_t> getSqueezedShape(Value tensor) {
-  return llvm::filter_to_vector(getShape(tensor),
+  return llvm::filter_to_vector(getShapeIfAny(tensor),
                                 [](int64_t size) { return size != 1; });
 }
 
@@ -34,7 +34,7 @@ static Value skipUnitReshapes(Value tensor) {
 
 Element mlir::commfuse::getGeneralElement(Value tensor) {
   Element element{tensor};
-  for (auto [dim, size] : llvm::enumerate(getShape(tensor)))
+  for (auto [dim, size] : llvm::enumerate(getShapeIfAny(tensor)))
     if (size != 1)
       element.axes.push_back(dim);
   return element;
@@ -45,7 +45,7 @@ static FailureOr<SmallVector<unsigned>> getLoops(linalg::LinalgOp op,
                                                  OpOperand *operand) {
   SmallVector<unsigned> loops;
   for (auto [size, index] :
-       llvm::zip(getShape(operand->get()),
+       llvm::zip(getShapeIfAny(operand->get()),
                  op.getMatchingIndexingMap(operand).getResults())) {
     if (size == 1)
       continue;

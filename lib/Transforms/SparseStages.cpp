@@ -22,10 +22,6 @@ static bool writesTables(Operation *op) {
                       });
 }
 
-static bool isExchange(Operation *op) {
-  return isa<AllToAllOp, AllToAllVOp>(op);
-}
-
 /// All that `roots` need, as far back as the ops that `stopsAt` accepts.
 static OpSet findNeeded(ArrayRef<Operation *> roots,
                         function_ref<bool(Operation *)> stopsAt = {}) {

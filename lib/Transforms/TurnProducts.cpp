@@ -16,10 +16,6 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-static ArrayRef<int64_t> getShape(Value tensor) {
-  return cast<ShapedType>(tensor.getType()).getShape();
-}
-
 static bool isGathered(Value value) {
   return skipReshapes(value).getDefiningOp<AllGatherOp>();
 }

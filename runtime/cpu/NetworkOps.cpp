@@ -16,7 +16,7 @@ struct Range {
   size_t begin, length;
 };
 
-bool takesTwoShots(const OpCall &call) {
+bool takesTwoRounds(const OpCall &call) {
   size_t members = call.op.groupSize();
   return members > 2 && call.chunkBytes() * (members - 1) > kMostOneShotBytes;
 }
@@ -24,7 +24,7 @@ bool takesTwoShots(const OpCall &call) {
 /// What `member` reduces.
 Range sliceOf(const OpCall &call, size_t member) {
   size_t bytes = call.chunkBytes(), members = call.op.groupSize();
-  if (!takesTwoShots(call))
+  if (!takesTwoRounds(call))
     return {0, bytes};
   size_t length = alignUp((bytes + members - 1) / members, sizeof(double));
   size_t begin = std::min(member * length, bytes);
@@ -153,13 +153,13 @@ void NetworkOps::finishAllReduce(const OpCall &call) {
   // The first round's messages have left, so any box but this member's is free.
   std::byte *sum = channel.outbox(channel.after(1));
   reduceMessages(call.op, sum, own.length);
-  if (takesTwoShots(call)) {
+  if (takesTwoRounds(call)) {
     channel.open(call);
     for (int step = 1; step < channel.group.size(); ++step)
       channel.send(channel.after(-step), channel.after(1), own.length);
   }
   deliver(own, sum);
-  if (!takesTwoShots(call))
+  if (!takesTwoRounds(call))
     return;
   for (int step = 1; step < channel.group.size(); ++step) {
     size_t member = channel.after(step);

@@ -11,7 +11,7 @@ namespace {
 
 constexpr size_t kLineBytes = 64;
 /// From here on, a system call takes less time than a second copy.
-constexpr size_t kRemoteBytes = 64 << 10;
+constexpr size_t kRemoteTableBytes = 64 << 10;
 
 size_t findFirstMessage(const Op &op) {
   return alignUp(op.exchange.headerBytes + op.groupSize() * sizeof(size_t),
@@ -55,13 +55,14 @@ size_t TableExchange::slotBytesFor(const Op &op) {
 }
 
 bool TableExchange::gainsFromRemoteMemory(const Op &op) {
-  return op.groupSize() > 1 && op.exchange.mostMessageBytes >= kRemoteBytes;
+  return op.groupSize() > 1 &&
+         op.exchange.mostMessageBytes >= kRemoteTableBytes;
 }
 
 bool TableExchange::staysInInput(const abi::ExchangePart &part,
                                  size_t bytes) const {
-  return remote && bytes >= kRemoteBytes && bytesAt(part.inputRun, 1) == 0 &&
-         bytesAt(part.resultRun, 1) == 0;
+  return remote && bytes >= kRemoteTableBytes &&
+         bytesAt(part.inputRun, 1) == 0 && bytesAt(part.resultRun, 1) == 0;
 }
 
 size_t TableExchange::headBytesFor(const Op &op) {

@@ -24,7 +24,7 @@ target_include_directories(fuzz-safetensors PRIVATE ${root}/tools/commfuse-run)
 target_link_libraries(fuzz-safetensors PRIVATE commfuse_runtime_options)
 
 # The cost model and the generated headers come from the ordinary build.
-find_package(MLIR REQUIRED CONFIG HINTS /usr/lib/llvm-22/lib/cmake/mlir)
+find_package(MLIR 22.1 REQUIRED CONFIG PATHS /usr/lib/llvm-22/lib/cmake/mlir)
 set(sources Csv.cpp Measurement.cpp NcclLog.cpp)
 list(TRANSFORM sources PREPEND ${root}/tools/commfuse-calibrate/)
 add_executable(fuzz-measurements FuzzMeasurements.cpp ${sources})

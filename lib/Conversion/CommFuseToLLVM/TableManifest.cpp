@@ -9,12 +9,12 @@ using namespace mlir;
 using namespace mlir::commfuse;
 namespace json = llvm::json;
 
-static ShapedType typeOf(Value buffer) {
+static ShapedType shapedType(Value buffer) {
   return cast<ShapedType>(buffer.getType());
 }
 
 static std::string describeElement(Value buffer) {
-  return llvm::to_string(typeOf(buffer).getElementType());
+  return llvm::to_string(shapedType(buffer).getElementType());
 }
 
 static std::string getName(StringAttr label, size_t index) {
@@ -28,8 +28,8 @@ static json::Value describePart(Value buffer, int64_t dim, int64_t parts) {
       {"bytes",
        getSizeInBytes(largest.clone(largest.getShape().drop_front(dim))) /
            parts},
-      {"varies",
-       ShapedType::isDynamicShape(typeOf(buffer).getShape().drop_front(dim))}};
+      {"varies", ShapedType::isDynamicShape(
+                     shapedType(buffer).getShape().drop_front(dim))}};
 }
 
 static json::Object describeFixed(const Transfer &table, int64_t members) {
@@ -37,23 +37,24 @@ static json::Object describeFixed(const Transfer &table, int64_t members) {
   for (auto [key, buffer, dim] :
        {std::tuple("input_run", table.input, table.how.getSplitDim()),
         {"result_run", table.result, table.how.getConcatDim()}})
-    if (getSizeInBytes(buffer) != 0 && !hasContiguousParts(typeOf(buffer), dim))
+    if (getSizeInBytes(buffer) != 0 &&
+        !hasContiguousParts(shapedType(buffer), dim))
       fields[key] = describePart(buffer, dim, members);
   return fields;
 }
 
 static json::Object describeCounted(const Transfer &table, size_t index) {
-  ShapedType input = typeOf(table.input);
+  ShapedType input = shapedType(table.input);
   return json::Object{
       {"name", getName(table.how.getLabel(), index)},
       {"row_bytes", getSizeInBytes(input.clone(input.getShape().drop_front()))},
       {"rows", input.getDimSize(0)},
-      {"capacity", typeOf(table.result).getDimSize(0)},
+      {"capacity", shapedType(table.result).getDimSize(0)},
       {"exact", table.how.getCounting() == Counting::Exact},
       {"shared", table.isShared()},
       {"count_type", describeElement(table.counts)},
       {"counts_per_member",
-       countElements(typeOf(table.counts).getShape().drop_front())}};
+       countElements(shapedType(table.counts).getShape().drop_front())}};
 }
 
 static json::Value describeShard(EmbeddingAttr how, size_t index, int64_t room,
@@ -80,13 +81,13 @@ static json::Object describeEmbedding(LaunchOp launch, size_t index) {
   json::Array shards;
   for (int64_t member : llvm::seq(launch.getShardsAttr().getSize()))
     shards.push_back(
-        describeShard(how, index, typeOf(table).getDimSize(0), member));
+        describeShard(how, index, shapedType(table).getDimSize(0), member));
   return json::Object{{"type", describeElement(table)},
-                      {"columns", typeOf(table).getDimSize(1)},
+                      {"columns", shapedType(table).getDimSize(1)},
                       {"mean", how.getMean()},
-                      {"ids", typeOf(ids).getNumElements()},
+                      {"ids", shapedType(ids).getNumElements()},
                       {"id_type", describeElement(ids)},
-                      {"bags", typeOf(lengths).getNumElements()},
+                      {"bags", shapedType(lengths).getNumElements()},
                       {"length_type", describeElement(lengths)},
                       {"shards", std::move(shards)}};
 }

@@ -26,7 +26,7 @@ using ::commfuse::abi::ExchangeSlice;
 using ::commfuse::abi::Fault;
 using ::commfuse::abi::ScaledBytes;
 
-static constexpr int64_t kThreads = 512, kMostBlocks = 64;
+static constexpr int64_t kExchangeThreads = 512, kMostBlocks = 64;
 static constexpr int64_t kAlignment = ::commfuse::abi::kTensorAlignment;
 
 namespace {
@@ -44,7 +44,7 @@ class ExchangeKernel : TableKernel {
 public:
   ExchangeKernel(const Destination &to, const ExchangeSpec &spec)
       : TableKernel(to, Fields::of<ExchangeParameters>(), spec.inlineOperands,
-                    kThreads),
+                    kExchangeThreads),
         spec(spec),
         index(b.parameter(offsetof(ExchangeParameters, index)).narrow()),
         headers(b.parameter(offsetof(ExchangeParameters, headers))),
@@ -165,7 +165,7 @@ private:
       publish(b.parameter(offsetof(ExchangeParameters, batch)),
               b.i64(offsetof(ExchangeHeader, batch)), zero, 1);
     });
-    int64_t threads = spec.hasManyCounts ? kThreads : kWarpSize;
+    int64_t threads = spec.hasManyCounts ? kExchangeThreads : kWarpSize;
     Int thread = b.thread() % threads;
     forEachItem(tableCount, threads, [&](Int number, Int member) {
       Ptr table = getTable(number);
@@ -190,9 +190,11 @@ private:
     // Neighbouring items go to different blocks, which may be few.
     Int first = b.thread() / threads * b.numBlocks() + b.block();
     Int end = count.narrow() * spec.members;
-    b.emitFor(first, end, b.numBlocks() * (kThreads / threads), [&](Int item) {
-      body((item / spec.members).wide(), (item + index + 1) % spec.members);
-    });
+    b.emitFor(first, end, b.numBlocks() * (kExchangeThreads / threads),
+              [&](Int item) {
+                body((item / spec.members).wide(),
+                     (item + index + 1) % spec.members);
+              });
   }
 
   Int hasOtherBatch(Int member) {
@@ -243,9 +245,9 @@ private:
       return {max(b.wrap(worst.front()), b.wrap(word))};
     };
     Int end = (tableCount.narrow() + 1) * spec.members;
-    Int word = b.wrap(
-        b.emitFor(b.thread(), end, b.i32(kThreads), Value(b.i64(0)), check)
-            .front());
+    Int word = b.wrap(b.emitFor(b.thread(), end, b.i32(kExchangeThreads),
+                                Value(b.i64(0)), check)
+                          .front());
     b.emitIf(b.block().equals(0), [&] { raiseFault(word); });
     return b.syncTeamAny(word.differs(0));
   }

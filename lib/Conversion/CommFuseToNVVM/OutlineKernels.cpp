@@ -24,7 +24,7 @@ namespace mlir::commfuse {
 using namespace mlir;
 using namespace mlir::commfuse;
 
-static constexpr int64_t kThreads = 256;
+static constexpr int64_t kLoopThreads = 256;
 
 gpu::GPUModuleOp mlir::commfuse::getOrCreateKernelModule(ModuleOp module) {
   auto existing = module.getOps<gpu::GPUModuleOp>();
@@ -141,7 +141,7 @@ public:
       else
         sizes.push_back(rewriter.getIndexAttr(size));
       if (llvm::MulOverflow(threads, size, threads) ||
-          threads / kThreads >= INT32_MAX)
+          threads / kLoopThreads >= INT32_MAX)
         return emitError(op.getLoc())
                << "this op needs more threads than a GPU grid has";
     }
@@ -181,7 +181,7 @@ private:
     auto index = [&](int64_t value) -> Value {
       return arith::ConstantIndexOp::create(builder, value);
     };
-    int64_t blockSize = std::min(threads, kThreads);
+    int64_t blockSize = std::min(threads, kLoopThreads);
     int64_t blocks = llvm::divideCeil(threads, blockSize);
     Value one = index(1), gridX = index(blocks), blockX = index(blockSize);
     Value busy =

@@ -4,9 +4,7 @@
 
 using namespace mlir;
 using namespace mlir::commfuse::kernel;
-
-static constexpr int64_t kElementBytes =
-    mlir::commfuse::TileAttr::kElementBytes;
+using mlir::commfuse::TileAttr;
 
 SmallVector<Int> SwizzledTile::getCopiedRows() {
   Int first = b.thread() / chunksPerRow;
@@ -27,14 +25,16 @@ Ptr SwizzledTile::getChunk(Ptr tile, Int row, Int chunk) {
 void SwizzledTile::copyChunk(Ptr tile, Int row, Ptr source, Int column,
                              int64_t length, Int isRowValid) {
   Ptr chunk = getChunk(tile, row, getCopiedChunk());
-  int64_t width = getWidestAccess(length * kElementBytes);
+  int64_t width = getWidestAccess(length * TileAttr::kElementBytes);
   bool endsWithTile = length % (chunksPerRow * kChunkElements) == 0;
   auto isValid = [&](int64_t byte) {
-    return endsWithTile ? isRowValid
-                        : isRowValid & (column + byte / kElementBytes < length);
+    return endsWithTile
+               ? isRowValid
+               : isRowValid &
+                     (column + byte / TileAttr::kElementBytes < length);
   };
 
-  if (width == kElementBytes) {
+  if (width == TileAttr::kElementBytes) {
     // Rows of odd length are too loosely aligned for cp.async.
     SmallVector<Value> elements;
     for (int64_t byte = 0; byte < kChunkBytes; byte += width)
