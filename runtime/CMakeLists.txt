@@ -93,5 +93,8 @@ target_include_directories(commfuse_runtime
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/Runtime.map)
 set_target_properties(commfuse_runtime PROPERTIES LINK_DEPENDS ${exports})
-target_link_options(commfuse_runtime
-  PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)
+target_link_options(commfuse_runtime PRIVATE LINKER:--version-script=${exports})
+# A sanitizer's own functions come from the executable.
+if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+  target_link_options(commfuse_runtime PRIVATE LINKER:--no-undefined)
+endif()
