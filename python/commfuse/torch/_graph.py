@@ -160,6 +160,11 @@ def can_run_at(node: Node, inputs: Sequence[object], point: Node) -> bool:
     return all(map(is_movable, late)) and is_clear_between(point, node)
 
 
+def bypass(node: Node, source: Node) -> None:
+    node.replace_all_uses_with(source)
+    node.graph.erase_node(node)
+
+
 def locate(node: Node) -> str:
     """The module that a node comes from, or else the user's line."""
     if modules := node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack"):

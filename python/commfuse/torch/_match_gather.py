@@ -11,6 +11,7 @@ from ._graph import (
     Match,
     are_alike,
     are_equal,
+    bypass,
     can_run_at,
     have_one_shape,
     is_cast,
@@ -82,8 +83,7 @@ def match_gather(first: Node, later: Sequence[Node]) -> Match:
     if returns_gathered := bool(obstacles) or not takers:
         results.append([reading.whole for reading in readings])
     for cast in (cast for reading in readings for cast in reading.casts):
-        cast.replace_all_uses_with(operand(cast))
-        cast.graph.erase_node(cast)
+        bypass(cast, operand(cast))
     layout = Layout.choose(value_of(operand(first)).shape, head.dim, bool(takers))
     if takers and not head.is_lhs:
         layout = layout._replace(varying=None)

@@ -12,6 +12,7 @@ from ._graph import (
     are_alike,
     are_equal,
     aten,
+    bypass,
     functional,
     have_one_shape,
     is_cast,
@@ -169,6 +170,5 @@ def _absorb_add(earlier: Node, later: Node) -> bool:
     add = only_user(left)
     if not add or add is not only_user(right) or not _is_plain_sum(add):
         return False
-    add.replace_all_uses_with(right)
-    add.graph.erase_node(add)
+    bypass(add, right)
     return True

@@ -7,7 +7,16 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from ._graph import are_equal, aten, functional, have_one_shape, only_user, operand, value_of
+from ._graph import (
+    are_equal,
+    aten,
+    bypass,
+    functional,
+    have_one_shape,
+    only_user,
+    operand,
+    value_of,
+)
 from ._layout import is_symbolic
 
 WAIT = functional.wait_tensor.default
@@ -18,9 +27,9 @@ def tidy(graph: Graph) -> None:
     for node in [*graph.nodes]:
         # Tracing adds a wait of its own to the user's.
         if node.target is WAIT and operand(node).target is WAIT:
-            _bypass(node, operand(node))
+            bypass(node, operand(node))
         elif node.target is aten.copy.default and _only_moves_a_result(node):
-            _bypass(node, operand(node, 1))
+            bypass(node, operand(node, 1))
     # Dead copies of a forward GEMM would count as its readers.
     graph.eliminate_dead_code()
 
@@ -45,7 +54,7 @@ def _derive_sizes(graph: Graph) -> None:
             if node.target is aten.sym_size.int and isinstance(
                 same := derive(size.node.expr), Node
             ):
-                _bypass(node, same)
+                bypass(node, same)
             else:
                 known.setdefault(size.node.expr, node)
 
@@ -69,8 +78,3 @@ def _only_moves_a_result(copy: Node) -> bool:
         and value_of(source).device == value_of(copy).device
         and are_equal(value_of(copy).storage_offset(), 0)
     )
-
-
-def _bypass(node: Node, source: Node) -> None:
-    node.replace_all_uses_with(source)
-    node.graph.erase_node(node)
