@@ -8,6 +8,7 @@ dependencies:
   - cli11>=2.1
   - cmake>=3.25
   - cxx-compiler
+  - lld=22
   - llvmdev=22
   - mlir=22
   - ninja

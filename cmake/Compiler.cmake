@@ -15,8 +15,10 @@ target_include_directories(CommFuseOptions SYSTEM INTERFACE
 # The compiler's own speed lies in LLVM; -O1 halves the time to build it.
 target_compile_options(CommFuseOptions INTERFACE -O1 -fno-exceptions -fPIC
   $<$<CXX_COMPILER_ID:Clang>:SHELL:-Xclang$<1: >-fno-pch-timestamp>)
-# The shared libraries alone: component archives would duplicate their state.
-target_link_libraries(CommFuseOptions INTERFACE MLIR LLVM)
+if(NOT COMMFUSE_SELF_CONTAINED)
+  # The shared libraries alone: component archives would duplicate their state.
+  target_link_libraries(CommFuseOptions INTERFACE MLIR LLVM)
+endif()
 
 file(CONFIGURE OUTPUT Precompiled.cpp CONTENT "")
 add_library(CommFusePrecompiled OBJECT ${PROJECT_BINARY_DIR}/Precompiled.cpp)
@@ -33,17 +35,31 @@ endfunction()
 
 add_custom_target(commfuse-tools DEPENDS commfuse-run)
 
-function(commfuse_tool name)
-  add_executable(${name} ${name}.cpp)
-  target_link_libraries(${name} PRIVATE CommFusePipelines ${ARGN})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR}/tools/common)
-  target_compile_definitions(${name} PRIVATE COMMFUSE_VERSION="${PROJECT_VERSION}")
+# `name`.cpp defines `entry` in place of main, so that all tools can lie in one library.
+function(commfuse_tool name entry)
+  add_library(${name}-entry OBJECT ${name}.cpp)
+  target_link_libraries(${name}-entry PUBLIC CommFusePipelines ${ARGN})
+  target_include_directories(${name}-entry PRIVATE ${PROJECT_SOURCE_DIR}/tools/common)
+  target_compile_definitions(${name}-entry PRIVATE COMMFUSE_VERSION="${PROJECT_VERSION}")
+  file(CONFIGURE OUTPUT main.c CONTENT
+    "int ${entry}(int, char **);\nint main(int argc, char **argv) { return ${entry}(argc, argv); }\n")
+  add_executable(${name} ${CMAKE_CURRENT_BINARY_DIR}/main.c)
+  if(COMMFUSE_SELF_CONTAINED)
+    target_link_libraries(commfuse_compiler PRIVATE ${name}-entry)
+    target_link_libraries(${name} PRIVATE commfuse_compiler)
+  else()
+    target_link_libraries(${name} PRIVATE ${name}-entry)
+  endif()
   add_dependencies(commfuse-tools ${name})
 endfunction()
 
 # Puts the compiler into a shared library, which exports none of its C++.
 function(commfuse_link_privately name)
   set(exports ${PROJECT_SOURCE_DIR}/cmake/Exports.map)
+  if(COMMFUSE_SELF_CONTAINED)
+    # With a private MLIR, there is nothing to share.
+    set(exports ${PROJECT_SOURCE_DIR}/runtime/api/Runtime.map)
+  endif()
   target_link_libraries(${name} PRIVATE CommFusePipelines)
   target_link_options(${name}
     PRIVATE LINKER:--version-script=${exports} LINKER:--no-undefined)

@@ -99,6 +99,7 @@ commfuse_library(CommFuseConversion
   Conversion/CommFuseToNVVM/Reduce.cpp
   Conversion/CommFuseToNVVM/SwizzledTile.cpp
   Conversion/CommFuseToNVVM/TableKernel.cpp
+  Conversion/CommFuseToNVVM/TileQueue.cpp
   Conversion/CommFuseToNVVM/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp
   Conversion/Import/Products.cpp
@@ -123,4 +124,5 @@ commfuse_library(CommFusePipelines
   Pipelines/PlanThresholds.cpp
   Pipelines/Registration.cpp
   Pipelines/Source.cpp
+  Pipelines/$<IF:$<BOOL:${COMMFUSE_SELF_CONTAINED}>,Bundled,System>Linker.cpp
   LINK CommFuseConversion CommFuseTransforms)

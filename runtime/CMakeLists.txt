@@ -28,11 +28,13 @@ find_library(DNNL_LIBRARY dnnl REQUIRED)
 add_library(commfuse_runtime_objects OBJECT
   api/Checks.cpp
   api/Connection.cpp
+  api/Context.cpp
   api/Rank.cpp
   api/Runtime.cpp
   api/Trace.cpp
   core/Bootstrap.cpp
   core/CallLog.cpp
+  core/Directory.cpp
   core/ElfFile.cpp
   core/Faults.cpp
   core/Hosts.cpp
@@ -52,6 +54,8 @@ add_library(commfuse_runtime_objects OBJECT
   cpu/RemoteMemory.cpp
   cpu/Roster.cpp
   cpu/TableExchange.cpp
+  cpu/Workspace.cpp
+  cuda/Alarm.cpp
   cuda/CallersCommunicator.cpp
   cuda/Channels.cpp
   cuda/Communicator.cpp
@@ -59,19 +63,24 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/EventClock.cpp
   cuda/Gpu.cpp
   cuda/GpuDevice.cpp
+  cuda/GpuProgram.cpp
   cuda/KernelOps.cpp
   cuda/Kernels.cpp
   cuda/LibraryGemms.cpp
   cuda/LibraryOps.cpp
   cuda/Loaders.cpp
+  cuda/Monitor.cpp
+  cuda/PeerAccess.cpp
   cuda/PeerMemory.cpp
   cuda/Pipeline.cpp
   cuda/Progress.cpp
+  cuda/RemoteCalls.cpp
   cuda/SharedLibrary.cpp
   cuda/StandIns.cpp
   cuda/TableOps.cpp
   cuda/Tracing.cpp
   cuda/Window.cpp
+  cuda/Workspace.cpp
 )
 add_subdirectory(sim/doubles)
 target_include_directories(commfuse_runtime_objects

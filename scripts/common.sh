@@ -33,3 +33,13 @@ install_python_tools() {
   build/venv/bin/uv pip install --quiet --python build/venv -r requirements-dev.txt
   cp requirements-dev.txt build/venv/
 }
+
+# What every build needs, and the options that make CMake use it.
+install_build_tools() {
+  install_packages ccache clang-22 cmake g++ libcli11-dev libdnnl-dev libmlir-22-dev lld-22 \
+    llvm-22-dev mlir-22-tools ninja-build nlohmann-json3-dev
+  install_python_tools
+}
+cmake_options=(-DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22
+  -DCMAKE_CXX_COMPILER_LAUNCHER=ccache
+  -DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=lld -DCMAKE_SHARED_LINKER_FLAGS=-fuse-ld=lld)

@@ -100,7 +100,7 @@ LogicalResult TileAttr::verify(function_ref<InFlightDiagnostic()> emitError,
   return success();
 }
 
-static constexpr int64_t kBarrierBytes = 256;
+static constexpr int64_t kBarrierBytes = 192;
 
 static int64_t getStagingBytes(TileAttr tile, int64_t passes) {
   // A row is padded by one fragment: 8 results of up to 4 bytes. Where room is
@@ -113,7 +113,7 @@ static int64_t getStagingBytes(TileAttr tile, int64_t passes) {
 int64_t TileAttr::countStagingPasses() const {
   constexpr int64_t kHopperSharedBytes = 227 << 10;
   bool fits = getStages() * getStageBytes() + ::getStagingBytes(*this, 1) +
-                  kBarrierBytes <=
+                  kBarrierBytes + kQueueBytes <=
               kHopperSharedBytes;
   return fits || getN() % 32 != 0 ? 1 : 2;
 }
@@ -125,7 +125,7 @@ int64_t TileAttr::getStagingBytes() const {
 int64_t TileAttr::getSharedBytes() const {
   // The mma.sync kernel stages its results where the operands were.
   return getStages() * getStageBytes() +
-         (getWgmma() ? getStagingBytes() + kBarrierBytes : 0);
+         (getWgmma() ? getStagingBytes() + kBarrierBytes : 0) + kQueueBytes;
 }
 
 bool TileAttr::canLoad(ProductAttr product) const {

@@ -31,6 +31,9 @@ llvm::Expected<std::string> runTool(StringRef program, StringRef input,
                                     StringRef inputSuffix,
                                     ArrayRef<StringRef> arguments);
 
+/// Links an object file with the C library. The build chooses the linker.
+llvm::Expected<std::string> linkSharedObject(StringRef object);
+
 struct KernelCode {
   std::string ptx, ptxArch;
   /// Both are empty without a CUDA toolkit.

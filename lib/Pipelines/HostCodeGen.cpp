@@ -5,7 +5,6 @@
 #include "commfuse/Dialect/CommFuse.h"
 #include "llvm/AsmParser/Parser.h"
 #include "llvm/IR/Constants.h"
-#include "llvm/Support/Program.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/TargetParser/Host.h"
 
@@ -73,13 +72,7 @@ mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
                llvm::CodeGenFileType::ObjectFile, loc);
   if (failed(object))
     return failure();
-  llvm::ErrorOr<std::string> linker = llvm::sys::findProgramByName("cc");
-  if (!linker)
-    return emitError(loc) << "linking needs a C compiler, but there is no 'cc' "
-                             "on the PATH";
-  llvm::Expected<std::string> program =
-      runTool(*linker, *object, "o",
-              {"-shared", "-Wl,--no-undefined,--as-needed", "-lm"});
+  llvm::Expected<std::string> program = linkSharedObject(*object);
   if (!program)
     return emitError(loc) << toString(program.takeError());
   return std::move(*program);

@@ -14,12 +14,13 @@ endif()
 
 # Two modules, so that running a program loads no LLVM.
 function(commfuse_python_module name source library)
-  nanobind_add_module(${name} NB_SUPPRESS_WARNINGS ${source})
+  # With its back end in a package of its own, one module serves all later Pythons.
+  nanobind_add_module(${name} NB_SUPPRESS_WARNINGS ${source}
+    BACKEND_MODULE nanobind_backend STABLE_ABI_VERSION 3.11)
   target_link_libraries(${name} PRIVATE ${library})
   add_dependencies(commfuse-python ${name})
   if(SKBUILD)
-    set_target_properties(${name} PROPERTIES
-      INSTALL_RPATH $ORIGIN/lib INSTALL_RPATH_USE_LINK_PATH ON)
+    set_target_properties(${name} PROPERTIES INSTALL_RPATH $ORIGIN/lib)
     install(TARGETS ${name} DESTINATION . COMPONENT python)
   else()
     set_target_properties(${name} PROPERTIES

@@ -140,36 +140,119 @@ struct Program {
   CommfuseProgram *raw;
 };
 
+/// What a context and its ranks share, or a rank has to itself.
+class Connection {
+public:
+  Connection(int32_t ranks, CommfuseDevice device, int32_t rank,
+             nb::object allGather, int64_t timeoutMs, int32_t gpu,
+             bool shareGpu, int32_t cpuThreads, bool trapOnTimeout,
+             bool simulatesNccl)
+      : options{.structSize = sizeof(options),
+                .device = device,
+                .rank = rank,
+                .allGather = gather,
+                .allGatherContext = this,
+                .timeoutMs = timeoutMs,
+                .gpu = gpu,
+                .shareGpu = shareGpu,
+                .cpuThreads = cpuThreads,
+                .simCollectives =
+                    simulatesNccl ? COMMFUSE_SIM_NCCL : COMMFUSE_SIM_COPIES,
+                .trapOnTimeout = trapOnTimeout},
+        allGather(std::move(allGather)), ranks(ranks) {}
+  Connection(const Connection &) = delete;
+
+  /// The other ranks do not collect their garbage now, so they are not awaited.
+  ~Connection() {
+    hangUp();
+    commfuseDestroyContext(context);
+  }
+
+  void hangUp() { allGather.reset(); }
+
+  template <typename Work>
+  void runUnlocked(Work work) {
+    CommfuseStatus status;
+    {
+      nb::gil_scoped_release unlocked;
+      std::scoped_lock oneThread(mutex);
+      status = work();
+    }
+    if (gatherError)
+      std::rethrow_exception(std::exchange(gatherError, nullptr));
+    check(status);
+  }
+
+  /// Makes one on first use.
+  CommfuseStatus createRankInContext(const Program &program,
+                                     CommfuseRank **rank) {
+    if (!context &&
+        commfuseCreateContext(ranks, &options, &context) != COMMFUSE_OK)
+      return COMMFUSE_ERROR;
+    return commfuseCreateRankInContext(context, program.raw, rank);
+  }
+
+  const CommfuseRankOptions options;
+
+private:
+  static int32_t gather(void *context, const void *own, void *all,
+                        size_t bytes) {
+    Connection &self = *static_cast<Connection *>(context);
+    if (!self.allGather)
+      return 1;
+    nb::gil_scoped_acquire locked;
+    try {
+      nb::bytes joined(
+          nb::bytes("").attr("join")(self.allGather(nb::bytes(own, bytes))));
+      if (joined.size() != self.ranks * bytes)
+        throw Error("all_gather must return the bytes of each of " +
+                    std::to_string(self.ranks) + " ranks");
+      std::memcpy(all, joined.data(), joined.size());
+      return 0;
+    } catch (...) {
+      self.gatherError = std::current_exception();
+      return 1;
+    }
+  }
+
+  nb::object allGather;
+  /// Exceptions cannot pass through C, so they wait here.
+  std::exception_ptr gatherError;
+  int32_t ranks;
+  std::mutex mutex;
+  CommfuseContext *context = nullptr;
+};
+
 class Rank {
 public:
-  Rank(const Program &program, CommfuseDevice device, int32_t rank,
-       nb::object allGather, int64_t timeoutMs, int32_t gpu, bool shareGpu,
-       int32_t cpuThreads)
-      : allGather(std::move(allGather)), ranks(program.info().rankCount),
-        device(device), gpu(gpu) {
-    CommfuseRankOptions options{.structSize = sizeof(options),
-                                .device = device,
-                                .rank = rank,
-                                .allGather = gather,
-                                .allGatherContext = this,
-                                .timeoutMs = timeoutMs,
-                                .gpu = gpu,
-                                .shareGpu = shareGpu,
-                                .cpuThreads = cpuThreads};
-    runUnlocked(
-        [&] { return commfuseCreateRank(program.raw, &options, &raw); });
+  /// If `isShared`, all such ranks of the connection are in one context.
+  Rank(const Program &program, Connection &connection, bool isShared)
+      : connection(connection), keeper(nb::find(connection)),
+        isShared(isShared), device(connection.options.device),
+        gpu(connection.options.gpu) {
+    runUnlocked([&] {
+      return isShared
+                 ? connection.createRankInContext(program, &raw)
+                 : commfuseCreateRank(program.raw, &connection.options, &raw);
+    });
   }
   Rank(const Rank &) = delete;
 
-  /// The other ranks do not collect their garbage now, so they are not awaited.
   ~Rank() {
-    allGather.reset();
+    if (!isShared)
+      connection.hangUp();
     commfuseDestroyRank(raw);
   }
 
   void close() {
     runUnlocked(
         [&] { return commfuseDestroyRank(std::exchange(raw, nullptr)); });
+  }
+
+  void setGemmOptions(bool allowTf32, int32_t reservedMultiprocessors) {
+    runUnlocked([&] {
+      return commfuseSetGemmOptions(open(), allowTf32, reservedMultiprocessors);
+    });
   }
 
   void call(const char *function, const nb::sequence &arguments,
@@ -194,7 +277,7 @@ public:
     runUnlocked([&] { return commfuseWait(open()); });
   }
 
-  /// The copy is freed with the rank.
+  /// The copy is freed with the rank at the latest.
   Tensor upload(nb::handle object) {
     Tensor tensor = Tensor::from(object, false);
     tensor.checkOnHost();
@@ -215,6 +298,10 @@ public:
     });
   }
 
+  void free(const Tensor &copy) {
+    runUnlocked([&] { return commfuseFree(open(), copy.data); });
+  }
+
   std::string report() {
     std::string text;
     runUnlocked([&] {
@@ -233,15 +320,7 @@ private:
 
   template <typename Work>
   void runUnlocked(Work work) {
-    CommfuseStatus status;
-    {
-      nb::gil_scoped_release unlocked;
-      std::scoped_lock oneThread(mutex);
-      status = work();
-    }
-    if (gatherError)
-      std::rethrow_exception(std::exchange(gatherError, nullptr));
-    check(status);
+    connection.runUnlocked(work);
   }
 
   std::vector<CommfuseTensor> bind(const nb::sequence &objects, bool isWritten,
@@ -266,33 +345,11 @@ private:
       throw Error("the tensor must be on GPU " + std::to_string(gpu));
   }
 
-  static int32_t gather(void *context, const void *own, void *all,
-                        size_t bytes) {
-    Rank &self = *static_cast<Rank *>(context);
-    if (!self.allGather)
-      return 1;
-    nb::gil_scoped_acquire locked;
-    try {
-      nb::bytes joined(
-          nb::bytes("").attr("join")(self.allGather(nb::bytes(own, bytes))));
-      if (joined.size() != self.ranks * bytes)
-        throw Error("all_gather must return the bytes of each of " +
-                    std::to_string(self.ranks) + " ranks");
-      std::memcpy(all, joined.data(), joined.size());
-      return 0;
-    } catch (...) {
-      self.gatherError = std::current_exception();
-      return 1;
-    }
-  }
-
-  nb::object allGather;
-  /// Exceptions cannot pass through C, so they wait here.
-  std::exception_ptr gatherError;
-  size_t ranks;
+  Connection &connection;
+  nb::object keeper;
+  bool isShared;
   CommfuseDevice device;
   int32_t gpu;
-  std::mutex mutex;
   CommfuseRank *raw = nullptr;
 };
 
@@ -327,9 +384,19 @@ NB_MODULE(_runtime, module) {
       .def_prop_ro("target", [](Program &self) { return self.info().target; })
       .def("list_functions", &Program::listFunctions);
 
+  using namespace nb::literals;
+  nb::class_<Connection>(module, "Connection")
+      .def(nb::init<int32_t, CommfuseDevice, int32_t, nb::object, int64_t,
+                    int32_t, bool, int32_t, bool, bool>(),
+           "ranks"_a, "device"_a, "rank"_a, "all_gather"_a, "timeout_ms"_a,
+           "gpu"_a = 0, "share_gpu"_a = false, "cpu_threads"_a = 0,
+           "trap_on_timeout"_a = false, "simulates_nccl"_a = false);
+
   nb::class_<Rank>(module, "Rank")
-      .def(nb::init<const Program &, CommfuseDevice, int32_t, nb::object,
-                    int64_t, int32_t, bool, int32_t>())
+      .def(nb::init<const Program &, Connection &, bool>(), "program"_a,
+           "connection"_a, "is_shared"_a)
+      .def("set_gemm_options", &Rank::setGemmOptions)
+      .def("free", &Rank::free)
       .def("call", &Rank::call)
       .def("set_stream", &Rank::setStream)
       .def("wait", &Rank::wait)

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Literal, TypedDict, Unpack
 
-from . import _cache, _runtime
+from . import _cache, _gpus
 from ._limits import MOST_PROFILE_BYTES, check_size
 from ._plan import Plan
 from ._program import Device, Program, check_device, load
@@ -70,7 +70,7 @@ def default_target(device: Device) -> str:
     if device == "cuda":
         # Without a GPU here, the program is for another machine.
         with contextlib.suppress(Error):
-            return _runtime.find_gpu_target()
+            return _gpus.survey().target
     return "host" if device == "cpu" else "h100-sxm"
 
 

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _runtime
+from . import _gpus, _runtime
 from ._rank import Rank, export
 from ._runtime import Error
 from ._signature import Function, TensorType
@@ -74,11 +74,10 @@ class Program:
         `all_gather` returns every rank's bytes in order. It serves only to connect and to close.
         """
         device, timeout_ms = DEVICES.index(self.device), math.ceil(timeout_s * 1000)
-        return Rank(
-            _runtime.Rank(
-                self._native, device, rank, all_gather, timeout_ms, gpu, share_gpu, cpu_threads
-            )
+        connection = _runtime.Connection(
+            self.ranks, device, rank, all_gather, timeout_ms, gpu, share_gpu, cpu_threads
         )
+        return Rank(_runtime.Rank(self._native, connection, is_shared=False))
 
     def run(
         self, arguments: Sequence[Sequence[object]], function: str | None = None
@@ -100,7 +99,9 @@ class Program:
             [np.zeros(signature.shape_at(kind, batch), kind.dtype) for kind in signature.results]
             for _ in inputs
         ]
-        shared = self.device == "cuda" and _runtime.count_gpus() < self.ranks
+        shared = self.device == "cuda" and _gpus.survey().gpus < self.ranks
+        if shared:
+            _gpus.prepare_virtual_ranks()
 
         def run_rank(index: int, all_gather: AllGather) -> None:
             gpu = index if self.device == "cuda" and not shared else 0

@@ -23,19 +23,25 @@ class Program:
     def target(self) -> str: ...
     def list_functions(self) -> list[tuple[str, _Tensors, _Tensors, int]]: ...
 
-class Rank:
+class Connection:
     def __init__(
         self,
-        program: Program,
+        ranks: int,
         device: int,
         rank: int,
         all_gather: Callable[[bytes], Sequence[bytes]],
         timeout_ms: int,
-        gpu: int,
-        share_gpu: bool,
-        cpu_threads: int,
-        /,
+        gpu: int = 0,
+        share_gpu: bool = False,
+        cpu_threads: int = 0,
+        trap_on_timeout: bool = False,
+        simulates_nccl: bool = False,
     ) -> None: ...
+
+class Rank:
+    def __init__(self, program: Program, connection: Connection, is_shared: bool) -> None: ...
+    def set_gemm_options(self, allow_tf32: bool, reserved_multiprocessors: int, /) -> None: ...
+    def free(self, copy: Tensor, /) -> None: ...
     def call(
         self, function: str, arguments: Sequence[object], results: Sequence[object], /
     ) -> None: ...

@@ -15,10 +15,11 @@ struct Introduction {
   char planHash[129];
   int32_t rank, device, shareGpu, simCollectives, simWithoutMulticast;
   uint64_t simSeed, firstEpoch;
+  int64_t simRanksPerNode;
 
   auto sharedOptions() const {
     return std::tie(device, shareGpu, simCollectives, simWithoutMulticast,
-                    simSeed, firstEpoch);
+                    simSeed, firstEpoch, simRanksPerNode);
   }
 };
 
@@ -58,7 +59,7 @@ void checkTensors(const std::string &function, const char *role,
   }
 }
 
-void checkRanges(const std::string &function, std::span<TensorRange> ranges) {
+void checkOverlaps(const std::string &function, std::span<TensorRange> ranges) {
   std::ranges::sort(ranges, {}, &TensorRange::start);
   // Those that reach furthest so far.
   TensorRange argument{}, result{};
@@ -94,6 +95,10 @@ void checkOptions(const Manifest &manifest,
   checkRange("simCollectives", options.simCollectives,
              COMMFUSE_SIM_NCCL_NO_WINDOWS);
   checkRange("firstEpoch", options.firstEpoch, UINT32_MAX);
+  checkRange("simRanksPerNode", options.simRanksPerNode, abi::kMaxRanks);
+  if (options.simRanksPerNode != 0 &&
+      options.simCollectives == COMMFUSE_SIM_COPIES)
+    fail("simulated nodes need the double of NCCL");
   if (manifest.forGpu == (options.device == COMMFUSE_CPU))
     fail("the program was compiled for ", manifest.forGpu ? "cuda" : "cpu",
          ", so it runs only on ", manifest.forGpu ? "cuda and sim" : "cpu");
@@ -113,7 +118,8 @@ void checkRanksAgree(const Manifest &manifest,
                    options.simCollectives,
                    options.simWithoutMulticast != 0,
                    options.simSeed,
-                   options.firstEpoch};
+                   options.firstEpoch,
+                   options.simRanksPerNode};
   manifest.planHash.copy(own.planHash, sizeof(own.planHash) - 1);
 
   std::vector<Introduction> all = bootstrap.allGather(own);
@@ -154,7 +160,7 @@ void checkApart(const FunctionSpec &function, int64_t batch,
       add(arguments[i], function.arguments[i], i, /*isResult=*/false);
   for (size_t i = 0; i < results.size(); ++i)
     add(results[i], function.results[i], i, /*isResult=*/true);
-  checkRanges(function.name, ranges);
+  checkOverlaps(function.name, ranges);
 }
 
 } // namespace commfuse::runtime

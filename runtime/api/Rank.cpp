@@ -2,77 +2,46 @@
 
 #include "api/Rank.h"
 
-#include "core/Faults.h"
-#include "cpu/CpuDevice.h"
-#include "cuda/GpuDevice.h"
-#include "sim/doubles/SimPlatform.h"
-
 #include <nlohmann/json.hpp>
 
 namespace commfuse::runtime {
-namespace {
-
-std::unique_ptr<Device> createDevice(const RankSetup &setup) {
-  if (setup.options.device == COMMFUSE_CPU)
-    return cpu::createDevice(setup);
-  return cuda::createDevice(setup, setup.options.device == COMMFUSE_SIM
-                                       ? doubles::createSimPlatform(setup)
-                                       : cuda::loadPlatform(setup.options));
-}
-
-int countRunningRanks(const Program &program,
-                      const CommfuseRankOptions &options) {
-  return options.emulatedLinkGbPerS != 0 ? 1 : program.manifest.ranks;
-}
-
-} // namespace
 
 Rank::Rank(std::shared_ptr<const Program> loaded,
-           const CommfuseRankOptions &given)
-    : program(std::move(loaded)), options(given),
-      connection(options, countRunningRanks(*program, options)),
-      bootstrap(options.rank, countRunningRanks(*program, options),
-                connection.allGather) {
-  constexpr int64_t kDefaultTimeoutMs = 60'000;
-  if (options.timeoutMs == 0)
-    options.timeoutMs = kDefaultTimeoutMs;
-  try {
-    checkOptions(program->manifest, options);
-    checkRanksAgree(program->manifest, options, bootstrap);
-    device =
-        createDevice({*program, options, bootstrap, hosts.emplace(bootstrap),
-                      connection.network ? &*connection.network : nullptr});
-    allocateArenas();
-    bootstrap.barrier();
-  } catch (const std::exception &error) {
-    bootstrap.abandon(error.what());
-    throw;
+           std::shared_ptr<Context> given)
+    : program(std::move(loaded)), context(std::move(given)),
+      entry(context->load(program,
+                          [&](Context::Entry &created) {
+                            std::span<const std::byte> bytes =
+                                program->constants;
+                            if (bytes.empty())
+                              return;
+                            constants =
+                                context->getDevice().allocate(bytes.size());
+                            created.allocations.insert(constants);
+                            context->getDevice().copyToDevice(
+                                constants, bytes.data(), bytes.size());
+                          })),
+      device(context->getDevice()) {}
+
+Rank::~Rank() {
+  {
+    DeviceScope scope(device);
+    trace.reset();
   }
+  context->unload(*entry);
 }
 
-void Rank::allocateArenas() {
-  DeviceScope scope(*device);
-  scratch = device->allocateScratch(
-      std::max<size_t>(program->manifest.scratchBytes(), 1));
-  constants = allocate(program->constants.size());
-  copyToDevice(constants, program->constants.data(), program->constants.size());
+Executable &Rank::getExecutable() const {
+  if (!entry->executable)
+    fail("this program, or its context, has been destroyed on some rank");
+  return *entry->executable;
 }
 
 template <typename Work>
 void Rank::runOrFail(Work work) {
-  if (failure)
-    fail("the rank has already failed: ", *failure);
-  DeviceScope scope(*device);
-  try {
-    work();
-  } catch (const std::exception &error) {
-    failure = error.what();
-    hadBadInput = dynamic_cast<const BadInput *>(&error);
-    // The others may still be finishing the exchange that tells them of it.
-    if (!hadBadInput)
-      device->abandon();
-    throw;
-  }
+  // That does no harm to the context's other programs.
+  getExecutable();
+  context->runOrFail(work);
 }
 
 template <typename Work>
@@ -86,6 +55,11 @@ void Rank::runTraced(Trace::Subject subject, Work work) {
 Trace::Subject Rank::describeCurrent() const {
   return {&program->manifest.functions[current.function], nullptr,
           current.batch};
+}
+
+CallId Rank::identifyCurrent() const {
+  return {static_cast<uint32_t>(entry->base + current.function),
+          static_cast<uint32_t>(current.batch)};
 }
 
 void Rank::Overlap::add(const Op &op) {
@@ -117,7 +91,7 @@ int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
     self.overlap.add(call.op);
     self.exchanges.add(call.op);
     self.runTraced({nullptr, &call.op, call.batch},
-                   [&] { self.device->runOp(call); });
+                   [&] { self.entry->executable->runOp(call); });
     return 0;
   } catch (...) {
     self.opError = std::current_exception();
@@ -139,8 +113,6 @@ void Rank::bind(std::string_view name,
   for (std::span<const CommfuseTensor> tensors : {arguments, results})
     for (const CommfuseTensor &tensor : tensors)
       next.buffers.push_back(tensor.data);
-  next.buffers.push_back(toPointer(scratch));
-  next.buffers.push_back(toPointer(constants));
   // With many small tables, this check would be a good part of a repeated call.
   if (next == current)
     return;
@@ -149,8 +121,11 @@ void Rank::bind(std::string_view name,
 }
 
 void Rank::runCurrent() {
+  buffers = current.buffers;
+  buffers.push_back(toPointer(entry->executable->beginCall()));
+  buffers.push_back(toPointer(constants));
   int32_t status = program->entries[current.function](
-      runOp, this, current.buffers.data(), options.rank, current.batch);
+      runOp, this, buffers.data(), context->getOptions().rank, current.batch);
   if (opError)
     std::rethrow_exception(opError);
   if (status != 0)
@@ -158,7 +133,7 @@ void Rank::runCurrent() {
          " failed with status ", status);
   if (overlap.starts != overlap.waits)
     fail("the program has left an async op without its wait");
-  device->endCall();
+  entry->executable->endCall();
 }
 
 void Rank::call(std::string_view function,
@@ -166,7 +141,7 @@ void Rank::call(std::string_view function,
                 std::span<const CommfuseTensor> results) {
   bind(function, arguments, results);
   runOrFail([&] {
-    device->announceCall(current.function, current.batch);
+    device.announceCall(identifyCurrent());
     runTraced(describeCurrent(), [&] { runCurrent(); });
   });
 }
@@ -176,16 +151,16 @@ int Rank::capture(std::string_view function,
                   std::span<const CommfuseTensor> results) {
   bind(function, arguments, results);
   runOrFail([&] {
-    std::function<void()> replay = device->capture([this, call = current] {
-      current = call;
-      runCurrent();
-    });
-    captured.emplace_back(
-        describeCurrent(),
-        [this, replay, function = current.function, batch = current.batch] {
-          device->announceCall(function, batch);
-          replay();
+    std::function<void()> replay =
+        entry->executable->capture([this, call = current] {
+          current = call;
+          runCurrent();
         });
+    captured.emplace_back(describeCurrent(),
+                          [this, replay, call = identifyCurrent()] {
+                            device.announceCall(call);
+                            replay();
+                          });
   });
   return captured.size() - 1;
 }
@@ -199,75 +174,71 @@ void Rank::replay(int number) {
 }
 
 void Rank::wait() {
-  runOrFail([&] { device->wait(); });
+  runOrFail([&] { device.wait(); });
 }
 
 void Rank::setStream(void *stream) {
-  if (options.device != COMMFUSE_CPU &&
+  if (context->getOptions().device != COMMFUSE_CPU &&
       toAddress(stream) == cu::kStreamPerThread)
-    fail("a rank cannot use the per-thread default stream, since NCCL enqueues "
-         "from a thread of its own");
-  if (stream != device->stream())
-    runOrFail([&] { device->setStream(stream); });
+    fail("a rank cannot use the per-thread default stream, since other threads "
+         "work on its behalf");
+  if (stream != device.stream())
+    runOrFail([&] { device.setStream(stream); });
 }
 
-void Rank::disconnect() {
-  if (hadBadInput) {
-    DeviceScope scope(*device);
-    device->abandon();
-  }
-  if (failure)
-    return;
-  runOrFail([&] {
-    try {
-      device->wait();
-    } catch (const BadInput &) {
-      device->abandon();
-      throw;
-    }
-    device->disconnect();
-  });
+void Rank::setGemmOptions(GemmOptions given) {
+  if (given.reservedMultiprocessors < 0)
+    fail("cannot reserve ", given.reservedMultiprocessors, " multiprocessors");
+  device.setGemmOptions(given);
+}
+
+void Rank::close() {
+  if (!context->hasFailed())
+    context->wait();
 }
 
 Address Rank::allocate(size_t bytes) {
-  DeviceScope scope(*device);
-  return device->allocate(std::max<size_t>(bytes, 1));
+  getExecutable();
+  DeviceScope scope(device);
+  return *entry->allocations.insert(device.allocate(std::max<size_t>(bytes, 1)))
+              .first;
 }
 
 void Rank::free(Address address) {
   if (address == 0)
     return;
   wait();
-  DeviceScope scope(*device);
-  if (!device->free(address))
+  if (address == constants || !entry->allocations.erase(address))
     fail("the address to free is not from commfuseAllocate on this rank");
+  DeviceScope scope(device);
+  device.free(address);
 }
 
 void Rank::copyToDevice(Address to, const void *from, size_t bytes) {
   runOrFail([&] {
-    device->wait();
+    device.wait();
     if (bytes != 0)
-      device->copyToDevice(to, from, bytes);
+      device.copyToDevice(to, from, bytes);
   });
 }
 
 void Rank::copyToHost(void *to, Address from, size_t bytes) {
   // The caller may want to save its embedding tables.
-  if (hadBadInput && bytes != 0) {
-    DeviceScope scope(*device);
-    return device->copyToHost(to, from, bytes);
+  if (context->hadBadInput() && bytes != 0) {
+    DeviceScope scope(device);
+    return device.copyToHost(to, from, bytes);
   }
   runOrFail([&] {
-    device->wait();
+    device.wait();
     if (bytes != 0)
-      device->copyToHost(to, from, bytes);
+      device.copyToHost(to, from, bytes);
   });
 }
 
 const std::string &Rank::report() {
-  DeviceScope scope(*device);
+  DeviceScope scope(device);
   nlohmann::json object;
-  device->report(object);
+  getExecutable().report(object);
   object["async"] = {{"starts", overlap.starts},
                      {"waits", overlap.waits},
                      {"ops_between", overlap.opsBetween}};
@@ -280,14 +251,14 @@ const std::string &Rank::report() {
 void Rank::startTrace() {
   if (trace)
     fail("the rank's trace has already started");
-  runOrFail([&] { trace.emplace(device->createClock()); });
+  runOrFail([&] { trace.emplace(entry->executable->createClock()); });
 }
 
 const std::string &Rank::finishTrace() {
   if (!trace)
     fail("the rank's trace has not started");
   runOrFail([&] {
-    latestTrace = trace->finish(program->manifest, options);
+    latestTrace = trace->finish(program->manifest, context->getOptions());
     trace.reset();
   });
   return latestTrace;

@@ -4,17 +4,19 @@
 #define COMMFUSE_RUNTIME_API_RANK_H
 
 #include "api/Checks.h"
-#include "api/Connection.h"
+#include "api/Context.h"
 #include "api/Trace.h"
 
 namespace commfuse::runtime {
 
-/// The checks and the state that all devices have in common.
+/// One program in a context, with the checks that all devices have in common.
 class Rank {
 public:
   /// Collective.
   Rank(std::shared_ptr<const Program> program,
-       const CommfuseRankOptions &options);
+       std::shared_ptr<Context> context);
+  Rank(const Rank &) = delete;
+  ~Rank();
 
   void call(std::string_view function,
             std::span<const CommfuseTensor> arguments,
@@ -25,10 +27,11 @@ public:
               std::span<const CommfuseTensor> results);
   void replay(int number);
   void wait();
-  void *stream() const { return device->stream(); }
+  void *stream() const { return device.stream(); }
   void setStream(void *stream);
-  /// Collective, unless the rank has failed.
-  void disconnect();
+  void setGemmOptions(GemmOptions given);
+  /// Waits for its calls, unless it has failed.
+  void close();
 
   Address allocate(size_t bytes);
   void free(Address address);
@@ -62,7 +65,7 @@ private:
     uint64_t counts = 0, payloads = 0, votes = 0;
   };
 
-  void allocateArenas();
+  Executable &getExecutable() const;
   /// Checks a call and makes it `current`.
   void bind(std::string_view function,
             std::span<const CommfuseTensor> arguments,
@@ -70,32 +73,31 @@ private:
   void runCurrent();
   static int32_t runOp(void *rank, int32_t op, const uint64_t *operands);
 
-  /// Runs `work` on the device. If it throws, the rank has failed for good.
+  /// As Context::runOrFail does.
   template <typename Work>
   void runOrFail(Work work);
   /// Runs `work`, and adds it to the trace if there is one.
   template <typename Work>
   void runTraced(Trace::Subject subject, Work work);
   Trace::Subject describeCurrent() const;
+  CallId identifyCurrent() const;
 
   std::shared_ptr<const Program> program;
-  CommfuseRankOptions options;
-  Connection connection;
-  Bootstrap bootstrap;
-  std::optional<Hosts> hosts;
-  std::unique_ptr<Device> device;
+  std::shared_ptr<Context> context;
+  Address constants = 0;
+  std::shared_ptr<Context::Entry> entry;
+  Device &device;
 
-  Address scratch = 0, constants = 0;
   /// `next` becomes `current` once it has passed its checks.
   Call current{}, next{};
+  /// Those of `current`, and then the arenas.
+  std::vector<void *> buffers;
   std::vector<TensorRange> ranges;
   Overlap overlap;
   Exchanges exchanges;
   std::vector<std::pair<Trace::Subject, std::function<void()>>> captured;
   /// Exceptions cannot pass through generated code, so they wait here.
   std::exception_ptr opError;
-  std::optional<std::string> failure;
-  bool hadBadInput = false;
   std::optional<Trace> trace;
   std::string latestReport, latestTrace;
 };

@@ -63,8 +63,15 @@ struct CommfuseProgram {
   CommfuseProgramInfo info;
 };
 
+struct CommfuseContext {
+  std::shared_ptr<Context> shared;
+};
+
 struct CommfuseRank : Rank {
   using Rank::Rank;
+
+  /// Set if the rank has a context to itself.
+  Context *ownContext = nullptr;
 };
 
 namespace {
@@ -146,15 +153,44 @@ CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
                                   CommfuseRank **rank) {
   return guard([&] {
     *notNull(rank, "rank") = nullptr;
-    *rank = new CommfuseRank(notNull(program, "program")->loaded,
-                             readOptions(options));
+    int ranks = notNull(program, "program")->info.rankCount;
+    auto context = std::make_shared<Context>(readOptions(options), ranks);
+    *rank = new CommfuseRank(program->loaded, context);
+    (*rank)->ownContext = context.get();
   });
 }
 
 CommfuseStatus commfuseDestroyRank(CommfuseRank *rank) {
   return guard([&] {
     if (std::unique_ptr<CommfuseRank> owned{rank})
-      owned->disconnect();
+      owned->ownContext ? owned->ownContext->disconnect() : owned->close();
+  });
+}
+
+CommfuseStatus commfuseCreateContext(int32_t rankCount,
+                                     const CommfuseRankOptions *options,
+                                     CommfuseContext **context) {
+  return guard([&] {
+    *notNull(context, "context") = nullptr;
+    *context = new CommfuseContext{
+        std::make_shared<Context>(readOptions(options), rankCount)};
+  });
+}
+
+CommfuseStatus commfuseCreateRankInContext(CommfuseContext *context,
+                                           const CommfuseProgram *program,
+                                           CommfuseRank **rank) {
+  return guard([&] {
+    *notNull(rank, "rank") = nullptr;
+    *rank = new CommfuseRank(notNull(program, "program")->loaded,
+                             notNull(context, "context")->shared);
+  });
+}
+
+CommfuseStatus commfuseDestroyContext(CommfuseContext *context) {
+  return guard([&] {
+    if (std::unique_ptr<CommfuseContext> owned{context})
+      owned->shared->disconnect();
   });
 }
 
@@ -195,6 +231,14 @@ void *commfuseGetStream(const CommfuseRank *rank) {
 
 CommfuseStatus commfuseSetStream(CommfuseRank *rank, void *stream) {
   return guard([&] { notNull(rank, "rank")->setStream(stream); });
+}
+
+CommfuseStatus commfuseSetGemmOptions(CommfuseRank *rank, int32_t allowTf32,
+                                      int32_t reservedMultiprocessors) {
+  return guard([&] {
+    notNull(rank, "rank")
+        ->setGemmOptions({allowTf32 != 0, reservedMultiprocessors});
+  });
 }
 
 CommfuseStatus commfuseWait(CommfuseRank *rank) {
@@ -253,8 +297,6 @@ CommfuseStatus commfuseCountGpus(int32_t *count) {
 
 const char *commfuseFindGpuTarget() {
   const char *target = nullptr;
-  guard([&] {
-    target = cuda::findNearestTarget(cuda::describeGpu(cu::loadDriver(), 0));
-  });
+  guard([&] { target = cuda::describeGpu(cu::loadDriver(), 0).nearestTarget; });
   return target;
 }

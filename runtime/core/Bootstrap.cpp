@@ -4,6 +4,8 @@
 
 #include "core/Error.h"
 
+#include <bitset>
+
 namespace commfuse::runtime {
 
 std::vector<Bootstrap::Message> Bootstrap::exchange(const Message &own) {
@@ -16,6 +18,22 @@ std::vector<Bootstrap::Message> Bootstrap::exchange(const Message &own) {
       fail("rank ", peer, " failed: ", all[peer].payload);
   ended = false;
   return all;
+}
+
+std::vector<bool> Bootstrap::any(const std::vector<bool> &flags) {
+  using Bits = std::bitset<2048>;
+  std::vector<bool> merged;
+  while (merged.size() < flags.size()) {
+    Bits bits;
+    size_t count = std::min(bits.size(), flags.size() - merged.size());
+    for (size_t i = 0; i < count; ++i)
+      bits[i] = flags[merged.size() + i];
+    for (const Bits &others : allGather(bits))
+      bits |= others;
+    for (size_t i = 0; i < count; ++i)
+      merged.push_back(bits[i]);
+  }
+  return merged;
 }
 
 void Bootstrap::abandon(std::string_view reason) {

@@ -39,6 +39,9 @@ public:
     return values;
   }
 
+  /// For each flag, whether any rank has set it. All have equally many.
+  std::vector<bool> any(const std::vector<bool> &flags);
+
   void barrier() { exchange({}); }
 
   /// Makes the other ranks' next exchange throw `reason`.

@@ -6,8 +6,8 @@
 
 namespace commfuse::runtime {
 
-CallLog::CallLog(const RankSetup &setup)
-    : manifest(setup.program.manifest), neighbours(setup.hosts.neighbours()),
+CallLog::CallLog(const ContextSetup &setup)
+    : directory(setup.directory), neighbours(setup.hosts.neighbours()),
       memory(mapSharedMemory(setup.bootstrap, setup.hosts,
                              neighbours.size() * sizeof(Record))),
       records(reinterpret_cast<Record *>(memory.data()), neighbours.size()),
@@ -15,8 +15,8 @@ CallLog::CallLog(const RankSetup &setup)
                   neighbours.begin()]),
       compared(neighbours.size()) {}
 
-void CallLog::add(size_t function, int64_t batch) {
-  own.calls[own.count % kKeptCalls] = function << 32 | batch;
+void CallLog::add(CallId call) {
+  own.calls[own.count % kKeptCalls] = call;
   // In sequential consistency, so that of two ranks one sees the other.
   ++own.count;
   check();
@@ -28,23 +28,24 @@ void CallLog::check() {
     const Record &other = records[peer];
     uint64_t &number = compared[peer];
     for (; number < count && number < other.count; ++number) {
-      uint64_t mine = own.calls[number % kKeptCalls],
-               theirs = other.calls[number % kKeptCalls];
+      CallId mine = own.calls[number % kKeptCalls],
+             theirs = other.calls[number % kKeptCalls];
       if (mine != theirs &&
           std::max(count, other.count.load()) < number + kKeptCalls)
         fail("the ranks are out of step: call ", number, " is of ",
-             describe(mine), " on this rank, and of ", describe(theirs),
-             " on rank ", neighbours[peer]);
+             directory.describeCall(mine), " on this rank, and of ",
+             directory.describeCall(theirs), " on rank ", neighbours[peer]);
     }
+    if (other.hasStopped && other.count < count)
+      throw BadInput(other.reason);
   }
 }
 
-std::string CallLog::describe(uint64_t call) const {
-  const FunctionSpec &function = manifest.functions.at(call >> 32);
-  if (function.maxBatch == 1)
-    return function.name;
-  return concat(function.name, " with a batch of ",
-                static_cast<uint32_t>(call));
+void CallLog::stop(const BadInput &reason) {
+  if (own.hasStopped)
+    return;
+  std::string_view(reason.what()).copy(own.reason, sizeof(own.reason) - 1);
+  own.hasStopped = true;
 }
 
 std::string CallLog::describeLaggard() const {
@@ -56,7 +57,8 @@ std::string CallLog::describeLaggard() const {
   return concat("; rank ", neighbours[last - records.begin()],
                 " has not made call ", number,
                 own.count - number <= kKeptCalls
-                    ? ", of " + describe(own.calls[number % kKeptCalls])
+                    ? ", of " +
+                          directory.describeCall(own.calls[number % kKeptCalls])
                     : "");
 }
 

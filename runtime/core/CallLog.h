@@ -4,6 +4,7 @@
 #define COMMFUSE_RUNTIME_CORE_CALLLOG_H
 
 #include "core/Device.h"
+#include "core/Faults.h"
 #include "core/Posix.h"
 
 #include <atomic>
@@ -17,12 +18,16 @@ namespace commfuse::runtime {
 class CallLog {
 public:
   /// Collective.
-  explicit CallLog(const RankSetup &setup);
+  explicit CallLog(const ContextSetup &setup);
 
   /// Throws like `check`.
-  void add(size_t function, int64_t batch);
-  /// Throws if a neighbour has made another call than this rank.
+  void add(CallId call);
+  /// Throws if a neighbour has made another call than this rank. Throws
+  /// BadInput if one has stopped for that, before a call that this rank has
+  /// made.
   void check();
+  /// Says that this rank will make no more calls.
+  void stop(const BadInput &reason);
 
   /// Such as "; rank 2 has not made call 7, of main", for the neighbour that is
   /// furthest behind. Empty if none is.
@@ -34,13 +39,12 @@ private:
 
   struct alignas(128) Record {
     std::atomic<uint64_t> count;
-    /// The function in the upper half, and the batch in the lower.
-    std::atomic<uint64_t> calls[kKeptCalls];
+    std::atomic<CallId> calls[kKeptCalls];
+    std::atomic<bool> hasStopped;
+    char reason[512];
   };
 
-  std::string describe(uint64_t call) const;
-
-  const Manifest &manifest;
+  const Directory &directory;
   const std::vector<int> &neighbours;
   Mapping memory;
   std::span<Record> records;

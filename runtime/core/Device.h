@@ -4,9 +4,9 @@
 #define COMMFUSE_RUNTIME_CORE_DEVICE_H
 
 #include "core/Backoff.h"
+#include "core/Directory.h"
 #include "core/Hosts.h"
 #include "core/OpCall.h"
-#include "core/Program.h"
 #include "core/StreamClock.h"
 
 #include <functional>
@@ -19,12 +19,12 @@ class Network;
 } // namespace mpi
 
 /// What a device is built from. All of it outlives the device.
-struct RankSetup {
-  const Program &program;
+struct ContextSetup {
   /// Checked, and with the timeout filled in.
   const CommfuseRankOptions &options;
   Bootstrap &bootstrap;
   const Hosts &hosts;
+  const Directory &directory;
   /// Null unless the caller has given an MPI communicator.
   mpi::Network *network;
 
@@ -32,36 +32,37 @@ struct RankSetup {
   bool emulatesPeers() const { return options.emulatedLinkGbPerS != 0; }
 };
 
+/// The same with one of the context's programs.
+struct RankSetup : ContextSetup {
+  const Program &program;
+  /// Its first number in the directory.
+  int base;
+
+  uint64_t idOf(const Op &op) const { return base + op.index; }
+};
+
+/// As commfuseSetGemmOptions has them.
+struct GemmOptions {
+  bool allowsTf32 = false;
+  int reservedMultiprocessors = 0;
+
+  auto operator<=>(const GemmOptions &) const = default;
+};
+
 /// Carries out, or enqueues, one op of the manifest.
 using PreparedOp = std::function<void(OpCall)>;
 
-/// Creating a device is collective, and prepares all of the program's ops.
-class Device {
+/// A program with all of its ops prepared. Destroying it is not collective, and
+/// needs the device to be idle or to have failed.
+class Executable {
 public:
-  virtual ~Device() = default;
+  virtual ~Executable() = default;
 
-  /// Makes the device usable from this thread until the matching `leave`.
-  virtual void enter() {}
-  virtual void leave() noexcept {}
-
-  /// Aligned like an arena, and freed with the device at the latest.
-  virtual Address allocate(size_t bytes) = 0;
-  /// The one scratch arena, which may have to lie in special memory.
-  virtual Address allocateScratch(size_t bytes) { return allocate(bytes); }
-  /// Returns false if `allocate` did not give this address.
-  virtual bool free(Address address) = 0;
-  virtual void copyToDevice(Address to, const void *from, size_t bytes) = 0;
-  virtual void copyToHost(void *to, Address from, size_t bytes) = 0;
-
-  /// Precedes each call and each replay, but no capture.
-  virtual void announceCall(size_t /*function*/, int64_t /*batch*/) {}
+  /// Returns the scratch arena, which moves when another program is loaded.
+  virtual Address beginCall() = 0;
   virtual void runOp(const OpCall &call) = 0;
-  virtual void endCall() {}
-  virtual void wait() {}
+  virtual void endCall() = 0;
 
-  /// Null if work is done at once.
-  virtual void *stream() const { return nullptr; }
-  virtual void setStream(void *) {}
   /// Returns a function that does the work of `call`, faster if it can.
   virtual std::function<void()> capture(const std::function<void()> &call) {
     return call;
@@ -69,13 +70,42 @@ public:
 
   /// Null if work is done at once.
   virtual std::unique_ptr<StreamClock> createClock() { return nullptr; }
-
-  /// Collective. After it, no peer touches this rank's memory.
-  virtual void disconnect() {}
-  /// Called once, in place of `disconnect`, when the rank has failed.
-  virtual void abandon() noexcept = 0;
-
   virtual void report(nlohmann::json &object) = 0;
+};
+
+/// What the programs of a context share. Creating one is collective.
+class Device {
+public:
+  virtual ~Device() = default;
+
+  /// Makes the device usable from this thread until the matching `leave`.
+  /// If that fails, so does what follows.
+  virtual void enter() noexcept {}
+  virtual void leave() noexcept {}
+
+  /// Collective. All ranks must be idle, and hold the same executables. If it
+  /// fails, those stay usable.
+  virtual std::unique_ptr<Executable> load(const RankSetup &setup) = 0;
+
+  /// Aligned like an arena, and freed with the device at the latest.
+  virtual Address allocate(size_t bytes) = 0;
+  virtual void free(Address address) = 0;
+  virtual void copyToDevice(Address to, const void *from, size_t bytes) = 0;
+  virtual void copyToHost(void *to, Address from, size_t bytes) = 0;
+
+  /// Precedes each call and each replay, but no capture.
+  virtual void announceCall(CallId) {}
+  virtual void wait() {}
+
+  /// Null if work is done at once.
+  virtual void *stream() const { return nullptr; }
+  virtual void setStream(void *) {}
+  virtual void setGemmOptions(GemmOptions) {}
+
+  /// Collective, and once there is no executable.
+  virtual void disconnect() = 0;
+  /// Called in place of `disconnect` when the rank has failed.
+  virtual void abandon() noexcept = 0;
 };
 
 /// Enters a device for a scope.

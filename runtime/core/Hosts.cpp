@@ -17,12 +17,13 @@ namespace {
 struct Identity {
   std::array<char, 256> name{};
   std::array<char, 128> details{};
+  int simulatedNode = 0;
 
   auto operator<=>(const Identity &) const = default;
 };
 
-Identity findIdentity() {
-  Identity own;
+Identity findIdentity(int simulatedNode) {
+  Identity own{.simulatedNode = simulatedNode};
   if (const char *name = std::getenv("COMMFUSE_HOST_ID"))
     std::string_view(name).copy(own.name.data(), own.name.size() - 1);
   else
@@ -38,9 +39,10 @@ Identity findIdentity() {
 
 } // namespace
 
-Hosts::Hosts(Bootstrap &bootstrap) {
+Hosts::Hosts(Bootstrap &bootstrap, int simulatedNode) {
   std::map<Identity, int> firstOf;
-  for (const Identity &identity : bootstrap.allGather(findIdentity())) {
+  for (const Identity &identity :
+       bootstrap.allGather(findIdentity(simulatedNode))) {
     firstRanks.push_back(
         firstOf.try_emplace(identity, firstRanks.size()).first->second);
     names.emplace_back(identity.name.data());
@@ -48,6 +50,14 @@ Hosts::Hosts(Bootstrap &bootstrap) {
   for (int rank = 0; rank < bootstrap.size; ++rank)
     if (areTogether(rank, bootstrap.rank))
       local.push_back(rank);
+}
+
+std::optional<int>
+Hosts::findDistantMember(const std::vector<int> &group) const {
+  for (int member : group)
+    if (!areTogether(member, group.front()))
+      return member;
+  return std::nullopt;
 }
 
 int Hosts::count() const {

@@ -5,6 +5,7 @@
 
 #include "core/Bootstrap.h"
 
+#include <optional>
 #include <string>
 
 namespace commfuse::runtime {
@@ -13,12 +14,14 @@ namespace commfuse::runtime {
 /// user and COMMFUSE_HOST_ID.
 class Hosts {
 public:
-  /// Collective.
-  explicit Hosts(Bootstrap &bootstrap);
+  /// Collective. Ranks that differ in `simulatedNode` are apart too.
+  Hosts(Bootstrap &bootstrap, int simulatedNode);
 
   bool areTogether(int rank, int other) const {
     return firstRanks[rank] == firstRanks[other];
   }
+  /// A member that is not on the host of the first, if there is one.
+  std::optional<int> findDistantMember(const std::vector<int> &group) const;
   /// The ranks of this host in order, this one included.
   const std::vector<int> &neighbours() const { return local; }
   int count() const;

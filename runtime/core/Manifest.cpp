@@ -405,6 +405,7 @@ Manifest Manifest::parse(std::string_view text) {
          abi::kVersion);
 
   Manifest manifest;
+  manifest.abiVersion = root["abi_version"].number(1);
   constexpr std::string_view kDevices[] = {"cpu", "cuda"};
   manifest.forGpu = root["device"].choice<bool>(kDevices);
   manifest.ranks = root["ranks"].number(1, abi::kMaxRanks);

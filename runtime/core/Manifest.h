@@ -164,6 +164,7 @@ struct Manifest {
   /// Functions run one at a time, so they share one arena.
   size_t scratchBytes() const;
 
+  int abiVersion = 0;
   bool forGpu = false;
   int ranks = 0;
   std::string target, planHash, hostCpu, ptxArch, cubinArch;

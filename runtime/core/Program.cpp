@@ -5,6 +5,7 @@
 #include "core/ElfFile.h"
 
 #include <algorithm>
+#include <atomic>
 #include <dlfcn.h>
 
 namespace commfuse::runtime {
@@ -20,6 +21,16 @@ bool canRunHostCode(const std::string &hostCpu) {
 }
 
 bool launchesKernels(const Op &op) { return op.kernel || op.normAlone; }
+
+/// The descriptor's number is used again, so the path spells a counter in steps
+/// that lead nowhere. Open descriptors would limit the number of programs.
+std::string makeUniquePath(const FileDescriptor &file) {
+  static std::atomic<uint64_t> counter;
+  std::string path = "/proc/self/fd/";
+  for (uint64_t bits = counter++; bits != 0; bits /= 2)
+    path += bits % 2 ? ".//" : "./";
+  return concat(path, file.get());
+}
 
 } // namespace
 
@@ -44,11 +55,10 @@ void Program::load(std::span<const std::byte> file) {
 
   // Given a path that it has loaded before, dlopen returns the old code even if
   // the file has been recompiled. A private copy also survives an overwrite.
-  copy = FileDescriptor(memfd_create("commfuse-program", MFD_CLOEXEC));
+  FileDescriptor copy(memfd_create("commfuse-program", MFD_CLOEXEC));
   if (!copy || !copy.writeAll(file))
     failWithErrno("copying it failed");
-  std::string copyPath = concat("/proc/self/fd/", copy.get());
-  library.reset(dlopen(copyPath.c_str(), RTLD_NOW | RTLD_LOCAL));
+  library.reset(dlopen(makeUniquePath(copy).c_str(), RTLD_NOW | RTLD_LOCAL));
   if (!library)
     fail(dlerror());
 }

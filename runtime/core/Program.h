@@ -36,7 +36,6 @@ private:
   };
 
   std::map<std::string, size_t> symbolSizes;
-  FileDescriptor copy;
   std::unique_ptr<void, Unload> library;
 };
 

@@ -4,11 +4,11 @@
 
 namespace commfuse::runtime::cpu {
 
-void checkInStep(const Op &op, int64_t batch, int peer, const Op &peersOp,
-                 int64_t peersBatch) {
-  if (&peersOp != &op)
+void checkInStep(const RankSetup &setup, const Op &op, int64_t batch, int peer,
+                 uint64_t peersOp, int64_t peersBatch) {
+  if (peersOp != setup.idOf(op))
     fail("the ranks are out of step: this one is in ", op.describe(),
-         ", and rank ", peer, " is in ", peersOp.describe());
+         ", and rank ", peer, " is in ", setup.directory.describeOp(peersOp));
   if (peersBatch != batch)
     fail(op.describe(), " has a batch of ", batch, " on this rank, and of ",
          peersBatch, " on rank ", peer);
@@ -19,33 +19,32 @@ size_t Channel::bytesFor(size_t members, size_t slotBytes) {
          2 * alignUp(slotBytes, Layout::kAlignment);
 }
 
-Channel::Channel(const RankSetup &setup, Roster &roster, Membership membership,
-                 std::byte *memory, size_t slotBytes)
-    : group(std::move(membership)), ops(setup.program.manifest.ops),
-      roster(roster), announcements(reinterpret_cast<Announcement *>(memory)),
-      slots(memory + bytesFor(group.size(), 0)),
-      slotBytes(alignUp(slotBytes, Layout::kAlignment)),
-      epoch(setup.options.firstEpoch) {
+Channel::Slots::Slots(const Membership &group, std::byte *memory,
+                      size_t slotBytes, uint32_t epoch)
+    : announcements(reinterpret_cast<Announcement *>(memory)),
+      start(memory + bytesFor(group.size(), 0)),
+      bytes(alignUp(slotBytes, Layout::kAlignment)), epoch(epoch) {
   announcements[group.index].epoch = epoch;
 }
 
 void Channel::announce(const OpCall &call) {
-  int slot = ++epoch % 2;
-  announcements[group.index].op[slot] = call.op.index;
-  announcements[group.index].batch[slot] = call.batch;
-  announcements[group.index].epoch.store(epoch, std::memory_order_release);
+  int slot = ++slots.epoch % 2;
+  Announcement &own = slots.announcements[group.index];
+  own.op[slot] = setup.idOf(call.op);
+  own.batch[slot] = call.batch;
+  own.epoch.store(slots.epoch, std::memory_order_release);
 }
 
 void Channel::await(const OpCall &call) {
-  const Op &op = call.op;
-  int slot = epoch % 2;
+  int slot = slots.epoch % 2;
   for (int member = 0; member < group.size(); ++member) {
     if (member == group.index)
       continue;
     int peer = group.members[member];
-    roster.await(announcements[member].epoch, epoch, peer, op);
-    checkInStep(op, call.batch, peer, ops.at(announcements[member].op[slot]),
-                announcements[member].batch[slot]);
+    const Announcement &other = slots.announcements[member];
+    roster.await(other.epoch, slots.epoch, peer, call.op);
+    checkInStep(setup, call.op, call.batch, peer, other.op[slot],
+                other.batch[slot]);
   }
 }
 

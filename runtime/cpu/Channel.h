@@ -15,28 +15,53 @@
 namespace commfuse::runtime::cpu {
 
 /// Throws unless `peer` is in the same op as this rank, with the same batch.
-void checkInStep(const Op &op, int64_t batch, int peer, const Op &peersOp,
-                 int64_t peersBatch);
+void checkInStep(const RankSetup &setup, const Op &op, int64_t batch, int peer,
+                 uint64_t peersOp, int64_t peersBatch);
 
+/// One program's use of a group's slots.
 class Channel {
+  /// Two cache lines, which the hardware prefetches as a pair.
+  struct alignas(128) Announcement {
+    std::atomic<uint32_t> epoch;
+    /// The number of the op that wrote each slot, and its batch.
+    int op[2], batch[2];
+  };
+
 public:
+  /// What all programs of a context share.
+  struct Slots {
+    Slots() = default;
+    Slots(const Membership &group, std::byte *memory, size_t slotBytes,
+          uint32_t epoch);
+
+    Announcement *announcements = nullptr;
+    std::byte *start = nullptr;
+    size_t bytes = 0;
+    uint32_t epoch = 0;
+  };
+
   /// The shared memory that one group needs.
   static size_t bytesFor(size_t members, size_t slotBytes);
 
   Channel(const RankSetup &setup, Roster &roster, Membership group,
-          std::byte *memory, size_t slotBytes);
+          Slots &slots)
+      : group(std::move(group)), setup(setup), roster(roster), slots(slots) {}
 
   /// The slot of the coming epoch.
-  std::byte *nextSlot() const { return slots + (epoch + 1) % 2 * slotBytes; }
+  std::byte *nextSlot() const {
+    return slots.start + (slots.epoch + 1) % 2 * slots.bytes;
+  }
 
   /// The slot of the epoch that was announced last.
-  std::byte *slot() const { return slots + epoch % 2 * slotBytes; }
+  std::byte *slot() const {
+    return slots.start + slots.epoch % 2 * slots.bytes;
+  }
 
   /// By how many places an op may turn the members' parts of those two slots.
   /// A member then writes cache lines that it was the last to read, which
   /// between two cores saves half of their transfers.
-  size_t nextShift() const { return (epoch + 1) / 2 % group.size(); }
-  size_t shift() const { return epoch / 2 % group.size(); }
+  size_t nextShift() const { return (slots.epoch + 1) / 2 % group.size(); }
+  size_t shift() const { return slots.epoch / 2 % group.size(); }
 
   /// Announces this member's writes to `nextSlot`, which becomes `slot`.
   void announce(const OpCall &call);
@@ -52,19 +77,9 @@ public:
   const Membership group;
 
 private:
-  /// Two cache lines, which the hardware prefetches as a pair.
-  struct alignas(128) Announcement {
-    std::atomic<uint32_t> epoch;
-    /// The op that wrote each slot, and its batch.
-    int op[2], batch[2];
-  };
-
-  const std::vector<Op> &ops;
+  RankSetup setup;
   Roster &roster;
-  Announcement *announcements;
-  std::byte *slots;
-  size_t slotBytes;
-  uint32_t epoch;
+  Slots &slots;
 };
 
 } // namespace commfuse::runtime::cpu

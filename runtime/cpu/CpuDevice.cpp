@@ -7,6 +7,7 @@
 #include "cpu/Embeddings.h"
 #include "cpu/HostBuffer.h"
 #include "cpu/NetworkOps.h"
+#include "cpu/Workspace.h"
 
 #include <nlohmann/json.hpp>
 #include <sched.h>
@@ -21,24 +22,16 @@ int countUsableCores() {
   return CPU_COUNT(&cores);
 }
 
-int chooseThreads(const RankSetup &setup) {
+int chooseThreads(const ContextSetup &setup) {
   if (setup.options.cpuThreads != 0)
     return setup.options.cpuThreads;
   return std::max<int>(1, countUsableCores() / setup.hosts.neighbours().size());
 }
 
-/// A member that is not on the host of the first, if there is one.
-std::optional<int> findDistantMember(const Hosts &hosts, const Group &group) {
-  for (int member : group)
-    if (!hosts.areTogether(member, group.front()))
-      return member;
-  return std::nullopt;
-}
-
 /// All ranks come to the same answer. Throws if MPI is needed and missing.
 bool spansHosts(const RankSetup &setup, const Op &op) {
   for (const Group &group : op.groups) {
-    std::optional<int> member = findDistantMember(setup.hosts, group);
+    std::optional<int> member = setup.hosts.findDistantMember(group);
     if (member && !setup.network)
       fail(op.describe(), " joins rank ", group.front(), " on ",
            setup.hosts.nameOf(group.front()), " with rank ", *member, " on ",
@@ -51,16 +44,25 @@ bool spansHosts(const RankSetup &setup, const Op &op) {
   return false;
 }
 
+bool gainsFromRemoteMemory(const Op &op) {
+  return op.kind == OpKind::AllToAllV
+             ? TableExchange::gainsFromRemoteMemory(op)
+             : AllReduce::readsRemotely({op, op.maxBatch, nullptr});
+}
+
 class CpuDevice final : public Device {
 public:
-  explicit CpuDevice(const RankSetup &setup)
-      : manifest(setup.program.manifest), network(setup.network),
-        threads(chooseThreads(setup)), gemms(threads) {
-    connectHosts(setup);
-    connectNeighbours(setup);
-    for (const Op &op : manifest.ops)
-      ops.push_back(prepare(op, setup.bootstrap.rank));
-  }
+  explicit CpuDevice(const ContextSetup &setup)
+      : setup(setup), threads(chooseThreads(setup)),
+        rosterMemory(
+            mapSharedMemory(setup.bootstrap, setup.hosts,
+                            setup.bootstrap.size * sizeof(Roster::Entry))),
+        roster(setup, reinterpret_cast<Roster::Entry *>(rosterMemory.data()),
+               /*hasOwnCore=*/std::ssize(setup.hosts.neighbours()) <=
+                   sysconf(_SC_NPROCESSORS_ONLN)),
+        workspace(setup) {}
+
+  std::unique_ptr<Executable> load(const RankSetup &program) override;
 
   Address allocate(size_t bytes) override {
     Mapping buffer = allocateHostBuffer(bytes);
@@ -69,7 +71,7 @@ public:
     return address;
   }
 
-  bool free(Address address) override { return allocations.erase(address); }
+  void free(Address address) override { allocations.erase(address); }
 
   void copyToDevice(Address to, const void *from, size_t bytes) override {
     std::memcpy(toPointer(to), from, bytes);
@@ -79,29 +81,60 @@ public:
     std::memcpy(to, toPointer(from), bytes);
   }
 
+  // The others have their own mappings, so there is nothing to wait for.
+  void disconnect() override { roster.leave(); }
+  void abandon() noexcept override {
+    roster.leave();
+    if (setup.network)
+      setup.network->stopBackground();
+  }
+
+  ContextSetup setup;
+  int threads;
+  Mapping rosterMemory;
+  Roster roster;
+  Workspace workspace;
+  std::optional<RemoteMemory> remote;
+  /// MPI's communicators for the groups that exchange tables across hosts.
+  std::map<Groups, mpi::Handle> tableGroups;
+  /// Its temporary memory ends with the last program.
+  std::weak_ptr<Gemms> gemms;
+
+private:
+  std::map<Address, Mapping> allocations;
+};
+
+class CpuProgram final : public Executable {
+public:
+  CpuProgram(CpuDevice &device, const RankSetup &setup)
+      : device(device), manifest(setup.program.manifest),
+        gemms(device.gemms.lock()) {
+    if (!gemms)
+      device.gemms = gemms = std::make_shared<Gemms>(device.threads);
+    connectHosts(setup);
+    connectNeighbours(setup);
+    for (const Op &op : manifest.ops)
+      ops.push_back(prepare(op, setup.bootstrap.rank));
+  }
+
+  Address beginCall() override { return device.workspace.scratch(); }
   void runOp(const OpCall &call) override { ops[call.op.index](call); }
   void endCall() override { checkFault(fault, manifest); }
 
-  // The others have their own mappings, so there is nothing to wait for.
-  void disconnect() override { roster->leave(); }
-  void abandon() noexcept override {
-    roster->leave();
-    if (network)
-      network->stopBackground();
-  }
-
   void report(nlohmann::json &object) override {
     object = {{"device", "cpu"},
-              {"threads", threads},
-              {"reads_remotely", remote.has_value()}};
+              {"threads", device.threads},
+              {"reads_remotely", device.remote.has_value()},
+              {"workspace_bytes", device.workspace.bytes()}};
     if (usesNetwork)
-      object["mpi_in_background"] = network->progressesInBackground();
+      object["mpi_in_background"] =
+          device.setup.network->progressesInBackground();
   }
 
 private:
   PreparedOp prepare(const Op &op, int rank) {
     for (const GemmShape &shape : op.gemms)
-      gemms.prepare(shape);
+      gemms->prepare(shape);
     if (op.communicates())
       return std::bind_front(&GroupOps::run, channels.at(op.groups).get());
     if (op.isTableOp())
@@ -117,7 +150,7 @@ private:
     return [this](OpCall call) {
       GemmShape shape = call.scale(call.op.gemms.front());
       Address lhs = call.take();
-      gemms.run(shape, call.takeGemm(lhs, shape));
+      gemms->run(shape, call.takeGemm(lhs, shape));
     };
   }
 
@@ -126,91 +159,67 @@ private:
     for (const Op &op : manifest.ops)
       if (spansHosts(setup, op))
         exchangesTables[op.groups] |= op.kind == OpKind::AllToAllV;
-    std::map<Groups, mpi::Handle> tableGroups;
     for (const auto &[groups, isNeeded] : exchangesTables) {
-      if (!isNeeded)
+      if (!isNeeded || device.tableGroups.contains(groups))
         continue;
       Membership group(groups, setup.bootstrap.rank);
       setup.bootstrap.barrier();
-      tableGroups[groups] = network->split(group.groupIndex, group.index);
+      device.tableGroups[groups] =
+          setup.network->split(group.groupIndex, group.index);
     }
     int tag = mpi::Network::kGatherTag;
     for (const auto &[groups, isNeeded] : exchangesTables) {
       ++tag;
-      if (!findDistantMember(setup.hosts,
-                             Membership(groups, setup.bootstrap.rank).members))
+      if (!setup.hosts.findDistantMember(
+              Membership(groups, setup.bootstrap.rank).members))
         continue;
-      channels[groups] =
-          std::make_unique<NetworkOps>(setup, groups, tag, tableGroups[groups],
-                                       gemms, TableExchange(manifest, fault));
+      channels[groups] = std::make_unique<NetworkOps>(
+          setup, groups, tag, isNeeded ? device.tableGroups.at(groups) : 0,
+          *gemms, TableExchange(manifest, fault));
       usesNetwork = true;
-      network->progressInBackground();
+      setup.network->progressInBackground();
     }
   }
 
   /// All ops with the same groups take turns on one channel.
   void connectNeighbours(const RankSetup &setup) {
-    std::map<Groups, size_t> slotBytes;
-    for (const Op &op : setup.program.manifest.ops)
+    Workspace::Needs needs{.scratchBytes = manifest.scratchBytes()};
+    for (const Op &op : manifest.ops)
       if (op.communicates())
-        slotBytes[op.groups] = std::max(slotBytes[op.groups], slotBytesFor(op));
+        needs.slotBytes[op.groups] =
+            std::max(needs.slotBytes[op.groups], slotBytesFor(op));
+    lease = device.workspace.reserve(needs);
 
-    const Hosts &hosts = setup.hosts;
-    int ranks = hosts.neighbours().size();
-    Layout layout;
-    layout.add(setup.bootstrap.size * sizeof(Roster::Entry));
-    std::map<Groups, std::vector<size_t>> offsets;
-    for (const auto &[groups, bytes] : slotBytes)
-      for (const Group &group : groups) {
-        bool isHere = hosts.areTogether(group.front(), setup.bootstrap.rank) &&
-                      !findDistantMember(hosts, group);
-        offsets[groups].push_back(
-            layout.add(isHere ? Channel::bytesFor(group.size(), bytes) : 0));
-      }
-    checkFitsInMemory(layout.size() +
-                          ranks * setup.program.manifest.scratchBytes(),
-                      "the ranks' working buffers");
-
-    if (std::ranges::any_of(setup.program.manifest.ops, [](const Op &op) {
-          return op.kind == OpKind::AllToAllV
-                     ? TableExchange::gainsFromRemoteMemory(op)
-                     : AllReduce::readsRemotely({op, op.maxBatch, nullptr});
-        }))
-      remote = RemoteMemory::connect(setup.bootstrap, hosts);
-    shared = mapSharedMemory(setup.bootstrap, hosts, layout.size());
-    roster.emplace(setup, reinterpret_cast<Roster::Entry *>(shared.data()),
-                   /*hasOwnCore=*/ranks <= sysconf(_SC_NPROCESSORS_ONLN));
-    for (const auto &[groups, bytes] : slotBytes) {
-      if (channels.contains(groups))
-        continue;
-      Membership group(groups, setup.bootstrap.rank);
-      std::byte *memory = shared.data() + offsets[groups][group.groupIndex];
-      const RemoteMemory *reach = remote ? &*remote : nullptr;
-      channels[groups] = std::make_unique<ChannelOps>(
-          Channel(setup, *roster, group, memory, bytes), gemms, reach,
-          TableExchange(manifest, fault, reach));
-    }
+    if (!device.remote &&
+        std::ranges::any_of(manifest.ops, gainsFromRemoteMemory))
+      device.remote = RemoteMemory::connect(setup.bootstrap, setup.hosts);
+    const RemoteMemory *reach = device.remote ? &*device.remote : nullptr;
+    for (const auto &[groups, bytes] : needs.slotBytes)
+      if (!channels.contains(groups))
+        channels[groups] = std::make_unique<ChannelOps>(
+            Channel(setup, device.roster, {groups, setup.bootstrap.rank},
+                    device.workspace.slotsOf(groups)),
+            *gemms, reach, TableExchange(manifest, fault, reach));
   }
 
+  CpuDevice &device;
   const Manifest &manifest;
-  /// Null unless the caller has given an MPI communicator.
-  mpi::Network *network;
   bool usesNetwork = false;
   /// The word of TablesAbi.h.
   uint64_t fault = 0;
-  int threads;
-  Gemms gemms;
-  Mapping shared;
-  std::optional<Roster> roster;
-  std::optional<RemoteMemory> remote;
+  std::shared_ptr<Gemms> gemms;
+  Lease lease;
   std::map<Groups, std::unique_ptr<GroupOps>> channels;
   std::vector<PreparedOp> ops;
-  std::map<Address, Mapping> allocations;
 };
+
+std::unique_ptr<Executable> CpuDevice::load(const RankSetup &program) {
+  return std::make_unique<CpuProgram>(*this, program);
+}
 
 } // namespace
 
-std::unique_ptr<Device> createDevice(const RankSetup &setup) {
+std::unique_ptr<Device> createDevice(const ContextSetup &setup) {
   return std::make_unique<CpuDevice>(setup);
 }
 

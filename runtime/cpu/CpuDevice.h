@@ -7,7 +7,7 @@
 
 namespace commfuse::runtime::cpu {
 
-std::unique_ptr<Device> createDevice(const RankSetup &setup);
+std::unique_ptr<Device> createDevice(const ContextSetup &setup);
 
 } // namespace commfuse::runtime::cpu
 

@@ -8,18 +8,19 @@ namespace commfuse::runtime::cpu {
 
 NetworkChannel::NetworkChannel(const RankSetup &setup, Membership membership,
                                int tag, size_t mostBytes)
-    : group(std::move(membership)), network(*setup.network),
-      ops(setup.program.manifest.ops), timeout(setup.timeout()), tag(tag),
-      stride(alignUp(kHeaderBytes + mostBytes, Layout::kAlignment)) {
+    : group(std::move(membership)), network(*setup.network), setup(setup),
+      tag(tag), stride(alignUp(kHeaderBytes + mostBytes, Layout::kAlignment)) {
   size_t bytes = multiplySizes(2 * stride, group.size());
   checkFitsInMemory(bytes, "the buffers between hosts");
-  std::byte *memory = network.allocate(bytes);
+  buffer = network.allocate(bytes);
+  std::byte *memory = buffer->data();
   for (int member = 0; member < group.size(); ++member, memory += 2 * stride)
     links.push_back({memory, memory + stride});
 }
 
 void NetworkChannel::open(const OpCall &call) {
-  current = {call.op.index, call.batch};
+  currentOp = &call.op;
+  current = {setup.idOf(call.op), call.batch};
   for (int step = 1; step < group.size(); ++step) {
     Link &link = links[after(step)];
     link.received =
@@ -42,18 +43,18 @@ void NetworkChannel::sendToAll(size_t bytes) {
 std::byte *NetworkChannel::receive(size_t member) {
   if (member == after(0))
     return outbox(member);
-  const Op &op = ops[current.op];
+  const Op &op = *currentOp;
   await(links[member].received, op, member);
   Header other;
   std::memcpy(&other, links[member].in, sizeof(other));
-  checkInStep(op, current.batch, group.members[member], ops.at(other.op),
+  checkInStep(setup, op, current.batch, group.members[member], other.op,
               other.batch);
   return links[member].in + kHeaderBytes;
 }
 
 void NetworkChannel::close() {
   for (size_t member = 0; member < links.size(); ++member)
-    await(links[member].sent, ops[current.op], member);
+    await(links[member].sent, *currentOp, member);
 }
 
 void NetworkChannel::awaitAll(mpi::Network::Request &request, const Op &op) {
@@ -67,13 +68,13 @@ void NetworkChannel::await(mpi::Network::Request &request, const Op &op,
                   : group.describeOthers();
   };
   try {
-    if (network.await(request, {}, timeout))
+    if (network.await(request, {}, setup.timeout()))
       return;
   } catch (const Error &error) {
     fail(op.describe(), " cannot finish with ", describePeers(), ": ",
          error.what());
   }
-  fail(op.describe(), " timed out after ", timeout.count(),
+  fail(op.describe(), " timed out after ", setup.timeout().count(),
        " ms in MPI, waiting for ", describePeers());
 }
 

@@ -46,7 +46,8 @@ private:
   static constexpr size_t kHeaderBytes = 64;
 
   struct Header {
-    int64_t op, batch;
+    uint64_t op;
+    int64_t batch;
   };
 
   struct Link {
@@ -58,11 +59,12 @@ private:
   void await(mpi::Network::Request &request, const Op &op,
              std::optional<size_t> member);
 
-  const std::vector<Op> &ops;
-  Milliseconds timeout;
+  RankSetup setup;
   int tag;
   size_t stride;
+  mpi::Network::Buffer buffer;
   std::vector<Link> links;
+  const Op *currentOp = nullptr;
   Header current{};
 };
 

@@ -74,7 +74,7 @@ NetworkOps::NetworkOps(const RankSetup &setup, const Groups &groups, int tag,
               findLargest(setup.program.manifest, groups, findMessageBytes)),
       gemms(gemms), sources(channel.group.size()), tables(std::move(tables)),
       tableGroup(tableGroup),
-      tableSlot(channel.network.allocate(
+      tableMemory(channel.network.allocate(
           findLargest(setup.program.manifest, groups, findTableSlotBytes))),
       sent(channel.network, sources.size()),
       received(channel.network, sources.size()) {}

@@ -36,7 +36,8 @@ private:
   TableExchange tables;
   mpi::Handle tableGroup;
   /// Like a slot in shared memory, but with only this member's messages.
-  std::byte *tableSlot;
+  mpi::Network::Buffer tableMemory;
+  std::byte *tableSlot = tableMemory->data();
   mpi::Network::Slices sent, received;
   mpi::Network::Request tablesMoved;
 };

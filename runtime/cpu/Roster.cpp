@@ -15,7 +15,7 @@ void relax() {
 
 } // namespace
 
-Roster::Roster(const RankSetup &setup, Entry *entries, bool hasOwnCore)
+Roster::Roster(const ContextSetup &setup, Entry *entries, bool hasOwnCore)
     : entries(entries), rank(setup.bootstrap.rank), ranks(setup.bootstrap.size),
       timeout(setup.timeout()),
       // Spinning on a shared core only keeps the awaited rank from running.

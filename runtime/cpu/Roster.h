@@ -20,7 +20,7 @@ public:
     std::atomic<bool> left;
   };
 
-  Roster(const RankSetup &setup, Entry *entries, bool hasOwnCore);
+  Roster(const ContextSetup &setup, Entry *entries, bool hasOwnCore);
 
   /// Waits until `peer` has raised `counter` to `epoch`, with acquire order.
   /// Throws if it takes too long, or if the peer is gone.

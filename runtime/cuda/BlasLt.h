@@ -25,14 +25,15 @@ enum class Status : int {
   NotSupported = 15
 };
 enum class DataType : int { F32 = 0, F16 = 2, BF16 = 14 };
-enum class ComputeType : int { F32 = 68 };
+enum class ComputeType : int { F32 = 68, Tf32 = 77 };
 enum class Transpose : int { No = 0, Yes = 1 };
 enum class Epilogue : uint32_t { Default = 1, Bias = 4 };
 
 enum class OperationAttribute : int {
   TransposeA = 3,
   Epilogue = 7,
-  BiasPointer = 8
+  BiasPointer = 8,
+  MultiprocessorTarget = 15
 };
 
 enum class PreferenceAttribute : int {
@@ -42,6 +43,15 @@ enum class PreferenceAttribute : int {
   MinAlignmentB = 6,
   MinAlignmentC = 7,
   MinAlignmentD = 8,
+};
+
+enum class AlgorithmAttribute : int { ClusterShape = 8 };
+/// Kernels without clusters have the first.
+enum class ClusterShape : uint16_t {
+  Auto = 0,
+  One = 2,
+  TwoRows = 3,
+  TwoColumns = 5
 };
 
 constexpr uint32_t kReduceInComputeType = 2;
@@ -86,6 +96,8 @@ struct Api {
   Status (*getHeuristic)(Handle, Operation, MatrixLayout a, MatrixLayout b,
                          MatrixLayout c, MatrixLayout d, Preference, int wanted,
                          Heuristic *results, int *found);
+  Status (*algorithmGet)(const Algorithm *, AlgorithmAttribute, void *value,
+                         size_t bytes, size_t *written);
   /// d = alpha * a * b + beta * c
   Status (*matmul)(Handle, Operation, const void *alpha, const void *a,
                    MatrixLayout, const void *b, MatrixLayout, const void *beta,

@@ -13,7 +13,8 @@ CallersCommunicator::CallersCommunicator(const cu::Driver &driver,
   check(api.commUserRank(comm, &rank));
   check(api.commCount(comm, &size));
   check(api.commCuDevice(comm, &ordinal));
-  gpu.emplace(driver, ordinal).leave();
+  memory.emplace(gpu.emplace(driver, ordinal));
+  gpu->leave();
 }
 
 CallersCommunicator::~CallersCommunicator() { gpu->enter(); }
@@ -46,14 +47,17 @@ void CallersCommunicator::allGather(const void *own, void *all, size_t bytes) {
     const Gpu &gpu;
   } leave{*gpu};
   if (bufferBytes < bytes * size)
-    buffer = gpu->allocate(bufferBytes = bytes * size);
+    buffer = memory->allocate(bufferBytes = bytes * size);
   Address input = buffer + rank * bytes;
+  // Until the waits below have ended, the stream may be stuck.
+  gpu->hasFailed = true;
   gpu->upload(input, own, bytes);
   check(api.allGather(toPointer(input), toPointer(buffer), bytes,
                       nccl::DataType::I8, comm, gpu->stream()));
   await();
   gpu->download(all, buffer, bytes * size);
   await();
+  gpu->hasFailed = false;
 }
 
 } // namespace commfuse::runtime::cuda

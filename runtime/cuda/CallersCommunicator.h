@@ -32,6 +32,7 @@ private:
   nccl::Comm comm;
   Milliseconds patience;
   std::optional<Gpu> gpu;
+  std::optional<Allocations> memory;
   Address buffer = 0;
   size_t bufferBytes = 0;
 };

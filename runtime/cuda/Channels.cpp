@@ -6,66 +6,62 @@ namespace commfuse::runtime::cuda {
 
 static_assert(Layout::kAlignment % abi::kArenaAlignment == 0);
 
-WorkspaceLayout::WorkspaceLayout(
-    const Manifest &manifest, const std::function<bool(const Op &)> &wanted) {
-  std::map<Key, size_t> dataBytes;
-  bool holdsScratch = false;
-  for (const Op &op : manifest.ops) {
-    if (!op.communicates() || !wanted(op))
-      continue;
-    if (op.groupSize() > abi::kMaxChannelMembers)
-      fail(op.describe(), " needs NCCL, because it has more than ",
-           abi::kMaxChannelMembers, " ranks");
-    size_t &largest = dataBytes[keyOf(op)];
-    largest = std::max(largest, op.dataBytes);
-    ops.insert(op.index);
-    if (op.algorithm == Algorithm::Multimem)
-      multicastGroups.insert(op.groups);
-    holdsScratch |= op.usesSymmetricScratch;
-  }
+void PeerNeeds::include(const Op &op) {
+  if (op.groupSize() > abi::kMaxChannelMembers)
+    fail(op.describe(), " needs NCCL, because it has more than ",
+         abi::kMaxChannelMembers, " ranks");
+  size_t &largest = dataBytes[ChannelKey::of(op)];
+  largest = std::max(largest, op.dataBytes);
+  if (op.algorithm == Algorithm::Multimem)
+    multicastGroups.insert(op.groups);
+  holdsScratch |= op.usesSymmetricScratch;
+}
+
+void PeerNeeds::include(const PeerNeeds &other) {
+  for (const auto &[key, bytes] : other.dataBytes)
+    dataBytes[key] = std::max(dataBytes[key], bytes);
+  multicastGroups.insert(other.multicastGroups.begin(),
+                         other.multicastGroups.end());
+  holdsScratch |= other.holdsScratch;
+}
+
+PeerLayout::PeerLayout(const PeerNeeds &needs, size_t scratchBytes) {
   Layout layout;
   layout.add(kHandshakeOffset + sizeof(uint64_t));
-  for (const auto &[key, size] : dataBytes)
+  for (const auto &[key, size] : needs.dataBytes)
     channels[key] = {layout.add(sizeof(abi::ChannelControl)), layout.add(size),
                      size};
-  if (holdsScratch)
-    scratch = layout.add(manifest.scratchBytes());
+  if (needs.holdsScratch)
+    scratch = layout.add(scratchBytes);
   bytes = layout.size();
 }
 
-std::set<int> WorkspaceLayout::peersOf(int rank) const {
-  std::set<int> peers;
-  for (const auto &[key, place] : channels)
-    for (int member : Membership(key.groups, rank).members)
-      peers.insert(member);
-  return peers;
-}
-
-Channel::Channel(Gpu &gpu, const RankSetup &setup,
-                 const WorkspaceLayout::Key &key, WorkspaceLayout::Place place,
-                 const Workspaces &workspaces)
-    : gpu(gpu), deviceView(gpu.allocate(sizeof(host))) {
+Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
+                 const Alarm &alarm, const ChannelKey &key,
+                 PeerLayout::Place place, const PeerAddresses &peers,
+                 Address scratchBase)
+    : gpu(&gpu), epoch(setup.options.firstEpoch) {
   Membership group(key.groups, setup.bootstrap.rank);
   host.index = group.index;
   host.size = group.size();
   host.timeoutNs = std::chrono::nanoseconds(setup.timeout()).count();
+  host.hostFailure = alarm.hostFailure();
   for (int member = 0; member < group.size(); ++member) {
-    int rank = group.members[member];
-    Address base = workspaces.byRank.at(rank);
+    Address base = peers.members[member];
     host.members[member] = {base + place.control, base + place.data,
-                            base + WorkspaceLayout::kFailureOffset,
-                            static_cast<uint64_t>(rank)};
+                            base + PeerLayout::kFailureOffset,
+                            static_cast<uint64_t>(group.members[member])};
   }
-  if (auto found = workspaces.multicast.find(key.groups);
-      found != workspaces.multicast.end()) {
-    host.multicastData = found->second + place.data;
-    host.scratchToMulticast =
-        found->second - workspaces.byRank.at(setup.bootstrap.rank);
+  if (peers.multicast) {
+    host.multicastData = peers.multicast + place.data;
+    host.scratchToMulticast = peers.multicast - scratchBase;
   }
-  gpu.upload(deviceView, &host, sizeof(host));
+  std::vector both(2, host);
+  both.back().traps = 1;
+  views = memory.upload(both);
 
   abi::ChannelControl control{};
-  control.completed = setup.options.firstEpoch;
+  control.completed = *epoch;
   std::ranges::fill(control.arrived, control.completed);
   std::ranges::fill(control.reduced, control.completed);
   std::ranges::fill(control.released, control.completed);
@@ -79,6 +75,10 @@ Channel::Channel(Gpu &gpu, const RankSetup &setup,
 }
 
 void Channel::send(const OpCall &call, Address input, cu::Stream stream) const {
+  if (gpu->callIsCaptured)
+    epoch.reset();
+  if (epoch)
+    ++*epoch;
   size_t chunk = call.chunkBytes();
   Address stamp = ownControl() + offsetof(abi::ChannelControl, stamp);
   size_t arrived =
@@ -88,37 +88,18 @@ void Channel::send(const OpCall &call, Address input, cu::Stream stream) const {
   for (size_t step = 1; step < host.size; ++step) {
     size_t receiver = (index() + host.size - step) % host.size;
     const abi::ChannelMember &peer = host.members[receiver];
-    gpu.copy(peer.data + index() * chunk, input, chunk, stream);
-    gpu.copy(peer.control + arrived, stamp, sizeof(uint32_t), stream);
+    gpu->copy(peer.data + index() * chunk, input, chunk, stream);
+    if (epoch)
+      gpu->check(gpu->driver.streamWriteValue32(stream, peer.control + arrived,
+                                                *epoch, 0),
+                 "signal a peer");
+    else
+      gpu->copy(peer.control + arrived, stamp, sizeof(uint32_t), stream);
   }
 }
 
-Channels::Channels(Gpu &gpu, const RankSetup &setup,
-                   const WorkspaceLayout &layout, const Workspaces &workspaces)
-    : gpu(gpu), setup(setup),
-      failure(workspaces.byRank.at(setup.bootstrap.rank) +
-              WorkspaceLayout::kFailureOffset),
-      ops(layout.ops) {
-  gpu.clear(failure, sizeof(uint64_t));
-  for (const auto &[key, place] : layout.channels)
-    channels.try_emplace(key, gpu, setup, key, place, workspaces);
-}
-
-const Channel *Channels::find(const Op &op) const {
-  return ops.contains(op.index) ? &channels.at(WorkspaceLayout::keyOf(op))
-                                : nullptr;
-}
-
-void Channels::checkFailure() const {
-  uint64_t word = gpu.download<uint64_t>(failure);
-  if (word == 0)
-    return;
-  const std::vector<Op> &table = setup.program.manifest.ops;
-  size_t op = (word >> abi::kFailedOpShift) - 1;
-  if (op >= table.size())
-    fail("the memory between the ranks is corrupt");
-  fail(table[op].describe(), " timed out after ", setup.timeout().count(),
-       " ms, waiting for rank ", static_cast<uint32_t>(word));
+bool Channel::sendsWithKernels(const OpCall &call) const {
+  return !epoch || call.chunkBytes() < cu::kLeastEngineCopyBytes;
 }
 
 } // namespace commfuse::runtime::cuda

@@ -8,96 +8,90 @@
 #ifndef COMMFUSE_RUNTIME_CUDA_CHANNELS_H
 #define COMMFUSE_RUNTIME_CUDA_CHANNELS_H
 
-#include "core/Device.h"
-#include "cuda/Gpu.h"
+#include "cuda/Alarm.h"
 
 namespace commfuse::runtime::cuda {
 
-/// Where channels lie in a rank's workspace, which is alike on all ranks. Ops
-/// share a channel if they have the same groups and the same kind of kernel.
-struct WorkspaceLayout {
+/// Ops share a channel if they have the same groups and the same kind of
+/// kernel.
+struct ChannelKey {
+  static ChannelKey of(const Op &op) {
+    return {op.groups, op.isFused() ? op.kind : OpKind::AllGather, op.channel};
+  }
+  auto operator<=>(const ChannelKey &) const = default;
+
+  Groups groups;
+  /// One of the fused kinds, or else AllGather.
+  OpKind family;
+  std::string name;
+};
+
+/// What programs need of the memory that peers reach.
+struct PeerNeeds {
+  /// Gives the op a channel.
+  void include(const Op &op);
+  void include(const PeerNeeds &other);
+  bool operator==(const PeerNeeds &) const = default;
+
+  std::map<ChannelKey, size_t> dataBytes;
+  /// The groups of the ops that would use multicast.
+  std::set<Groups> multicastGroups;
+  /// Whether an op needs the scratch arena there.
+  bool holdsScratch = false;
+};
+
+/// Where channels lie in that memory, which is alike on all ranks.
+struct PeerLayout {
   static constexpr size_t kFailureOffset = 0;
   /// A word that the ranks use to test their pointers to each other.
   static constexpr size_t kHandshakeOffset = 8;
 
-  struct Key {
-    Groups groups;
-    /// One of the fused kinds, or else AllGather.
-    OpKind family;
-    std::string name;
-
-    auto operator<=>(const Key &) const = default;
-  };
   struct Place {
     size_t control = 0, data = 0, dataBytes = 0;
   };
 
-  /// Has channels for the communicating ops that `wanted` accepts.
-  WorkspaceLayout(const Manifest &manifest,
-                  const std::function<bool(const Op &)> &wanted);
+  explicit PeerLayout(const PeerNeeds &needs, size_t scratchBytes = 0);
 
-  static Key keyOf(const Op &op) {
-    return {op.groups, op.isFused() ? op.kind : OpKind::AllGather, op.channel};
-  }
-
-  /// The ranks that share a channel with `rank`, itself included.
-  std::set<int> peersOf(int rank) const;
-
-  std::map<Key, Place> channels;
-  /// Those that have a channel, by index.
-  std::set<int> ops;
-  /// The groups of the ops that would use multicast.
-  std::set<Groups> multicastGroups;
-  /// Where the scratch arena lies, if an op needs it in the workspace.
+  std::map<ChannelKey, Place> channels;
+  /// Where the scratch arena lies, if it does.
   std::optional<size_t> scratch;
   size_t bytes = 0;
 };
 
-/// The workspaces as one rank addresses them.
-struct Workspaces {
-  std::map<int, Address> byRank;
-  /// Of all members of this rank's group at once. Empty without multicast.
-  std::map<Groups, Address> multicast;
+/// The memory of a group's members, as one of them addresses it.
+struct PeerAddresses {
+  std::vector<Address> members;
+  /// Of all at once. Zero without multicast.
+  Address multicast = 0;
 };
 
+/// A handle. Peers may use the channel once this rank's stream has been idle.
 class Channel {
 public:
-  Channel(Gpu &gpu, const RankSetup &setup, const WorkspaceLayout::Key &key,
-          WorkspaceLayout::Place place, const Workspaces &workspaces);
+  Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
+          const Alarm &alarm, const ChannelKey &key, PeerLayout::Place place,
+          const PeerAddresses &peers, Address scratchBase);
 
   /// Step 2 of an all-gather, by copy engine.
   void send(const OpCall &call, Address input, cu::Stream stream) const;
+  /// Whether CUDA may have run a part of that as a kernel, for which the GEMM
+  /// that waits for it must leave room.
+  bool sendsWithKernels(const OpCall &call) const;
 
   bool hasMulticast() const { return host.multicastData != 0; }
   size_t index() const { return host.index; }
-  Address view() const { return deviceView; }
+  /// For the call that is being enqueued.
+  Address view() const { return views + gpu->callTraps * sizeof(host); }
   Address ownData() const { return host.members[host.index].data; }
   Address ownControl() const { return host.members[host.index].control; }
 
 private:
-  const Gpu &gpu;
+  const Gpu *gpu;
   abi::ChannelView host{};
-  Address deviceView;
-};
-
-class Channels {
-public:
-  /// Peers may use the channels once this rank's stream has been idle.
-  Channels(Gpu &gpu, const RankSetup &setup, const WorkspaceLayout &layout,
-           const Workspaces &workspaces);
-
-  /// Null if the op has no channel.
-  const Channel *find(const Op &op) const;
-
-  /// Throws if a kernel has timed out. The stream must be idle.
-  void checkFailure() const;
-
-private:
-  const Gpu &gpu;
-  RankSetup setup;
-  Address failure;
-  std::set<int> ops;
-  std::map<WorkspaceLayout::Key, Channel> channels;
+  /// One that does not trap, and one that does.
+  Address views;
+  /// Of the latest `send`. Once a graph has one, only the GPU knows.
+  mutable std::optional<uint32_t> epoch;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -2,6 +2,8 @@
 
 #include "cuda/Communicator.h"
 
+#include <ranges>
+
 namespace commfuse::runtime::cuda {
 namespace {
 
@@ -10,8 +12,8 @@ using nccl::Result;
 /// NCCL connects ranks inside its first calls, which can take far longer than a
 /// rank should wait in an op.
 constexpr Milliseconds kLeastPatience = std::chrono::minutes(2);
-/// A thread of NCCL's enqueues each op, which takes time with no rank missing.
-constexpr Milliseconds kEnqueueTime = std::chrono::seconds(1);
+/// For a call that waits for no rank.
+constexpr Milliseconds kGrace = std::chrono::seconds(2);
 
 bool isError(Result result) {
   return result != Result::Success && result != Result::InProgress;
@@ -36,24 +38,32 @@ nccl::ReduceOp toReduceOp(Reduction reduction) {
 
 } // namespace
 
-Communicator::Communicator(const nccl::Api &api, const RankSetup &setup,
-                           const Groups &groups)
-    : api(api), setup(setup), group(groups, setup.bootstrap.rank),
-      comm(nullptr, api.commAbort) {
+Communicator::Communicator(const Gpu &gpu, const nccl::Api &api,
+                           const ContextSetup &setup, const Groups &groups)
+    : api(api), group(groups, setup.bootstrap.rank), gpu(gpu), setup(setup) {
   nccl::UniqueId id{};
   if (group.index == 0)
     check(api.getUniqueId(&id), "start");
   id = setup.bootstrap.allGather(id)[group.members.front()];
 
-  nccl::Config config{.blocking = 0};
-  nccl::Comm created = nullptr;
-  Result result =
-      api.commInit(&created, group.size(), id, group.index, &config);
-  comm.reset(created);
-  check(result, "connect the ranks");
-  // If a rank failed above, the others learn it here and not at the deadline.
-  setup.bootstrap.barrier();
-  settle("connect the ranks");
+  auto created = std::make_shared<nccl::Comm>();
+  std::future outcome = gpu.runDetached(
+      [&api, created, id, size = group.size(), rank = group.index] {
+        nccl::Config config{.blocking = 1};
+        return api.commInit(created.get(), size, id, rank, &config);
+      });
+  // One that never returns is left to its thread.
+  if (outcome.wait_for(getPatience()) == std::future_status::ready)
+    comm = *created;
+  else
+    fail(describeFailure("connect the ranks", nullptr), "timed out after ",
+         getPatience().count(), " ms, waiting for ", group.describeOthers());
+  try {
+    settle(outcome.get(), "connect the ranks");
+  } catch (const Error &) {
+    abort();
+    throw;
+  }
 }
 
 void Communicator::check(Result result, std::string_view action,
@@ -71,22 +81,50 @@ Result Communicator::getState() const {
   return query == Result::Success ? state : query;
 }
 
-void Communicator::settle(std::string_view action, const Op *op) const {
-  Milliseconds patience = op && isWarm
-                              ? setup.timeout() + kEnqueueTime
-                              : std::max(setup.timeout(), kLeastPatience);
-  for (Backoff backoff;; backoff.pause()) {
-    if (Result state = getState(); state != Result::InProgress)
-      return check(state, action, op);
-    if (backoff.elapsed() > patience)
-      fail(describeFailure(action, op), "timed out after ", patience.count(),
-           " ms, waiting for ", group.describeOthers());
+Milliseconds Communicator::getPatience() const {
+  return isWarmingUp ? std::max(setup.timeout(), kLeastPatience)
+                     : setup.timeout() + kGrace;
+}
+
+void Communicator::settle(Result started, std::string_view action,
+                          const Op *op) const {
+  for (Backoff backoff; started == Result::InProgress; started = getState()) {
+    if (backoff.elapsed() > getPatience())
+      fail(describeFailure(action, op), "timed out after ",
+           getPatience().count(), " ms, waiting for ", group.describeOthers());
+    backoff.pause();
   }
+  check(started, action, op);
+}
+
+void Communicator::awaitCall(std::string_view action,
+                             std::future<Result> outcome) {
+  if (outcome.wait_for(getPatience()) == std::future_status::ready)
+    return settle(outcome.get(), action);
+  abort();
+  fail(describeFailure(action, nullptr), "timed out after ",
+       getPatience().count(), " ms, waiting for ", group.describeOthers());
 }
 
 void Communicator::checkHealth() const {
-  if (comm)
-    check(getState(), "finish a collective");
+  if (std::unique_lock lock{entered, std::try_to_lock}) {
+    if (get())
+      check(getState(), "finish a collective");
+  } else if (enteredAt.load() < Clock::now() - getPatience()) {
+    fail(describeFailure("enqueue a collective", nullptr), "timed out after ",
+         getPatience().count(), " ms, waiting for ", group.describeOthers());
+  }
+}
+
+void Communicator::abort() {
+  // NCCL wants no thread to be inside, but nothing else frees one that is
+  // stuck.
+  std::unique_lock lock(entered, kGrace);
+  // The abort stops NCCL's kernels at once, and then waits for the end of every
+  // graph that holds one.
+  if (nccl::Comm ended = comm.exchange(nullptr))
+    gpu.runDetached([&api = api, ended] { api.commAbort(ended); })
+        .wait_for(kGrace);
 }
 
 void Communicator::checkSupported(const Op &op) {
@@ -95,63 +133,60 @@ void Communicator::checkSupported(const Op &op) {
 }
 
 template <typename Add>
-Result Communicator::inGroup(size_t count, Add add) {
+void Communicator::enqueueGroup(const Op &op, size_t count, Add add) {
+  std::scoped_lock lock(entered);
+  nccl::Comm handle = get();
+  if (!handle)
+    fail(describeFailure("run", &op), "its communicator has been aborted");
+  enteredAt = Clock::now();
   Result status = api.groupStart();
-  if (isError(status))
-    return status;
-  for (size_t i = 0; i < count && !isError(status); ++i)
-    status = add(i);
-  // A group must end even after an error.
-  Result ended = api.groupEnd();
-  return isError(status) ? status : ended;
-}
-
-void Communicator::complete(Result started, const Op &op) const {
-  if (started == Result::Success)
-    return;
-  check(started, "run", &op);
-  settle("run", &op);
+  if (!isError(status)) {
+    for (size_t i = 0; i < count && !isError(status); ++i)
+      status = add(handle, i);
+    // A group must end even after an error.
+    Result ended = api.groupEnd();
+    status = isError(status) ? status : ended;
+  }
+  enteredAt = Clock::time_point::max();
+  settle(status, "run", &op);
 }
 
 void Communicator::enqueue(const Op &op, size_t chunk, Address input,
                            Address result, cu::Stream stream) {
   constexpr nccl::DataType kBytes = nccl::DataType::I8;
-  auto exchange = [&](int peer) {
-    Result sent = api.send(toPointer(input + peer * chunk), chunk, kBytes, peer,
-                           get(), stream);
-    return isError(sent) ? sent
-                         : api.recv(toPointer(result + peer * chunk), chunk,
-                                    kBytes, peer, get(), stream);
-  };
-  Result started;
   if (op.kind == OpKind::AllToAll)
-    started = inGroup(group.size(), exchange);
-  else if (op.joins())
-    started = api.allGather(toPointer(input), toPointer(result), chunk, kBytes,
-                            get(), stream);
-  else
-    started = api.reduceScatter(toPointer(input), toPointer(result),
-                                chunk / sizeOf(op.type), toDataType(op.type),
-                                toReduceOp(op.reduction), get(), stream);
-  complete(started, op);
+    return enqueueGroup(op, group.size(), [&](nccl::Comm handle, int peer) {
+      Result sent = api.send(toPointer(input + peer * chunk), chunk, kBytes,
+                             peer, handle, stream);
+      return isError(sent) ? sent
+                           : api.recv(toPointer(result + peer * chunk), chunk,
+                                      kBytes, peer, handle, stream);
+    });
+  if (op.joins())
+    return enqueueGather(op, input, result, chunk, stream);
+  enqueueGroup(op, 1, [&](nccl::Comm handle, size_t) {
+    return api.reduceScatter(toPointer(input), toPointer(result),
+                             chunk / sizeOf(op.type), toDataType(op.type),
+                             toReduceOp(op.reduction), handle, stream);
+  });
 }
 
 void Communicator::enqueueAllReduce(const OpCall &call, cu::Stream stream) {
   const Op &op = call.op;
-  auto reducePart = [&](size_t part) {
+  enqueueGroup(op, op.parts.size(), [&](nccl::Comm handle, size_t part) {
     return api.allReduce(toPointer(call.peek(part)),
                          toPointer(call.sumOf(part)),
                          call.scale(op.parts[part]), toDataType(op.type),
-                         toReduceOp(op.reduction), get(), stream);
-  };
-  complete(inGroup(op.parts.size(), reducePart), op);
+                         toReduceOp(op.reduction), handle, stream);
+  });
 }
 
 void Communicator::enqueueGather(const Op &op, Address input, Address result,
                                  size_t bytes, cu::Stream stream) {
-  complete(api.allGather(toPointer(input), toPointer(result), bytes,
-                         nccl::DataType::I8, get(), stream),
-           op);
+  enqueueGroup(op, 1, [&](nccl::Comm handle, size_t) {
+    return api.allGather(toPointer(input), toPointer(result), bytes,
+                         nccl::DataType::I8, handle, stream);
+  });
 }
 
 void Communicator::enqueueMessages(const Op &op, Address outbox,
@@ -159,24 +194,70 @@ void Communicator::enqueueMessages(const Op &op, Address outbox,
                                    Address inbox,
                                    std::span<const size_t> receivedBytes,
                                    size_t stride, cu::Stream stream) {
-  auto exchange = [&](int peer) {
+  enqueueGroup(op, group.size(), [&](nccl::Comm handle, int peer) {
     Result status = Result::Success;
     if (peer != group.index && sentBytes[peer] != 0)
       status = api.send(toPointer(outbox + peer * stride), sentBytes[peer],
-                        nccl::DataType::I8, peer, get(), stream);
+                        nccl::DataType::I8, peer, handle, stream);
     if (peer != group.index && receivedBytes[peer] != 0 && !isError(status))
       status = api.recv(toPointer(inbox + peer * stride), receivedBytes[peer],
-                        nccl::DataType::I8, peer, get(), stream);
+                        nccl::DataType::I8, peer, handle, stream);
     return status;
-  };
-  complete(inGroup(group.size(), exchange), op);
+  });
 }
 
 void Communicator::close() {
-  check(api.commFinalize(get()), "disconnect");
-  setup.bootstrap.barrier();
-  settle("disconnect");
-  check(api.commDestroy(comm.release()), "disconnect");
+  isWarmingUp = true;
+  awaitCall("disconnect", gpu.runDetached([&api = api, handle = get()] {
+    return api.commFinalize(handle);
+  }));
+  check(api.commDestroy(comm.exchange(nullptr)), "disconnect");
+}
+
+Communicator &Communicators::get(const Groups &groups) {
+  if (!all.contains(groups)) {
+    auto created =
+        std::make_shared<Communicator>(gpu, platform.loadNccl(), setup, groups);
+    std::scoped_lock lock(mutex);
+    all[groups] = std::move(created);
+  }
+  return *all.at(groups);
+}
+
+void Communicators::discard(const Groups &groups, std::string_view reason) {
+  Communicator &communicator = get(groups);
+  if (communicator.isInUse)
+    fail(reason);
+  communicator.abort();
+  std::scoped_lock lock(mutex);
+  all.erase(groups);
+}
+
+std::vector<std::shared_ptr<Communicator>> Communicators::list() const {
+  std::scoped_lock lock(mutex);
+  auto values = std::views::values(all);
+  return {values.begin(), values.end()};
+}
+
+void Communicators::setWarmingUp(bool isWarmingUp) {
+  for (const auto &communicator : list())
+    communicator->isWarmingUp = isWarmingUp;
+}
+
+void Communicators::checkHealth() const {
+  for (const auto &communicator : list())
+    if (communicator->isInUse)
+      communicator->checkHealth();
+}
+
+void Communicators::abort() {
+  for (const auto &communicator : list())
+    communicator->abort();
+}
+
+void Communicators::close() {
+  for (const auto &communicator : list())
+    communicator->close();
 }
 
 } // namespace commfuse::runtime::cuda

@@ -3,18 +3,23 @@
 #ifndef COMMFUSE_RUNTIME_CUDA_COMMUNICATOR_H
 #define COMMFUSE_RUNTIME_CUDA_COMMUNICATOR_H
 
-#include "core/Device.h"
-#include "cuda/Nccl.h"
+#include "cuda/Gpu.h"
+#include "cuda/Platform.h"
+
+#include <mutex>
 
 namespace commfuse::runtime::cuda {
 
-/// Non-blocking, so that every wait for NCCL has a deadline and an abort is
-/// safe. It is aborted on destruction unless it was closed.
+/// It is blocking, since otherwise NCCL starts a thread for every collective.
+/// So calls that wait for other ranks run on threads of ours, with a deadline,
+/// and the watchdog looks after the rest. It is aborted on destruction unless
+/// it was closed.
 class Communicator {
 public:
   /// Collective over all ranks; each joins its own group.
-  Communicator(const nccl::Api &api, const RankSetup &setup,
+  Communicator(const Gpu &gpu, const nccl::Api &api, const ContextSetup &setup,
                const Groups &groups);
+  ~Communicator() { abort(); }
 
   /// Enqueues the collective that the op is or contains, unless that is an
   /// all-reduce. Its chunks must be in order.
@@ -42,33 +47,80 @@ public:
   /// complete "NCCL cannot ...".
   void check(nccl::Result result, std::string_view action,
              const Op *op = nullptr) const;
-  /// Polls until the latest call has completed on the host. Throws if it fails.
-  void settle(std::string_view action, const Op *op = nullptr) const;
-  /// Throws if work that is on a stream has failed.
+  /// Makes a collective call of NCCL's, which may write to `*out` and must
+  /// refer to nothing else of the caller's.
+  template <typename Out, typename Call>
+  Out runBounded(std::string_view action, Call call) {
+    auto out = std::make_shared<Out>();
+    awaitCall(action, gpu.runDetached([&api = api, out, call, comm = get()] {
+      return call(api, comm, out.get());
+    }));
+    return *out;
+  }
+
+  /// Throws if work on a stream has failed, or a thread is stuck in enqueuing.
+  /// Any thread may call this and `abort`.
   void checkHealth() const;
-
-  /// From now on, enqueuing an op may take only as long as the time-out.
-  void endWarmUp() { isWarm = true; }
-
+  void abort();
   /// Collective over all ranks.
   void close();
-  void abort() { comm.reset(); }
 
-  nccl::Comm get() const { return comm.get(); }
+  /// Null once it is aborted.
+  nccl::Comm get() const { return comm; }
+
+  const nccl::Api &api;
+  const Membership group;
+  /// NCCL connects ranks in the first calls of each kind, which takes long.
+  std::atomic<bool> isWarmingUp = true;
+  /// Whether an op or a window relies on it.
+  std::atomic<bool> isInUse = false;
 
 private:
   nccl::Result getState() const;
-  /// Calls `add` with 0 to `count` - 1 in one group.
+  Milliseconds getPatience() const;
+  void awaitCall(std::string_view action, std::future<nccl::Result> outcome);
+  /// NCCL_COMM_BLOCKING=0 leaves calls in progress, whatever we ask for.
+  void settle(nccl::Result started, std::string_view action,
+              const Op *op = nullptr) const;
+  /// Calls `add` with the communicator and 0 to `count` - 1, in one group.
   template <typename Add>
-  nccl::Result inGroup(size_t count, Add add);
-  /// Until a call has settled, its work may not be on the stream.
-  void complete(nccl::Result started, const Op &op) const;
+  void enqueueGroup(const Op &op, size_t count, Add add);
 
-  const nccl::Api &api;
-  RankSetup setup;
-  Membership group;
-  bool isWarm = false;
-  std::unique_ptr<nccl::OpaqueComm, nccl::Result (*)(nccl::Comm)> comm;
+  const Gpu &gpu;
+  ContextSetup setup;
+  std::atomic<nccl::Comm> comm = nullptr;
+  /// Held while an op is enqueued, since that time.
+  mutable std::timed_mutex entered;
+  std::atomic<Clock::time_point> enteredAt = Clock::time_point::max();
+};
+
+/// One for each list of groups, for all programs of a context.
+class Communicators {
+public:
+  Communicators(const Gpu &gpu, const Platform &platform,
+                const ContextSetup &setup)
+      : gpu(gpu), platform(platform), setup(setup) {}
+
+  /// Collective, the first time.
+  Communicator &get(const Groups &groups);
+  /// Collective. Makes the next `get` start afresh. Throws if it is in use.
+  void discard(const Groups &groups, std::string_view reason);
+  size_t size() const { return list().size(); }
+
+  void setWarmingUp(bool isWarmingUp);
+  void checkHealth() const;
+  void abort();
+  /// Collective.
+  void close();
+
+private:
+  std::vector<std::shared_ptr<Communicator>> list() const;
+
+  const Gpu &gpu;
+  const Platform &platform;
+  ContextSetup setup;
+  mutable std::mutex mutex;
+  std::map<Groups, std::shared_ptr<Communicator>> all;
 };
 
 } // namespace commfuse::runtime::cuda

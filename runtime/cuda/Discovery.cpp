@@ -4,6 +4,8 @@
 
 #include "core/Error.h"
 
+#include <algorithm>
+
 namespace commfuse::runtime::cuda {
 
 void check(const cu::Driver &driver, cu::Result result,
@@ -30,6 +32,40 @@ int countGpus(const cu::Driver &driver) {
   return count;
 }
 
+/// A card's bridge joins only a few GPUs, so it does not count.
+static bool isOnNvLink(const cu::Driver &driver, const GpuDescription &gpu) {
+  for (const char *card : {"PCIe", "PCIE", "NVL", "A30"})
+    if (gpu.name.find(card) != std::string::npos)
+      return false;
+  // PCIe carries only some of the atomic operations.
+  for (int ordinal = 0; ordinal < countGpus(driver); ++ordinal) {
+    int peer = 0, hasAtomics = 1;
+    check(driver, driver.deviceGet(&peer, ordinal), "open the GPU");
+    if (peer != gpu.device)
+      check(driver,
+            driver.deviceGetP2PAttribute(&hasAtomics,
+                                         cu::LinkAttribute::NativeAtomics,
+                                         gpu.device, peer),
+            "find the link between two GPUs");
+    if (!hasAtomics)
+      return false;
+  }
+  return true;
+}
+
+static const char *findNearestTarget(const GpuDescription &gpu, bool onNvLink) {
+  if (gpu.major == 8 && gpu.minor == 0)
+    return onNvLink ? "a100-sxm" : "a100-pcie";
+  if (gpu.major == 9 && !onNvLink)
+    return "h100-pcie";
+  if (gpu.major == 9)
+    return gpu.name.find("H200") == std::string::npos ? "h100-sxm" : "h200-sxm";
+  if (gpu.major == 10)
+    return "b200";
+  // The rest have graphics chips: little shared memory, and no NVSwitch.
+  return "l40s-pcie";
+}
+
 GpuDescription describeGpu(const cu::Driver &driver, int ordinal) {
   if (int count = countGpus(driver); ordinal < 0 || ordinal >= count)
     fail("there is no GPU ", ordinal, ": this machine has ", count);
@@ -48,21 +84,26 @@ GpuDescription describeGpu(const cu::Driver &driver, int ordinal) {
   read(gpu.multiprocessors, cu::DeviceAttribute::MultiprocessorCount);
   read(gpu.sharedBytesPerBlock,
        cu::DeviceAttribute::MaxSharedMemoryPerBlockOptin);
+  int maxPitch = 0;
+  read(maxPitch, cu::DeviceAttribute::MaxPitch);
+  gpu.maxPitch = maxPitch;
   if (gpu.major < 8)
     fail("the GPU (", gpu.name, ") is sm_", gpu.major, gpu.minor,
          ", and commfuse needs sm_80 or newer");
+  gpu.nearestTarget = findNearestTarget(gpu, isOnNvLink(driver, gpu));
   return gpu;
 }
 
-const char *findNearestTarget(const GpuDescription &gpu) {
-  if (gpu.major == 8 && gpu.minor == 0)
-    return "a100-sxm";
-  if (gpu.major == 9)
-    return gpu.name.find("H200") == std::string::npos ? "h100-sxm" : "h200-sxm";
-  if (gpu.major == 10)
-    return "b200";
-  // The rest have graphics chips: little shared memory, and no NVSwitch.
-  return "l40s-pcie";
+std::string describeMismatch(const GpuDescription &gpu,
+                             std::string_view target) {
+  // A user's own profile may describe anything.
+  constexpr std::string_view kBuiltIn[] = {"a100-pcie", "a100-sxm", "b200",
+                                           "h100-pcie", "h100-sxm", "h200-sxm",
+                                           "l40s-pcie"};
+  if (target == gpu.nearestTarget || !std::ranges::count(kBuiltIn, target))
+    return "";
+  return concat("it was planned for ", target, ", and ", gpu.name,
+                " is nearest to ", gpu.nearestTarget);
 }
 
 } // namespace commfuse::runtime::cuda

@@ -19,6 +19,9 @@ struct GpuDescription {
   int major = 0, minor = 0;
   int multiprocessors = 0;
   int sharedBytesPerBlock = 0;
+  size_t maxPitch = 0;
+  /// The name of a built-in target profile.
+  const char *nearestTarget = nullptr;
   /// The driver's handle.
   int device = 0;
 };
@@ -28,8 +31,9 @@ int countGpus(const cu::Driver &driver);
 
 GpuDescription describeGpu(const cu::Driver &driver, int ordinal);
 
-/// The name of a built-in target profile.
-const char *findNearestTarget(const GpuDescription &gpu);
+/// Empty unless `target` is the built-in profile of another kind of GPU.
+std::string describeMismatch(const GpuDescription &gpu,
+                             std::string_view target);
 
 } // namespace commfuse::runtime::cuda
 

@@ -41,20 +41,30 @@ enum class Result : int {
 };
 
 enum class DeviceAttribute : int {
+  MaxPitch = 11,
   MultiprocessorCount = 16,
   ComputeCapabilityMajor = 75,
   ComputeCapabilityMinor = 76,
   MaxSharedMemoryPerBlockOptin = 97,
 };
 
-enum class FunctionAttribute : int { MaxDynamicSharedSizeBytes = 8 };
+enum class LinkAttribute : int { NativeAtomics = 3 };
+enum class FunctionAttribute : int {
+  Registers = 4,
+  MaxDynamicSharedSizeBytes = 8
+};
 
-enum class CaptureMode : int { ThreadLocal = 1 };
+enum class CaptureMode : int { ThreadLocal = 1, Relaxed = 2 };
 enum class CaptureStatus : int { None = 0, Active = 1 };
 
 constexpr unsigned kStreamNonBlocking = 1;
 constexpr uintptr_t kStreamPerThread = 2;
 constexpr unsigned kEventDisableTiming = 2;
+constexpr unsigned kHostAllocDeviceMap = 2;
+
+/// CUDA does not say which copies it runs as kernels. We take it to be those in
+/// graphs, and those below this size.
+constexpr size_t kLeastEngineCopyBytes = 64 << 10;
 
 /// Opaque. A kernel takes it by value, as a parameter of 128 bytes.
 struct alignas(128) TensorMap {
@@ -104,6 +114,7 @@ struct Driver {
   Result (*deviceGet)(int *device, int ordinal);
   Result (*deviceGetName)(char *name, int capacity, int device);
   Result (*deviceGetAttribute)(int *value, DeviceAttribute, int device);
+  Result (*deviceGetP2PAttribute)(int *value, LinkAttribute, int from, int to);
   Result (*devicePrimaryCtxRetain)(Context *, int device);
   Result (*devicePrimaryCtxRelease)(int device);
   Result (*ctxPushCurrent)(Context);
@@ -113,6 +124,7 @@ struct Driver {
   Result (*moduleLoadData)(Module *, const void *image);
   Result (*moduleUnload)(Module);
   Result (*moduleGetFunction)(Function *, Module, const char *name);
+  Result (*funcGetAttribute)(int *value, FunctionAttribute, Function);
   Result (*funcSetAttribute)(Function, FunctionAttribute, int value);
   Result (*occupancyMaxActiveBlocksPerMultiprocessor)(int *blocks, Function,
                                                       int threads,
@@ -124,8 +136,11 @@ struct Driver {
 
   Result (*memAlloc)(DevicePtr *, size_t bytes);
   Result (*memFree)(DevicePtr);
+  Result (*memHostAlloc)(void **, size_t bytes, unsigned flags);
+  Result (*memHostGetDevicePointer)(DevicePtr *, void *host, unsigned flags);
+  Result (*memFreeHost)(void *);
   Result (*memsetD8Async)(DevicePtr, unsigned char value, size_t bytes, Stream);
-  /// Either end may be a peer's memory.
+  /// Either end may be a peer's memory. A small copy may run as a kernel.
   Result (*memcpyAsync)(DevicePtr to, DevicePtr from, size_t bytes, Stream);
   /// The host end of these two is pageable: the first has read it on return,
   /// and the second blocks until it has written it.
@@ -137,6 +152,8 @@ struct Driver {
   Result (*streamDestroy)(Stream);
   Result (*streamQuery)(Stream);
   Result (*streamWaitEvent)(Stream, Event, unsigned flags);
+  /// Follows the stream's earlier writes, and needs no multiprocessor.
+  Result (*streamWriteValue32)(Stream, DevicePtr, uint32_t, unsigned flags);
   Result (*eventCreate)(Event *, unsigned flags);
   Result (*eventDestroy)(Event);
   Result (*eventRecord)(Event, Stream);
@@ -157,6 +174,7 @@ struct Driver {
   Result (*streamBeginCapture)(Stream, CaptureMode);
   Result (*streamEndCapture)(Stream, Graph *);
   Result (*streamIsCapturing)(Stream, CaptureStatus *);
+  Result (*threadExchangeStreamCaptureMode)(CaptureMode *);
   Result (*graphInstantiate)(GraphExec *, Graph, unsigned long long flags);
   Result (*graphLaunch)(GraphExec, Stream);
   Result (*graphDestroy)(Graph);

@@ -28,11 +28,6 @@ Gpu::Gpu(const cu::Driver &driver, int ordinal)
 }
 
 Gpu::~Gpu() {
-  // After a failure the stream may never drain, and a free would wait for it.
-  if (driver.streamQuery(stream()) == cu::Result::Success &&
-      driver.streamQuery(aside()) == cu::Result::Success)
-    for (Address address : allocations)
-      driver.memFree(address);
   mainStream.reset();
   sideStream.reset();
   leave();
@@ -98,19 +93,9 @@ Owned<cu::GraphExec> Gpu::capture(const std::function<void()> &enqueue) const {
   return {executable, driver.graphExecDestroy};
 }
 
-Address Gpu::allocate(size_t bytes) {
-  cu::DevicePtr address;
-  check(driver.memAlloc(&address, bytes),
-        concat("allocate ", bytes, " bytes on the GPU"));
-  allocations.insert(address);
-  return address;
-}
-
-bool Gpu::free(Address address) {
-  if (!allocations.erase(address))
-    return false;
-  check(driver.memFree(address), "free memory on the GPU");
-  return true;
+bool Gpu::mayFree() const {
+  return !hasFailed || (driver.streamQuery(stream()) == cu::Result::Success &&
+                        driver.streamQuery(aside()) == cu::Result::Success);
 }
 
 void Gpu::copy(Address to, Address from, size_t bytes, cu::Stream on) const {
@@ -119,7 +104,12 @@ void Gpu::copy(Address to, Address from, size_t bytes, cu::Stream on) const {
 
 void Gpu::copyRows(Address to, size_t toPitch, Address from, size_t fromPitch,
                    size_t rowBytes, size_t rows) const {
-  // Unlike the 2-D copy, this one takes any pitch within one GPU.
+  if (std::max(toPitch, fromPitch) > description.maxPitch) {
+    for (size_t row = 0; row < rows; ++row)
+      copy(to + row * toPitch, from + row * fromPitch, rowBytes, stream());
+    return;
+  }
+  // Unlike the 2-D copy, this one takes unaligned pitches within one GPU.
   cu::StridedCopy copy{
       .from = {.start = from, .pitch = fromPitch, .rows = rows},
       .to = {.start = to, .pitch = toPitch, .rows = rows},
@@ -138,6 +128,42 @@ void Gpu::upload(Address to, const void *from, size_t bytes) const {
 
 void Gpu::download(void *to, Address from, size_t bytes) const {
   check(driver.memcpyDtoHAsync(to, from, bytes, stream()), "copy from the GPU");
+}
+
+Allocations::~Allocations() {
+  if (gpu.mayFree())
+    for (Address address : addresses)
+      gpu.driver.memFree(address);
+}
+
+Address Allocations::allocate(size_t bytes) {
+  cu::DevicePtr address;
+  gpu.check(gpu.driver.memAlloc(&address, bytes),
+            concat("allocate ", bytes, " bytes on the GPU"));
+  addresses.insert(address);
+  return address;
+}
+
+void Allocations::free(Address address) {
+  // An error here is that of earlier work, which the next call reports.
+  if (gpu.mayFree() && addresses.erase(address))
+    gpu.driver.memFree(address);
+}
+
+PinnedWords::PinnedWords(const Gpu &gpu, size_t count) : gpu(gpu) {
+  void *memory = nullptr;
+  gpu.check(gpu.driver.memHostAlloc(&memory, count * sizeof(uint64_t),
+                                    cu::kHostAllocDeviceMap),
+            "pin memory for the GPU");
+  words = static_cast<uint64_t *>(memory);
+  std::fill_n(words, count, 0);
+  gpu.check(gpu.driver.memHostGetDevicePointer(&start, memory, 0),
+            "pin memory for the GPU");
+}
+
+PinnedWords::~PinnedWords() {
+  if (gpu.mayFree())
+    gpu.driver.memFreeHost(words);
 }
 
 } // namespace commfuse::runtime::cuda

@@ -3,10 +3,11 @@
 #ifndef COMMFUSE_RUNTIME_CUDA_GPU_H
 #define COMMFUSE_RUNTIME_CUDA_GPU_H
 
-#include "core/Operands.h"
+#include "core/Device.h"
 #include "cuda/Discovery.h"
 
 #include <functional>
+#include <future>
 #include <memory>
 #include <set>
 #include <utility>
@@ -31,6 +32,18 @@ public:
 
   void check(cu::Result result, std::string_view action) const {
     cuda::check(driver, result, action);
+  }
+
+  /// Runs `work` in this context, on a thread that may outlive this object.
+  template <typename Work>
+  auto runDetached(Work work) const {
+    std::packaged_task task([&driver = driver, context = context, work] {
+      driver.ctxPushCurrent(context);
+      return work();
+    });
+    auto outcome = task.get_future();
+    std::thread(std::move(task)).detach();
+    return outcome;
   }
 
   /// Where the rank's work is ordered.
@@ -60,11 +73,9 @@ public:
   /// Returns what `enqueue` adds to the rank's stream, without running it.
   Owned<cu::GraphExec> capture(const std::function<void()> &enqueue) const;
 
-  /// The memory is freed with this object at the latest.
-  Address allocate(size_t bytes);
-  bool free(Address address);
-  /// Leaves an allocation to be freed with the context.
-  void disown(Address address) { allocations.erase(address); }
+  /// After a failure the streams may never drain, and a free would wait for
+  /// them.
+  bool mayFree() const;
 
   void copy(Address to, Address from, size_t bytes, cu::Stream on) const;
   void copyRows(Address to, size_t toPitch, Address from, size_t fromPitch,
@@ -83,12 +94,61 @@ public:
 
   const cu::Driver &driver;
   const GpuDescription description;
+  GemmOptions gemmOptions;
+  /// Of the call that is being enqueued: whether it goes into a graph, and
+  /// whether a kernel that gives up waiting must end the context.
+  bool callIsCaptured = false, callTraps = false;
+  /// Until this is set, the streams are known to be idle whenever memory goes.
+  std::atomic<bool> hasFailed = false;
 
 private:
   cu::Context context = nullptr;
   Owned<cu::Stream> mainStream, sideStream;
   cu::Stream current = nullptr;
-  std::set<Address> allocations;
+};
+
+/// Device memory that is freed with this object at the latest.
+class Allocations {
+public:
+  explicit Allocations(const Gpu &gpu) : gpu(gpu) {}
+  Allocations(const Allocations &) = delete;
+  ~Allocations();
+
+  Address allocate(size_t bytes);
+  void free(Address address);
+  void adopt(Address address) { addresses.insert(address); }
+
+  /// A copy on the GPU. Zero if there are no entries.
+  template <typename T>
+  Address upload(const std::vector<T> &entries) {
+    if (entries.empty())
+      return 0;
+    Address address = allocate(entries.size() * sizeof(T));
+    gpu.upload(address, entries.data(), entries.size() * sizeof(T));
+    return address;
+  }
+
+private:
+  const Gpu &gpu;
+  std::set<Address> addresses;
+};
+
+/// Zeroed words in the host's memory, which the GPU can address too.
+class PinnedWords {
+public:
+  PinnedWords(const Gpu &gpu, size_t count);
+  PinnedWords(const PinnedWords &) = delete;
+  ~PinnedWords();
+
+  std::atomic_ref<uint64_t> operator[](size_t index) const {
+    return std::atomic_ref(words[index]);
+  }
+  Address onGpu(size_t index) const { return start + index * sizeof(uint64_t); }
+
+private:
+  const Gpu &gpu;
+  uint64_t *words = nullptr;
+  cu::DevicePtr start = 0;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -8,7 +8,8 @@
 
 namespace commfuse::runtime::cuda {
 
-std::unique_ptr<Device> createDevice(const RankSetup &setup, Platform platform);
+std::unique_ptr<Device> createDevice(const ContextSetup &setup,
+                                     Platform platform);
 
 } // namespace commfuse::runtime::cuda
 

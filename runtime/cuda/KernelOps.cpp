@@ -5,10 +5,21 @@
 namespace commfuse::runtime::cuda {
 namespace {
 
-/// Takes the operands up to the last GEMM's, and returns that GEMM's result.
-/// `gemms` is space to work in.
-Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel,
-                    std::vector<GemmOperands> &gemms) {
+PreparedOp prepareCollective(Kernel kernel, const Channel *channel,
+                             uint64_t id) {
+  return [=](OpCall call) mutable {
+    kernel.add(abi::CollectiveParameters{channel ? channel->view() : 0, id,
+                                         static_cast<uint64_t>(call.batch)});
+    for (size_t i = 0; i < call.op.operandCount; ++i)
+      kernel.add(call.take());
+    kernel.launch();
+  };
+}
+
+} // namespace
+
+Address KernelOps::launchGemms(Kernel &kernel, OpCall &call,
+                               const Channel *channel) {
   using Source = TensorMapSpec::Source;
   const Op &op = call.op;
   bool sums = op.kind == OpKind::GemmReduceScatter;
@@ -25,9 +36,9 @@ Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel,
       gemms.push_back(call.takeGemm(lhs, shape));
   }
 
-  kernel.add(abi::GemmParameters{
-      channel ? channel->view() : 0, static_cast<uint64_t>(op.index),
-      static_cast<uint64_t>(call.batch), gemms.front().lhs});
+  kernel.add(abi::GemmParameters{channel ? channel->view() : 0, setup.idOf(op),
+                                 static_cast<uint64_t>(call.batch),
+                                 gemms.front().lhs});
   for (const GemmOperands &gemm : gemms) {
     if (sums && &gemm != &gemms.front())
       kernel.add(abi::TermOperands{gemm.lhs, gemm.weight});
@@ -41,25 +52,15 @@ Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel,
                             ? channel->ownData()
                             : gemms[map.gemm].weight,
                         map.rowsVary ? call.scale(map.rows) : map.rows);
-  kernel.launch();
+  bool awaitsKernels =
+      op.kind == OpKind::AllGatherGemm && channel->sendsWithKernels(call);
+  kernel.launchResident(std::max<unsigned>(
+      gpu.gemmOptions.reservedMultiprocessors, awaitsKernels));
   return gemms.back().result;
 }
 
-PreparedOp prepareCollective(Kernel kernel, Address view) {
-  return [=](OpCall call) mutable {
-    kernel.add(abi::CollectiveParameters{view,
-                                         static_cast<uint64_t>(call.op.index),
-                                         static_cast<uint64_t>(call.batch)});
-    for (size_t i = 0; i < call.op.operandCount; ++i)
-      kernel.add(call.take());
-    kernel.launch();
-  };
-}
-
-} // namespace
-
 KernelOps::KernelOps(Gpu &gpu, const RankSetup &setup)
-    : gpu(gpu), kernels(gpu, setup), forked(gpu.createEvent()),
+    : gpu(gpu), setup(setup), kernels(gpu, setup), forked(gpu.createEvent()),
       joined(gpu.createEvent()) {}
 
 PreparedOp KernelOps::prepareLocal(const Op &op) {
@@ -68,14 +69,10 @@ PreparedOp KernelOps::prepareLocal(const Op &op) {
       Address from = call.take();
       gpu.copy(call.take(), from, call.scale(call.op.copyBytes), gpu.stream());
     };
-  Kernel kernel = op.kernel->tensorMaps.empty()
-                      ? kernels.load(*op.kernel)
-                      : kernels.loadPersistent(*op.kernel);
   if (op.kind == OpKind::Gemm)
-    return [this, kernel](OpCall call) mutable {
-      launchGemms(kernel, call, nullptr, gemmOperands);
-    };
-  return [kernel, &op](OpCall call) mutable {
+    return [this, kernel = kernels.loadPersistent(*op.kernel)](
+               OpCall call) mutable { launchGemms(kernel, call, nullptr); };
+  return [kernel = kernels.load(*op.kernel), &op](OpCall call) mutable {
     for (size_t i = 0; i < op.operandCount; ++i)
       kernel.add(call.take());
     kernel.launch((kernel.spec.grid[0] * call.batch + op.maxBatch - 1) /
@@ -89,9 +86,8 @@ PreparedOp KernelOps::prepareWithoutCopies(const Op &op,
   if (op.collect)
     collect = kernels.loadSpinning(*op.collect);
   return [this, &op, &channel, collect,
-          gemms = kernels.loadSpinning(*op.kernel)](OpCall call) mutable {
-    Address own = call.peek(),
-            result = launchGemms(gemms, call, &channel, gemmOperands);
+          kernel = kernels.loadSpinning(*op.kernel)](OpCall call) mutable {
+    Address own = call.peek(), result = launchGemms(kernel, call, &channel);
     if (!collect)
       return;
     if (op.kind == OpKind::GemmReduceScatter)
@@ -99,15 +95,16 @@ PreparedOp KernelOps::prepareWithoutCopies(const Op &op,
     else
       result = call.take();
     collect
-        ->add(abi::CollectParameters{
-            channel.view(), static_cast<uint64_t>(op.index),
-            static_cast<uint64_t>(call.batch), own, result})
+        ->add(abi::CollectParameters{channel.view(), setup.idOf(op),
+                                     static_cast<uint64_t>(call.batch), own,
+                                     result})
         .launch();
   };
 }
 
 PreparedOp KernelOps::prepareNormAlone(const Op &op) {
-  return prepareCollective(kernels.load(*op.normAlone), /*view=*/0);
+  return prepareCollective(kernels.load(*op.normAlone), nullptr,
+                           setup.idOf(op));
 }
 
 PreparedOp KernelOps::prepareOnChannel(const Op &op, const Channel &channel) {
@@ -115,19 +112,18 @@ PreparedOp KernelOps::prepareOnChannel(const Op &op, const Channel &channel) {
     bool fallsBack = op.withoutMulticast && !channel.hasMulticast();
     return prepareCollective(
         kernels.loadSpinning(fallsBack ? *op.withoutMulticast : *op.kernel),
-        channel.view());
+        &channel, setup.idOf(op));
   }
   if (!op.kernel)
-    return prepareCollective(kernels.loadSpinning(*op.collect), channel.view());
+    return prepareCollective(kernels.loadSpinning(*op.collect), &channel,
+                             setup.idOf(op));
   PreparedOp finish = prepareWithoutCopies(op, channel);
   // Its kernel sends the chunks itself.
   if (op.kind == OpKind::GemmReduceScatter)
     return finish;
   return [this, &op, &channel, finish,
           acquire = kernels.loadSpinning(*op.acquire)](OpCall call) mutable {
-    acquire
-        .add(abi::AcquireParameters{channel.view(),
-                                    static_cast<uint64_t>(op.index)})
+    acquire.add(abi::AcquireParameters{channel.view(), setup.idOf(op)})
         .launch();
     // The copies come first, so that the op ends even if the two streams share
     // a hardware queue and run one after the other.

@@ -24,11 +24,15 @@ public:
   const Kernels &getKernels() const { return kernels; }
 
 private:
+  /// Takes the operands up to the last GEMM's, and returns that GEMM's result.
+  Address launchGemms(Kernel &kernel, OpCall &call, const Channel *channel);
+
   Gpu &gpu;
+  RankSetup setup;
   Kernels kernels;
   Owned<cu::Event> forked, joined;
   /// Keeps its capacity from launch to launch.
-  std::vector<GemmOperands> gemmOperands;
+  std::vector<GemmOperands> gemms;
 };
 
 } // namespace commfuse::runtime::cuda

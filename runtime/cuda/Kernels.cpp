@@ -20,6 +20,12 @@ void Kernel::addTensorMap(const TensorMapSpec &map, Address start,
              "create a tensor map");
 }
 
+void Kernel::launchResident(unsigned keptFree) {
+  unsigned all = gpu->description.multiprocessors;
+  unsigned limit = (all - std::min(keptFree, all)) * blocksPerMultiprocessor;
+  launch(std::clamp(limit - limit % spec.cluster, spec.cluster, spec.grid[0]));
+}
+
 void Kernel::launch(unsigned blocks) {
   for (uint64_t &word : words)
     pointers.push_back(&word);
@@ -36,6 +42,14 @@ void Kernel::launch(unsigned blocks) {
     gpu->check(result, "launch " + spec.name);
 }
 
+unsigned countOwnMultiprocessors(const GpuDescription &gpu, int sharers) {
+  // A spinning block may keep all else off its multiprocessor, and what it
+  // waits for may come from any kernel of another rank, or from a copy that
+  // runs as one. So some multiprocessors stay free.
+  return (gpu.multiprocessors - std::max(1, gpu.multiprocessors / 16)) /
+         sharers;
+}
+
 Kernels::Kernels(const Gpu &gpu, const RankSetup &setup)
     : gpu(gpu), module(nullptr, gpu.driver.moduleUnload),
       ranksOnGpu(setup.options.shareGpu ? setup.bootstrap.size : 1) {
@@ -47,12 +61,19 @@ Kernels::Kernels(const Gpu &gpu, const RankSetup &setup)
       arch.ends_with('a') && arch != concat("sm_", chip.major, chip.minor, "a"))
     fail("the program's kernels are for ", arch, " alone, and ", chip.name,
          " is sm_", chip.major, chip.minor, "; compile with --target ",
-         findNearestTarget(chip));
+         chip.nearestTarget);
   // The driver knows best whether a cubin fits. The copy aligns it.
   std::vector<std::byte> cubin(program.cubin.begin(), program.cubin.end());
-  cu::Module loaded;
-  if (cubin.empty() || setup.options.device == COMMFUSE_SIM ||
-      gpu.driver.moduleLoadData(&loaded, cubin.data()) != cu::Result::Success)
+  cu::Module loaded = nullptr;
+  try {
+    if (!cubin.empty() && setup.options.device != COMMFUSE_SIM)
+      gpu.check(gpu.driver.moduleLoadData(&loaded, cubin.data()),
+                concat("load the cubin for ", program.manifest.cubinArch));
+  } catch (const Error &error) {
+    cubinRefusal = error.what();
+    loaded = nullptr;
+  }
+  if (!loaded)
     gpu.check(gpu.driver.moduleLoadData(&loaded, program.ptx),
               concat("load kernels for ", program.manifest.target, " on ",
                      chip.name));
@@ -69,6 +90,16 @@ cu::Function Kernels::findFunction(const KernelSpec &spec) const {
   gpu.check(
       gpu.driver.moduleGetFunction(&function, module.get(), spec.name.c_str()),
       "load kernel " + spec.name);
+  if (!spec.tensorMaps.empty() && spec.block[0] == abi::kWgmmaThreads) {
+    int registers = 0;
+    gpu.check(gpu.driver.funcGetAttribute(
+                  &registers, cu::FunctionAttribute::Registers, function),
+              "inspect kernel " + spec.name);
+    if (registers != abi::kWgmmaRegisters)
+      fail("kernel ", spec.name, " was assembled with ", registers,
+           " registers a thread, and would hang without ", abi::kWgmmaRegisters,
+           "; compile with a CUDA toolkit that this driver supports");
+  }
   if (spec.sharedBytes != 0)
     gpu.check(gpu.driver.funcSetAttribute(
                   function, cu::FunctionAttribute::MaxDynamicSharedSizeBytes,
@@ -95,17 +126,16 @@ Kernel Kernels::loadResident(KernelSpec spec, int sharers) const {
   unsigned multiprocessors = gpu.description.multiprocessors;
   unsigned limit = multiprocessors * resident;
   if (sharers > 1) {
-    // A spinning block may keep all else off its multiprocessor, and what it
-    // waits for may come from any kernel of another rank, or from a copy that
-    // runs as one. So some multiprocessors stay free.
-    unsigned usable = multiprocessors - std::max(1u, multiprocessors / 16);
-    limit = usable / sharers;
+    limit = countOwnMultiprocessors(gpu.description, sharers);
     if (limit < spec.cluster)
       fail("a GPU with ", multiprocessors, " multiprocessors holds at most ",
-           usable / spec.cluster, " virtual ranks, not ", sharers);
+           countOwnMultiprocessors(gpu.description, 1) / spec.cluster,
+           " virtual ranks, not ", sharers);
   }
   spec.grid = {std::min(spec.grid[0], limit - limit % spec.cluster), 1, 1};
-  return {gpu, function, spec};
+  Kernel kernel(gpu, function, spec);
+  kernel.blocksPerMultiprocessor = resident;
+  return kernel;
 }
 
 } // namespace commfuse::runtime::cuda

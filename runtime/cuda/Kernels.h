@@ -27,11 +27,15 @@ public:
   /// Appends a tensor map. These follow all words.
   void addTensorMap(const TensorMapSpec &map, Address start, size_t rows);
 
-  /// On the rank's stream.
+  /// These launch on the rank's stream. The first is for a kernel whose blocks
+  /// loop over its work, and leaves that many multiprocessors free.
+  void launchResident(unsigned keptFree = 0);
   void launch() { launch(spec.grid[0]); }
   void launch(unsigned blocks);
 
   KernelSpec spec;
+  /// For `launchResident`.
+  unsigned blocksPerMultiprocessor = 0;
 
 private:
   const Gpu *gpu;
@@ -41,6 +45,9 @@ private:
   std::vector<cu::TensorMap> maps;
   std::vector<void *> pointers;
 };
+
+/// What each of `sharers` virtual ranks may fill with blocks that wait.
+unsigned countOwnMultiprocessors(const GpuDescription &gpu, int sharers);
 
 /// Looking a kernel up also loads it. Left to its first launch, loading could
 /// wait for the context to idle while another kernel spins.
@@ -62,6 +69,9 @@ public:
     return loadResident(spec, ranksOnGpu);
   }
 
+  /// Why the driver has compiled the PTX although there is a cubin, if it has.
+  const std::string &whyCubinIsUnused() const { return cubinRefusal; }
+
 private:
   cu::Function findFunction(const KernelSpec &spec) const;
   Kernel loadResident(KernelSpec spec, int sharers) const;
@@ -69,6 +79,7 @@ private:
   const Gpu &gpu;
   Owned<cu::Module> module;
   int ranksOnGpu;
+  std::string cubinRefusal;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -11,7 +11,9 @@ namespace commfuse::runtime::cuda {
 
 class LibraryGemms {
 public:
-  LibraryGemms(Gpu &gpu, const lt::Api &api, size_t workspaceBytes);
+  /// `sharers` counts the ranks on this GPU.
+  LibraryGemms(Gpu &gpu, const lt::Api &api, size_t workspaceBytes,
+               int sharers = 1);
 
   /// Chooses an algorithm now, as the first `run` of `shape` would. Throws if
   /// the library has none.
@@ -28,11 +30,12 @@ private:
     lt::Heuristic choice;
   };
 
-  const Plan &getPlan(const GemmShape &shape) {
-    return plans.get(shape, [&] { return createPlan(shape); });
-  }
-  Plan createPlan(const GemmShape &shape) const;
-  Owned<lt::Operation> describeOperation(const GemmShape &shape) const;
+  const Plan &getPlan(const GemmShape &shape);
+  Plan createPlan(const GemmShape &shape, GemmOptions options);
+  lt::Heuristic chooseAlgorithm(const GemmShape &shape, const Plan &plan) const;
+  bool hasSmallClusters(const lt::Heuristic &choice) const;
+  Owned<lt::Operation> describeOperation(const GemmShape &shape,
+                                         GemmOptions options) const;
   Owned<lt::MatrixLayout> describeMatrix(ElementType type, int64_t rows,
                                          int64_t columns) const;
   Owned<lt::Preference> describePreference() const;
@@ -44,9 +47,14 @@ private:
   Gpu &gpu;
   const lt::Api &api;
   Owned<lt::Handle> handle;
-  Cache<GemmShape, Plan> plans;
+  int sharers;
+  Cache<std::pair<GemmShape, GemmOptions>, Plan> plans;
+  /// Between virtual ranks: for shapes without their `m`, the largest `m` that
+  /// was prepared, and its algorithm.
+  std::map<GemmShape, std::pair<int64_t, lt::Heuristic>> warmed;
   /// Fixed, so that a new batch allocates nothing on the GPU.
   uint64_t workspaceBytes;
+  Allocations memory;
   Address workspace;
 };
 

@@ -34,7 +34,9 @@ std::vector<size_t> boundOperands(const Op &op) {
   return sizes;
 }
 
-size_t findIntermediateBytes(const Op &op) {
+} // namespace
+
+size_t LibraryOps::findIntermediateBytes(const Op &op) {
   size_t copies =
       op.isFused() + (op.inputRun.elements != 0) + (op.resultRun.elements != 0);
   return copies == 0 ? 0
@@ -42,19 +44,19 @@ size_t findIntermediateBytes(const Op &op) {
                                 op.isFused() ? Pipeline::spaceFor(op) : 0);
 }
 
-} // namespace
-
 Communicator *LibraryOps::findCommunicator(const Op &op) {
-  if (!op.communicates() || !platform.loadNccl)
+  if (!op.communicates() || !context.platform.loadNccl)
     return nullptr;
-  return &communicators
-              .try_emplace(op.groups, platform.loadNccl(), setup, op.groups)
-              .first->second;
+  Communicator &communicator = context.communicators.get(op.groups);
+  communicator.isInUse = true;
+  return &communicator;
 }
 
 void LibraryOps::prepareGemms(const Op &op) {
-  if (!op.gemms.empty() && !gemms)
-    gemms.emplace(gpu, platform.loadBlasLt(), platform.blasWorkspaceBytes);
+  if (!op.gemms.empty() && !(gemms = context.gemms.lock()))
+    context.gemms = gemms = std::make_shared<LibraryGemms>(
+        gpu, context.platform.loadBlasLt(), context.platform.blasWorkspaceBytes,
+        context.setup.options.shareGpu ? context.setup.bootstrap.size : 1);
   try {
     for (const GemmShape &gemm : op.gemms)
       gemms->prepare(gemm);
@@ -69,10 +71,9 @@ PreparedOp LibraryOps::prepare(const Op &op) {
   if (op.isFused() && !betweenStreams)
     betweenStreams = gpu.createEvent();
   prepareGemms(op);
-  prepared.push_back(&op);
-  return [this, communicator = findCommunicator(op)](OpCall call) {
-    run(call, communicator);
-  };
+  Communicator *communicator = findCommunicator(op);
+  prepared.emplace_back(&op, communicator);
+  return [this, communicator](OpCall call) { run(call, communicator); };
 }
 
 void LibraryOps::runCollective(const OpCall &call, Communicator &communicator) {
@@ -81,7 +82,8 @@ void LibraryOps::runCollective(const OpCall &call, Communicator &communicator) {
     return communicator.enqueueAllReduce(call, gpu.stream());
 
   size_t chunk = call.chunkBytes(), members = op.groupSize();
-  Address input = call.peek(0), result = call.peek(1), unused = intermediate;
+  Address input = call.peek(0), result = call.peek(1),
+          unused = context.workspace.intermediate();
   if (op.inputRun.elements != 0) {
     size_t run = call.runBytes(op.inputRun);
     for (size_t member = 0; member < members; ++member)
@@ -101,6 +103,7 @@ void LibraryOps::runCollective(const OpCall &call, Communicator &communicator) {
 template <typename Communicate>
 void LibraryOps::runInTurn(OpCall call, Communicate communicate) {
   const Op &op = call.op;
+  Address intermediate = context.workspace.intermediate();
   if (op.kind == OpKind::GemmReduceScatter)
     return communicate(
         intermediate,
@@ -124,7 +127,7 @@ void LibraryOps::run(const OpCall &call, Communicator *communicator) {
       count > 1) {
     pieces += count;
     return Pipeline(gpu, *gemms, *communicator, betweenStreams->get(),
-                    intermediate, call)
+                    context.workspace.intermediate(), call)
         .run();
   }
   runInTurn(call, [&](Address input, Address result) {
@@ -136,7 +139,7 @@ void LibraryOps::run(const OpCall &call, Communicator *communicator) {
 PreparedOp LibraryOps::prepareAround(const Op &op, PreparedOp collective) {
   prepareGemms(op);
   // Its trial has no communicator, and so leaves out the kernel that spins.
-  prepared.push_back(&op);
+  prepared.emplace_back(&op, nullptr);
   return [this, collective = std::move(collective)](OpCall call) {
     runInTurn(call, [&](Address input, Address result) {
       uint64_t operands[] = {input, result};
@@ -145,53 +148,42 @@ PreparedOp LibraryOps::prepareAround(const Op &op, PreparedOp collective) {
   };
 }
 
-void LibraryOps::finishPreparing(const std::function<void()> &wait) {
+void LibraryOps::warmUp() {
   if (prepared.empty())
     return;
-  size_t intermediateBytes = 0, trialBytes = 0;
+  size_t trialBytes = 0;
   std::map<const Op *, std::vector<uint64_t>> trialOperands;
-  for (const Op *op : prepared) {
-    intermediateBytes = std::max(intermediateBytes, findIntermediateBytes(*op));
+  for (auto [op, communicator] : prepared) {
     Layout layout;
     for (size_t bytes : boundOperands(*op))
       trialOperands[op].push_back(layout.add(bytes));
     trialBytes = std::max(trialBytes, layout.size());
   }
-  if (intermediateBytes != 0)
-    intermediate = gpu.allocate(intermediateBytes);
 
-  Address trial = gpu.allocate(trialBytes);
+  Allocations memory(gpu);
+  Address trial = memory.allocate(trialBytes);
   gpu.clear(trial, trialBytes);
-  setup.bootstrap.barrier();
-  for (const Op *op : prepared) {
-    for (uint64_t &operand : trialOperands[op])
-      operand += trial;
-    run({*op, op->maxBatch, trialOperands[op].data()}, findCommunicator(*op));
+  context.setup.bootstrap.barrier();
+  try {
+    for (auto [op, communicator] : prepared) {
+      for (uint64_t &operand : trialOperands[op])
+        operand += trial;
+      // NCCL chooses its algorithm by size, and connects each on its own.
+      constexpr int64_t kStep = 4;
+      for (int64_t batch = op->maxBatch;; batch = (batch + kStep - 1) / kStep) {
+        run({*op, batch, trialOperands[op].data()}, communicator);
+        if (batch == 1 || !communicator)
+          break;
+      }
+    }
+    context.setup.bootstrap.barrier();
+    context.monitor.awaitSetUp();
+  } catch (const Error &error) {
+    // Some ranks may be in a collective that others never join.
+    context.monitor.halt(error.what());
+    throw;
   }
-  setup.bootstrap.barrier();
-  wait();
-  gpu.free(trial);
-}
-
-void LibraryOps::endWarmUp() {
   pieces = 0;
-  for (auto &[groups, communicator] : communicators)
-    communicator.endWarmUp();
-}
-
-void LibraryOps::checkHealth() const {
-  for (const auto &[groups, communicator] : communicators)
-    communicator.checkHealth();
-}
-
-void LibraryOps::close() {
-  for (auto &[groups, communicator] : communicators)
-    communicator.close();
-}
-
-void LibraryOps::abort() {
-  for (auto &[groups, communicator] : communicators)
-    communicator.abort();
 }
 
 } // namespace commfuse::runtime::cuda

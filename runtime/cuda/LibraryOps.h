@@ -3,17 +3,19 @@
 #ifndef COMMFUSE_RUNTIME_CUDA_LIBRARYOPS_H
 #define COMMFUSE_RUNTIME_CUDA_LIBRARYOPS_H
 
-#include "cuda/Communicator.h"
-#include "cuda/LibraryGemms.h"
-#include "cuda/Platform.h"
+#include "cuda/GpuContext.h"
 
 namespace commfuse::runtime::cuda {
 
 /// Loads each library only if an op needs it.
 class LibraryOps {
 public:
-  LibraryOps(Gpu &gpu, const Platform &platform, const RankSetup &setup)
-      : gpu(gpu), platform(platform), setup(setup) {}
+  explicit LibraryOps(GpuContext &context)
+      : context(context), gpu(context.gpu) {}
+
+  /// What an op needs for the value between its two halves, or for a
+  /// collective's input and result with their chunks in order.
+  static size_t findIntermediateBytes(const Op &op);
 
   /// Collective. Takes a GEMM, a collective, or a fused op, which it splits.
   PreparedOp prepare(const Op &op);
@@ -23,20 +25,13 @@ public:
   /// Collective. Null if the op does not communicate.
   Communicator *findCommunicator(const Op &op);
 
-  /// Collective. Runs each prepared op once on zeros. The libraries load
-  /// kernels and connect peers on first use, which must not happen later, while
-  /// a generated kernel spins. `wait` must wait for the stream.
-  void finishPreparing(const std::function<void()> &wait);
-
-  void endWarmUp();
+  /// Collective. Runs each prepared op on zeros. The libraries load kernels and
+  /// connect peers on first use, which must not happen later, while a generated
+  /// kernel spins or a graph is captured.
+  void warmUp();
 
   /// How many pieces of fused ops have been enqueued.
   uint64_t countPieces() const { return pieces; }
-
-  void checkHealth() const;
-  /// Collective.
-  void close();
-  void abort();
 
 private:
   void prepareGemms(const Op &op);
@@ -46,15 +41,11 @@ private:
   void runInTurn(OpCall call, Communicate communicate);
   void runCollective(const OpCall &call, Communicator &communicator);
 
+  GpuContext &context;
   Gpu &gpu;
-  const Platform &platform;
-  RankSetup setup;
-  std::vector<const Op *> prepared;
-  std::optional<LibraryGemms> gemms;
-  std::map<Groups, Communicator> communicators;
-  /// Holds the value between the two halves of a split op, or a collective's
-  /// input and result with their chunks in order.
-  Address intermediate = 0;
+  /// With the communicator that each runs on, if any.
+  std::vector<std::pair<const Op *, Communicator *>> prepared;
+  std::shared_ptr<LibraryGemms> gemms;
   std::optional<Owned<cu::Event>> betweenStreams;
   uint64_t pieces = 0;
 };

@@ -17,6 +17,7 @@ cu::Driver bindDriver() {
   library.bind(table.deviceGet, "cuDeviceGet");
   library.bind(table.deviceGetName, "cuDeviceGetName");
   library.bind(table.deviceGetAttribute, "cuDeviceGetAttribute");
+  library.bind(table.deviceGetP2PAttribute, "cuDeviceGetP2PAttribute");
   library.bind(table.devicePrimaryCtxRetain, "cuDevicePrimaryCtxRetain");
   library.bind(table.devicePrimaryCtxRelease, "cuDevicePrimaryCtxRelease_v2");
   library.bind(table.ctxPushCurrent, "cuCtxPushCurrent_v2");
@@ -24,12 +25,16 @@ cu::Driver bindDriver() {
   library.bind(table.moduleLoadData, "cuModuleLoadData");
   library.bind(table.moduleUnload, "cuModuleUnload");
   library.bind(table.moduleGetFunction, "cuModuleGetFunction");
+  library.bind(table.funcGetAttribute, "cuFuncGetAttribute");
   library.bind(table.funcSetAttribute, "cuFuncSetAttribute");
   library.bind(table.occupancyMaxActiveBlocksPerMultiprocessor,
                "cuOccupancyMaxActiveBlocksPerMultiprocessor");
   library.bind(table.launchKernel, "cuLaunchKernel");
   library.bind(table.memAlloc, "cuMemAlloc_v2");
   library.bind(table.memFree, "cuMemFree_v2");
+  library.bind(table.memHostAlloc, "cuMemHostAlloc");
+  library.bind(table.memHostGetDevicePointer, "cuMemHostGetDevicePointer_v2");
+  library.bind(table.memFreeHost, "cuMemFreeHost");
   library.bind(table.memsetD8Async, "cuMemsetD8Async");
   library.bind(table.memcpyAsync, "cuMemcpyAsync");
   library.bind(table.memcpyHtoDAsync, "cuMemcpyHtoDAsync_v2");
@@ -38,6 +43,7 @@ cu::Driver bindDriver() {
   library.bind(table.streamDestroy, "cuStreamDestroy_v2");
   library.bind(table.streamQuery, "cuStreamQuery");
   library.bind(table.streamWaitEvent, "cuStreamWaitEvent");
+  library.bind(table.streamWriteValue32, "cuStreamWriteValue32_v2");
   library.bind(table.eventCreate, "cuEventCreate");
   library.bind(table.eventDestroy, "cuEventDestroy_v2");
   library.bind(table.eventRecord, "cuEventRecord");
@@ -48,6 +54,8 @@ cu::Driver bindDriver() {
   library.bind(table.streamBeginCapture, "cuStreamBeginCapture_v2");
   library.bind(table.streamEndCapture, "cuStreamEndCapture");
   library.bind(table.streamIsCapturing, "cuStreamIsCapturing");
+  library.bind(table.threadExchangeStreamCaptureMode,
+               "cuThreadExchangeStreamCaptureMode");
   library.bind(table.graphInstantiate, "cuGraphInstantiateWithFlags");
   library.bind(table.graphLaunch, "cuGraphLaunch");
   library.bind(table.graphDestroy, "cuGraphDestroy");
@@ -71,6 +79,7 @@ lt::Api bindBlasLt() {
   library.bind(table.preferenceDestroy, "cublasLtMatmulPreferenceDestroy");
   library.bind(table.preferenceSet, "cublasLtMatmulPreferenceSetAttribute");
   library.bind(table.getHeuristic, "cublasLtMatmulAlgoGetHeuristic");
+  library.bind(table.algorithmGet, "cublasLtMatmulAlgoConfigGetAttribute");
   library.bind(table.matmul, "cublasLtMatmul");
   return table;
 }

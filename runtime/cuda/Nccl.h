@@ -42,6 +42,7 @@ constexpr int makeVersion(int major, int minor, int patch) {
 }
 
 constexpr unsigned kMagic = 0xcafebeef;
+/// Asks for NCCL's own kernels on a window, which take a multicast object.
 constexpr int kWindowSymmetric = 1;
 constexpr size_t kWindowAlignment = 4096;
 

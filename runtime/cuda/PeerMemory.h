@@ -1,56 +1,59 @@
-//===- PeerMemory.h - The memory that a rank's peers reach ------*- C++ -*-===//
+//===- PeerMemory.h - Memory that a rank's peers reach ----------*- C++ -*-===//
 
 #ifndef COMMFUSE_RUNTIME_CUDA_PEERMEMORY_H
 #define COMMFUSE_RUNTIME_CUDA_PEERMEMORY_H
 
-#include "cuda/Platform.h"
+#include "cuda/Monitor.h"
+#include "cuda/PeerAccess.h"
 #include "cuda/Window.h"
 
 namespace commfuse::runtime::cuda {
 
-/// Finds out, with all ranks agreeing, which ops can have channels and
-/// multicast, and sets those up.
+/// One allocation on every rank, and how each group addresses it. Destroying it
+/// is not collective: a peer's last signal may come later, so the memory stays
+/// until all have let go.
 class PeerMemory {
 public:
-  /// Collective. `wait` must wait for the rank's stream.
-  PeerMemory(Gpu &gpu, const Platform &platform, const RankSetup &setup,
-             const std::function<void()> &wait);
+  /// Groups that get no addresses, for a reason that all ranks share.
+  struct Refusal {
+    Groups groups;
+    std::string reason;
+    /// Whether NCCL takes no more calls on their communicator.
+    bool spoilsCommunicator = false;
+  };
 
-  /// Null if the op has no channel.
-  const Channel *find(const Op &op) const {
-    return channels ? channels->find(op) : nullptr;
+  PeerMemory(const Gpu &gpu, const Platform &platform,
+             const ContextSetup &setup)
+      : gpu(gpu), platform(platform), setup(setup), ranges(gpu) {}
+
+  /// Collective. Notes in `access` if only multicast is missing.
+  std::optional<Refusal> connect(const PeerNeeds &needs, size_t bytes,
+                                 PeerAccess &access,
+                                 Communicators &communicators,
+                                 Monitor &monitor);
+
+  Address own() const { return ownAddress; }
+  const PeerAddresses &of(const Groups &groups) const {
+    return addresses.at(groups);
   }
-  /// Zero if the scratch arena can lie anywhere.
-  Address scratch() const { return scratchArena; }
-
-  /// Throws if a kernel has timed out. The stream must be idle.
-  void checkFailure() const {
-    if (channels)
-      channels->checkFailure();
-  }
-
-  void report(nlohmann::json &object) const;
-  /// Collective.
-  void close();
-  /// Leaves the memory in place, as peers may still write it.
-  void abandon() { gpu.disown(ownWorkspace); }
 
 private:
-  Workspaces shareInProcess(const Platform &platform,
-                            const WorkspaceLayout &layout);
-  void openWindow(const nccl::Api &api, const WorkspaceLayout &layout,
-                  const std::function<void()> &wait);
-  void announceFallbacks() const;
+  void shareInProcess(const std::set<Groups> &all, const PeerNeeds &needs,
+                      size_t bytes);
+  /// Collective. Reads through every pointer before any kernel writes through
+  /// it.
+  std::string shakeHands(const Groups &groups, Monitor &monitor);
 
-  Gpu &gpu;
-  RankSetup setup;
-  std::optional<Window> window;
-  /// Set if the workspace is no window.
-  Address ownWorkspace = 0;
-  Address scratchArena = 0;
-  std::optional<Channels> channels;
-  /// Why these are missing, if an op wants them.
-  std::string withoutPeers, withoutMulticast;
+  const Gpu &gpu;
+  const Platform &platform;
+  ContextSetup setup;
+  /// This rank's memory, and in one process that of the others too.
+  std::vector<std::shared_ptr<void>> memory;
+  Address ownAddress = 0;
+  std::map<Groups, Window> windows;
+  /// The simulator's multicast addresses.
+  Allocations ranges;
+  std::map<Groups, PeerAddresses> addresses;
 };
 
 } // namespace commfuse::runtime::cuda

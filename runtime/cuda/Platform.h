@@ -7,12 +7,15 @@
 #include "cuda/BlasLt.h"
 #include "cuda/Nccl.h"
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <span>
 #include <string>
 
 namespace commfuse::runtime::cuda {
+
+constexpr int kMostHardwareQueues = 32;
 
 /// All that differs between the devices `cuda` and `sim`.
 struct Platform {
@@ -23,11 +26,15 @@ struct Platform {
   std::function<const nccl::Api &()> loadNccl;
   /// What NVIDIA recommends for Hopper.
   size_t blasWorkspaceBytes = 32 << 20;
+  /// Streams beyond this many share queues, and hold each other up.
+  int hardwareQueues = kMostHardwareQueues;
 
   /// These are set on the simulator only.
   std::shared_ptr<void> simulator;
   std::string (*describeWaits)() = nullptr;
   std::string (*countersAsJson)() = nullptr;
+  /// It moves only while it is waited for, so no other time is a stall.
+  std::chrono::nanoseconds (*stuckFor)() = nullptr;
   /// Null if ranks that share a process have no multicast.
   cu::Result (*createMulticast)(cu::DevicePtr *,
                                 std::span<const cu::DevicePtr> members,
@@ -35,9 +42,17 @@ struct Platform {
 };
 
 inline Platform loadPlatform(const CommfuseRankOptions &options) {
-  return {cu::loadDriver(), options.gpu, lt::load,
-          options.shareGpu || options.emulatedLinkGbPerS != 0 ? nullptr
-                                                              : nccl::load};
+  constexpr int kDefaultQueues = 8;
+  const char *queues = std::getenv("CUDA_DEVICE_MAX_CONNECTIONS");
+  return {.driver = cu::loadDriver(),
+          .gpu = options.gpu,
+          .loadBlasLt = lt::load,
+          .loadNccl = options.shareGpu || options.emulatedLinkGbPerS != 0
+                          ? nullptr
+                          : nccl::load,
+          .hardwareQueues =
+              queues ? std::min(std::atoi(queues), kMostHardwareQueues)
+                     : kDefaultQueues};
 }
 
 } // namespace commfuse::runtime::cuda

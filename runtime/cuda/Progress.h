@@ -7,18 +7,21 @@
 #include "cuda/Gpu.h"
 
 #include <list>
+#include <mutex>
 
 namespace commfuse::runtime::cuda {
 
 /// Tells a long queue from a stuck one by the marks that the stream passes.
+/// One thread marks and waits, and another may ask `findStuckOp`.
 class Progress {
 public:
-  static constexpr size_t kMarks = 64;
+  static constexpr size_t kMarks = 128;
 
   /// `checkHealth` is called between polls, and may throw.
   Progress(const Gpu &gpu, bool simulated, std::function<void()> checkHealth);
 
-  /// Marks the end of `op`, or of a call if it is null.
+  /// Marks the end of `op`, which NCCL carries out, or else the border of a
+  /// call.
   void mark(const Op *op);
 
   /// Waits until the stream is idle, or until at most `marksLeft` marks remain
@@ -28,11 +31,11 @@ public:
   /// Whether the caller should wait before it adds more work. The driver's
   /// queue is finite, and a launch into a full one blocks without a deadline.
   /// The simulator's has no bound, and moves only when it is waited for.
-  bool isFull() const { return spare.empty() && !simulated; }
+  bool isFull() const;
   /// Of the first mark that has not been passed. May be null.
-  const Op *pendingOp() const {
-    return pending.empty() ? nullptr : pending.front().op;
-  }
+  const Op *pendingOp() const;
+  /// That op, if each of these calls has found the stream in it for `patience`.
+  const Op *findStuckOp(Milliseconds patience);
 
 private:
   struct Mark {
@@ -41,12 +44,16 @@ private:
   };
 
   bool isDone(cu::Result result) const;
+  /// Returns whether a mark has been passed.
+  bool retire(bool isIdle);
 
   const Gpu &gpu;
   bool simulated;
   std::function<void()> checkHealth;
   /// Marks move between these, which allocates nothing.
   std::list<Mark> pending, spare;
+  Clock::time_point lastMoved = Clock::now();
+  mutable std::mutex mutex;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -12,6 +12,10 @@ namespace commfuse::runtime::cuda {
 SharedLibrary::SharedLibrary(std::string title,
                              std::initializer_list<const char *> files)
     : title(std::move(title)) {
+  // A second version beside the framework's would take its memory twice.
+  for (const char *file : files)
+    if ((handle = dlopen(file, RTLD_NOW | RTLD_NOLOAD)))
+      return;
   const char *home = std::getenv("CUDA_HOME");
   std::string toolkit = concat(home ? home : "/usr/local/cuda", "/lib64/");
   std::string firstError;

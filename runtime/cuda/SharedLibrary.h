@@ -11,8 +11,9 @@ namespace commfuse::runtime::cuda {
 /// Stays loaded for the life of the process.
 class SharedLibrary {
 public:
-  /// Takes the first of `files` that the loader or the CUDA toolkit has, and
-  /// throws if there is none. `title` names the library in errors.
+  /// Takes the first of `files` that the process has loaded, or else that the
+  /// loader or the CUDA toolkit has, and throws if there is none. `title` names
+  /// the library in errors.
   SharedLibrary(std::string title, std::initializer_list<const char *> files);
 
   template <typename Function>

@@ -10,43 +10,37 @@ namespace {
 constexpr uint32_t kEpoch = 1;
 constexpr size_t kArrivedOffset = offsetof(abi::ChannelControl, arrived);
 
-Workspaces allocateWorkspaces(Gpu &gpu, const RankSetup &setup,
-                              const WorkspaceLayout &layout) {
-  auto allocate = [&] {
-    Address workspace = gpu.allocate(layout.bytes);
-    gpu.clear(workspace, layout.bytes);
-    return workspace;
-  };
-  std::map<int, Address> workspaces = {{setup.bootstrap.rank, allocate()}};
-  // Other kernels write only flags to their peers, in words that this rank's
-  // own control block has to spare.
-  bool sendsData = std::ranges::any_of(layout.channels, [](auto &channel) {
-    return channel.first.family == OpKind::GemmReduceScatter;
-  });
-  for (int peer : layout.peersOf(setup.bootstrap.rank))
-    if (peer != setup.bootstrap.rank)
-      workspaces[peer] =
-          sendsData ? allocate() : workspaces[setup.bootstrap.rank];
-  return {workspaces};
-}
-
 } // namespace
 
-StandIns::StandIns(Gpu &gpu, const RankSetup &setup)
-    : StandIns(gpu, setup,
-               WorkspaceLayout(setup.program.manifest, [&](const Op &op) {
-                 return op.hasEpilogue ||
-                        (op.isFused() && setup.emulatesPeers());
-               })) {}
-
-StandIns::StandIns(Gpu &gpu, const RankSetup &setup,
-                   const WorkspaceLayout &layout)
-    : gpu(gpu), setup(setup),
-      channels(gpu, setup, layout, allocateWorkspaces(gpu, setup, layout)),
-      started(gpu.createEvent()) {}
+StandIns::StandIns(Gpu &gpu, const RankSetup &setup, const Alarm &alarm,
+                   std::span<const Op *const> ops)
+    : gpu(gpu), setup(setup), memory(gpu), started(gpu.createEvent()) {
+  PeerNeeds needs;
+  for (const Op *op : ops)
+    needs.include(*op);
+  PeerLayout layout(needs);
+  std::map<int, Address> byRank;
+  auto memoryOf = [&](int rank) {
+    Address &start = byRank[rank];
+    if (!start)
+      gpu.clear(start = memory.allocate(layout.bytes), layout.bytes);
+    return start;
+  };
+  for (const auto &[key, place] : layout.channels) {
+    // Other kernels write only flags to their peers, in words that this rank's
+    // own control block has to spare.
+    bool sendsData = key.family == OpKind::GemmReduceScatter;
+    PeerAddresses peers;
+    for (int peer : Membership(key.groups, setup.bootstrap.rank).members)
+      peers.members.push_back(
+          memoryOf(sendsData ? peer : setup.bootstrap.rank));
+    channels.try_emplace(key, gpu, memory, setup, alarm, key, place, peers,
+                         /*scratchBase=*/0);
+  }
+}
 
 const Channel &StandIns::open(const Op &op) const {
-  const Channel &channel = *channels.find(op);
+  const Channel &channel = channels.at(ChannelKey::of(op));
   abi::ChannelControl control{};
   std::ranges::fill(control.arrived, kEpoch);
   std::ranges::fill(control.released, kEpoch);

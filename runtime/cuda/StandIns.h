@@ -18,9 +18,9 @@ namespace commfuse::runtime::cuda {
 
 class StandIns {
 public:
-  /// Has a channel for every fused op if the rank emulates its peers, and
-  /// otherwise for those with an epilogue.
-  StandIns(Gpu &gpu, const RankSetup &setup);
+  /// Has a channel for each of `ops`.
+  StandIns(Gpu &gpu, const RankSetup &setup, const Alarm &alarm,
+           std::span<const Op *const> ops);
 
   /// Collective. NCCL gathers the shards, and then the op's kernel runs.
   PreparedOp prepareAfterNccl(const Op &op, KernelOps &kernels,
@@ -30,18 +30,15 @@ public:
   /// host signals their arrival at the pace of the emulated link.
   PreparedOp prepareEmulated(const Op &op, KernelOps &kernels);
 
-  void checkFailure() const { channels.checkFailure(); }
-
 private:
-  StandIns(Gpu &gpu, const RankSetup &setup, const WorkspaceLayout &layout);
-
   const Channel &open(const Op &op) const;
   void rewind(const Channel &channel) const;
   void signalArrivals(const OpCall &call, const Channel &channel) const;
 
   Gpu &gpu;
   RankSetup setup;
-  Channels channels;
+  Allocations memory;
+  std::map<ChannelKey, Channel> channels;
   /// The collectives within the ops that NCCL serves.
   std::list<Op> gathers;
   Owned<cu::Event> started;

@@ -7,20 +7,10 @@
 
 namespace commfuse::runtime::cuda {
 
-/// A copy on the GPU, which lasts as long as `gpu` does.
-template <typename T>
-Address uploadArray(Gpu &gpu, const std::vector<T> &entries) {
-  if (entries.empty())
-    return 0;
-  Address address = gpu.allocate(entries.size() * sizeof(T));
-  gpu.upload(address, entries.data(), entries.size() * sizeof(T));
-  return address;
-}
-
 /// Passes the operands of one op to its kernels, as TablesAbi.h says.
 class TableOperands {
 public:
-  TableOperands(Gpu &gpu, const Kernels &kernels, const Op &op)
+  TableOperands(Allocations &memory, const Kernels &kernels, const Op &op)
       : inlined(abi::countInlineOperands(op.operandCount)) {
     if (op.operandCount <= inlined) {
       words.resize(inlined);
@@ -28,7 +18,7 @@ public:
     }
     words.resize(alignUp(op.operandCount, abi::kMostInlineOperands));
     spill = kernels.load(op.tableKernel("spill"));
-    spilled = gpu.allocate(words.size() * sizeof(uint64_t));
+    spilled = memory.allocate(words.size() * sizeof(uint64_t));
   }
 
   /// For the launches that follow on the same stream.

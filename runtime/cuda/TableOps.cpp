@@ -18,13 +18,14 @@ size_t countBlocks(const Kernel &kernel, const Op &op, size_t slices) {
 
 } // namespace
 
-PackedExchange::PackedExchange(Gpu &gpu, const Kernels &kernels, const Op &op,
+PackedExchange::PackedExchange(Gpu &gpu, Allocations &memory,
+                               const Kernels &kernels, const Op &op,
                                Membership membership,
                                abi::ExchangeParameters given,
                                Communicator *communicator, Await await)
     : gpu(gpu), op(op), group(std::move(membership)), parameters(given),
       communicator(communicator), await(std::move(await)),
-      operands(gpu, kernels, op),
+      operands(memory, kernels, op),
       headers(group.size() * op.exchange.headerBytes) {
   if (op.exchange.hasHeaders())
     count = kernels.load(op.tableKernel("count"));
@@ -37,11 +38,11 @@ PackedExchange::PackedExchange(Gpu &gpu, const Kernels &kernels, const Op &op,
   Layout layout;
   size_t outbox = layout.add(boxBytes), inbox = layout.add(boxBytes),
          gathered = layout.add(headers.size() + 1);
-  Address memory = gpu.allocate(layout.size());
-  gpu.clear(memory, layout.size());
-  parameters.outbox = memory + outbox;
-  parameters.inbox = memory + inbox;
-  parameters.headers = memory + gathered;
+  Address boxes = memory.allocate(layout.size());
+  gpu.clear(boxes, layout.size());
+  parameters.outbox = boxes + outbox;
+  parameters.inbox = boxes + inbox;
+  parameters.headers = boxes + gathered;
 }
 
 void PackedExchange::warmUp() {
@@ -117,25 +118,24 @@ void PackedExchange::finish() {
                   countBlocks(*unpack, op, parameters.sliceCount));
 }
 
-TableOps::TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup)
-    : gpu(gpu), kernels(kernels), setup(setup),
-      fault(gpu.allocate(sizeof(uint64_t))) {
-  gpu.clear(fault, sizeof(uint64_t));
-}
+TableOps::TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup,
+                   const Alarm &alarm)
+    : gpu(gpu), kernels(kernels), setup(setup), fault(alarm.faultState()),
+      memory(gpu) {}
 
 PreparedOp TableOps::prepareEmbeddings(const Op &op) {
   int rank = setup.bootstrap.rank, member = Membership(op.shards, rank).index;
   std::vector<abi::EmbeddingTable> tables;
   for (const EmbeddingSpec &spec : op.embeddings)
     tables.push_back(spec.describeFor(member));
-  abi::EmbeddingParameters parameters{.op = static_cast<uint64_t>(op.index),
+  abi::EmbeddingParameters parameters{.op = setup.idOf(op),
                                       .rank = static_cast<uint64_t>(rank),
                                       .fault = fault,
-                                      .tables = uploadArray(gpu, tables),
+                                      .tables = memory.upload(tables),
                                       .tableCount = tables.size(),
                                       .blocksPerTable =
                                           op.kernel->grid[0] / tables.size()};
-  return [parameters, operands = TableOperands(gpu, kernels, op),
+  return [parameters, operands = TableOperands(memory, kernels, op),
           kernel = kernels.load(*op.kernel)](OpCall call) mutable {
     operands.set(call);
     operands.launch(kernel, parameters, kernel.spec.grid[0]);
@@ -149,24 +149,24 @@ abi::ExchangeParameters TableOps::describeExchange(const Op &op) {
   for (uint32_t part = 0; part < spec.parts.size(); ++part)
     for (uint32_t index = 0; index < spec.parts[part].slices; ++index)
       slices.push_back({part, index});
-  return {.op = static_cast<uint64_t>(op.index),
+  return {.op = setup.idOf(op),
           .fault = fault,
           .index = static_cast<uint64_t>(group.index),
-          .ranks = uploadArray(gpu, group.members),
-          .tables = uploadArray(gpu, spec.tables),
+          .ranks = memory.upload(group.members),
+          .tables = memory.upload(spec.tables),
           .tableCount = spec.tables.size(),
-          .parts = uploadArray(gpu, spec.parts),
+          .parts = memory.upload(spec.parts),
           .partCount = spec.parts.size(),
-          .slices = uploadArray(gpu, slices),
+          .slices = memory.upload(slices),
           .sliceCount = slices.size(),
           .headerBytes = spec.headerBytes};
 }
 
 PreparedOp TableOps::prepareOnChannel(const Op &op, const Channel &channel) {
   abi::ExchangeParameters parameters = describeExchange(op);
-  parameters.view = channel.view();
-  return [parameters, operands = TableOperands(gpu, kernels, op),
+  return [parameters, &channel, operands = TableOperands(memory, kernels, op),
           kernel = kernels.loadSpinning(*op.kernel)](OpCall call) mutable {
+    parameters.view = channel.view();
     parameters.batch = call.batch;
     operands.set(call);
     operands.launch(kernel, parameters,
@@ -178,7 +178,7 @@ PreparedOp TableOps::preparePacked(const Op &op, Communicator *communicator,
                                    PackedExchange::Await await) {
   PackedExchange &exchange =
       packed
-          .try_emplace(op.index, gpu, kernels, op,
+          .try_emplace(op.index, gpu, memory, kernels, op,
                        Membership(op.groups, setup.bootstrap.rank),
                        describeExchange(op), communicator, std::move(await))
           .first->second;
@@ -195,22 +195,6 @@ void TableOps::warmUp() {
   for (auto &[index, exchange] : packed)
     exchange.warmUp();
   setup.bootstrap.barrier();
-}
-
-void TableOps::failWith(const std::string &timeOut) const {
-  // An op that gives up leaves junk for the next. And a rank that has met bad
-  // input makes no more calls.
-  try {
-    checkFault();
-  } catch (const Error &found) {
-    fail(timeOut,
-         ". This may be its cause, or only its effect: ", found.what());
-  }
-  fail(timeOut);
-}
-
-void TableOps::checkFault() const {
-  runtime::checkFault(gpu.download<uint64_t>(fault), setup.program.manifest);
 }
 
 } // namespace commfuse::runtime::cuda

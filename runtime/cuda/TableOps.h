@@ -16,9 +16,10 @@ public:
   using Await = std::function<void(const Op &)>;
 
   /// `communicator` is null for a group of one.
-  PackedExchange(Gpu &gpu, const Kernels &kernels, const Op &op,
-                 Membership group, abi::ExchangeParameters parameters,
-                 Communicator *communicator, Await await);
+  PackedExchange(Gpu &gpu, Allocations &memory, const Kernels &kernels,
+                 const Op &op, Membership group,
+                 abi::ExchangeParameters parameters, Communicator *communicator,
+                 Await await);
 
   /// Collective. Has NCCL connect the members, which it does on first use.
   void warmUp();
@@ -47,7 +48,8 @@ private:
 
 class TableOps {
 public:
-  TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup);
+  TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup,
+           const Alarm &alarm);
 
   PreparedOp prepareEmbeddings(const Op &op);
   PreparedOp prepareOnChannel(const Op &op, const Channel &channel);
@@ -58,10 +60,6 @@ public:
 
   /// Collective.
   void warmUp();
-  /// Throws if there has been bad input. The stream must be idle.
-  void checkFault() const;
-  /// Throws `timeOut`, along with any bad input that has been seen.
-  [[noreturn]] void failWith(const std::string &timeOut) const;
 
 private:
   abi::ExchangeParameters describeExchange(const Op &op);
@@ -70,6 +68,7 @@ private:
   const Kernels &kernels;
   RankSetup setup;
   Address fault;
+  Allocations memory;
   std::map<int, PackedExchange> packed;
 };
 

@@ -51,11 +51,7 @@ Network::Network(const Api &api, Handle original, Milliseconds patience)
 
 Network::~Network() {
   stopBackground();
-  if (activeRequests != 0) {
-    std::ignore = memory.release();
-    return;
-  }
-  if (ask(api.finalized))
+  if (activeRequests != 0 || ask(api.finalized))
     return;
   for (Handle &group : groups)
     api.commFree(&group);
@@ -71,11 +67,10 @@ void Network::check(int status, std::string_view action) const {
   fail("MPI cannot ", action, ": ", text);
 }
 
-std::byte *Network::allocate(size_t bytes) {
-  return memory
-      ->emplace_back(bytes, PROT_READ | PROT_WRITE,
-                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1)
-      .data();
+auto Network::allocate(size_t bytes) -> Buffer {
+  return {new Mapping(bytes, PROT_READ | PROT_WRITE,
+                      MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1),
+          {this}};
 }
 
 auto Network::send(int peer, int tag, const std::byte *from, size_t bytes)
@@ -134,10 +129,10 @@ void Network::gather(const void *own, void *all, size_t bytes, int readers) {
   bool reads = ownRank < readers;
   size_t stride = alignUp(bytes + 1, kWordBytes);
   if (size_t needed = stride * (reads ? 1 + ranks : 1);
-      gathered.size() < needed)
-    gathered = {allocate(needed), needed};
+      gathered->bytes().size() < needed)
+    gathered = allocate(needed);
   auto placeOf = [&](int peer) {
-    return gathered.data() + (peer == ownRank ? 0 : (1 + peer) * stride);
+    return gathered->data() + (peer == ownRank ? 0 : (1 + peer) * stride);
   };
   std::copy_n(static_cast<const std::byte *>(own), bytes, placeOf(ownRank));
 

@@ -9,7 +9,6 @@
 
 #include <climits>
 #include <condition_variable>
-#include <deque>
 #include <mutex>
 #include <vector>
 
@@ -31,14 +30,24 @@ public:
     bool isActive = false;
   };
 
+  /// Unmaps a buffer, unless a message that may use it has not finished.
+  struct Release {
+    void operator()(Mapping *mapping) const {
+      if (network->activeRequests == 0)
+        delete mapping;
+    }
+    Network *network;
+  };
+  using Buffer = std::unique_ptr<Mapping, Release>;
+
   /// In words, for each member of a group. MPI may read them until it is done.
   struct Slices {
     Slices(Network &network, size_t members)
-        : counts(reinterpret_cast<int *>(
-                     network.allocate(2 * members * sizeof(int))),
-                 members),
+        : memory(network.allocate(2 * members * sizeof(int))),
+          counts(reinterpret_cast<int *>(memory->data()), members),
           starts(counts.data() + members, members) {}
 
+    Buffer memory;
     std::span<int> counts, starts;
   };
 
@@ -51,7 +60,7 @@ public:
   int size() const { return ranks; }
 
   /// Pages cost nothing until they are written.
-  std::byte *allocate(size_t bytes);
+  Buffer allocate(size_t bytes);
 
   Request send(int peer, int tag, const std::byte *from, size_t bytes);
   /// The message may be shorter.
@@ -85,17 +94,15 @@ private:
   const Api &api;
   Milliseconds patience;
   int ownRank = 0, ranks = 0;
-  /// On the heap, so that they can be left to an operation that never ends.
+  /// On the heap, so that it can be left to an operation that never ends.
   std::unique_ptr<Handle> comm = std::make_unique<Handle>();
-  std::unique_ptr<std::deque<Mapping>> memory =
-      std::make_unique<std::deque<Mapping>>();
   std::vector<Handle> groups;
-  std::span<std::byte> gathered;
 
   /// Held for every call to MPI that may meet the poller's.
   std::mutex mutex;
   std::condition_variable_any posted;
   int activeRequests = 0;
+  Buffer gathered = allocate(0);
   std::jthread poller;
 };
 

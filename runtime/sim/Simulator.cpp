@@ -32,8 +32,11 @@ Lease acquire(const Options &options) {
   std::lock_guard lock(Session::mutex);
   if (!Session::current)
     Session::current = new Session(options);
-  else if (Session::current->machine.world.options != options)
+  Options running = Session::current->machine.world.options;
+  running.gpus = options.gpus;
+  if (running != options)
     fail("the simulator is already running with other options");
+  Session::current->grow(options.gpus);
   ++leases;
   return Lease(&leases, releaseLease);
 }
@@ -57,13 +60,12 @@ int currentGpu() {
   return gpu;
 }
 
-cu::Result allocateAt(cu::DevicePtr address, size_t bytes) {
+cu::Result mapAt(cu::DevicePtr address, cu::DevicePtr allocation) {
   return callSession([&](Session &session) {
     if (address < kPlacedAddresses ||
-        !session.machine.world.memory.isVacant(address, bytes))
-      refuse(cu::Result::InvalidValue, "cannot place ", bytes, " bytes at ",
+        !session.machine.world.memory.mapAgain(address, allocation))
+      refuse(cu::Result::InvalidValue, "cannot place ", hex(allocation), " at ",
              hex(address));
-    session.allocate(bytes, address);
   });
 }
 
@@ -76,7 +78,7 @@ cu::Result createMulticast(cu::DevicePtr *address,
       refuse(cu::Result::InvalidValue, "a multicast range cannot be empty");
     std::set<int> gpus;
     for (cu::DevicePtr member : members) {
-      Region *region = memory.find(member, bytes);
+      Region *region = memory.find(member, bytes).region;
       if (!region)
         refuse(cu::Result::InvalidValue, "cannot bind ", bytes,
                " bytes for multicast: ", memory.explain(member));
@@ -93,6 +95,12 @@ std::string describeWaits() {
   callSession(
       [&](Session &session) { waits = session.machine.describeWaits(); });
   return waits;
+}
+
+std::chrono::nanoseconds stuckFor() {
+  std::chrono::nanoseconds time{};
+  callSession([&](Session &session) { time = session.machine.stuckFor(); });
+  return time;
 }
 
 std::string countersAsJson() {

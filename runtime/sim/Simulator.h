@@ -19,6 +19,7 @@
 
 #include "cuda/Driver.h"
 
+#include <chrono>
 #include <functional>
 #include <memory>
 #include <span>
@@ -41,8 +42,8 @@ struct Options {
 /// Keeps the simulated machine alive.
 using Lease = std::shared_ptr<void>;
 
-/// Starts a fresh machine, or shares the one that other leases hold. Throws if
-/// that one has other options.
+/// Starts a fresh machine, or shares the one that other leases hold, which
+/// gains the GPUs that it lacks. Throws if its other options differ.
 Lease acquire(const Options &options);
 
 /// Usable while a lease is held. moduleLoadData takes PTX only.
@@ -54,8 +55,16 @@ int currentGpu();
 /// memAlloc never allocates at or above this address.
 constexpr cu::DevicePtr kPlacedAddresses = 0x7800'0000'0000;
 
-/// Like memAlloc, at a chosen free address among those. memFree frees it.
-cu::Result allocateAt(cu::DevicePtr address, size_t bytes);
+/// Maps an allocation at a free address among those too. It lives until memFree
+/// has had all of its addresses.
+cu::Result mapAt(cu::DevicePtr address, cu::DevicePtr allocation);
+
+/// Far less than a real GPU's, so that small programs exceed it.
+constexpr size_t kMaxPitch = 16 << 10;
+
+/// Like memcpyAsync, but needs room on a multiprocessor whatever its size.
+cu::Result copyWithKernel(cu::DevicePtr to, cu::DevicePtr from, size_t bytes,
+                          cu::Stream stream);
 
 /// Makes an address for the multimem instructions, which stands for `bytes` at
 /// each of `members`, all on different GPUs. memFree frees it.
@@ -65,6 +74,9 @@ cu::Result createMulticast(cu::DevicePtr *address,
 
 /// Who waits for what, a line each. Empty if the machine is idle.
 std::string describeWaits();
+
+/// How long it has been waited for without moving.
+std::chrono::nanoseconds stuckFor();
 
 /// A JSON array with the counters of each kernel on each GPU.
 std::string countersAsJson();

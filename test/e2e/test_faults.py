@@ -165,10 +165,11 @@ def test_shared_memory_has_no_name_and_ends_with_a_killed_run(tmp_path):
     process, ranks = start_stalled_run(tmp_path, [])
     with process:
         for rank in ranks:
-            (own,) = list_shared_files(rank) - {"/dev/zero (deleted)"}
-            assert re.fullmatch(r"/memfd:commfuse-\d+ \(deleted\)", own)
+            roster, slots = own = list_shared_files(rank) - {"/dev/zero (deleted)"}
+            for name in (roster, slots):
+                assert re.fullmatch(r"/memfd:commfuse-\d+ \(deleted\)", name)
             # With its descriptors closed, not even this user's other jobs can open it.
-            assert own not in map(os.readlink, Path(f"/proc/{rank}/fd").iterdir())
+            assert own.isdisjoint(map(os.readlink, Path(f"/proc/{rank}/fd").iterdir()))
         os.killpg(process.pid, signal.SIGKILL)
     await_end(ranks)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["p.so", "tmp"]

@@ -5,7 +5,7 @@ import json
 from e2e_support import ROOT, function, one_group, output_of, tensor, tool
 
 ROUND = ROOT / "test/lit/CostModel/Inputs/round.json"
-GPUS = ["a100-sxm", "h100-sxm", "h200-sxm", "b200", "l40s-pcie"]
+GPUS = ["a100-sxm", "h100-sxm", "h200-sxm", "b200", "l40s-pcie", "a100-pcie", "h100-pcie"]
 KINDS = ["all_gather", "reduce_scatter", "all_reduce", "all_to_all"]
 
 

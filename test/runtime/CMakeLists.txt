@@ -20,14 +20,27 @@ endfunction()
 commfuse_runtime_test(runtime
   ApiTest.cpp
   BlasLtDoubleTest.cpp
+  ContextTest.cpp
+  GpuSetupTest.cpp
   NcclDoubleTest.cpp
+  OwnStreamTest.cpp
   SteadyStateTest.cpp
   TinyRanks.cpp
   TwoNodeTest.cpp
   WindowTest.cpp
 )
 target_compile_definitions(commfuse-runtime-tests
-  PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}")
+  PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}"
+          RELEASED_PROGRAM="${CMAKE_CURRENT_SOURCE_DIR}/released/abi1-cuda.so")
+if(COMMFUSE_BUILD_COMPILER)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/released/program.mlir)
+  add_custom_command(OUTPUT current.so DEPENDS commfuse-compile ${source}
+    COMMAND commfuse-compile ${source} --device cuda --target h100-sxm -o current.so)
+  add_custom_target(commfuse-current-program DEPENDS current.so)
+  add_dependencies(commfuse-runtime-tests commfuse-current-program)
+  target_compile_definitions(commfuse-runtime-tests
+    PRIVATE CURRENT_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/current.so")
+endif()
 commfuse_tiny_program(cpu TinyProgram.c cpu 01)
 commfuse_tiny_program(other TinyProgram.c cpu 02)
 commfuse_tiny_program(cuda TinyProgram.c cuda 03)

@@ -239,7 +239,6 @@ TEST_F(NcclDouble, ChecksHowRanksJoin) {
   expectRefusal(join(0, 2, id, 2), InvalidArgument, "no such rank");
   expectRefusal(join(0, 2, id, 0, {.magic = 0}), InvalidArgument,
                 "not initialised");
-  expectRefusal(join(0, 2, id, 0, {}), InvalidUsage, "blocking communicator");
   Comm comm;
   Config config{.blocking = 0};
   expectRefusal(api.commInit(&comm, 2, id, 0, &config), UnhandledCudaError,
@@ -294,14 +293,19 @@ protected:
 TEST_F(NcclWindows, NeedMemoryFromNccl) {
   expectRefusal(addWindow(0, inputs[0]), InvalidArgument, "from memAlloc");
   expectRefusal(api.memFree(inputs[0]), InvalidArgument, "not from memAlloc");
-  expectRefusal(addWindow(0, allocate(0), 0), InvalidArgument,
-                "symmetric windows only");
   expectRefusal(api.windowDeregister(comms[0], window), InvalidArgument,
                 "no such window");
 }
 
 TEST_F(NcclWindows, NeedOneOffsetOnAllRanks) {
-  allocate(1);
+  Window first[2];
+  for (int rank : {0, 1})
+    api.windowRegister(comms[rank], allocate(rank), kWindowAlignment,
+                       &first[rank], 0);
+  for (int rank : {0, 1})
+    EXPECT_EQ(on(rank, [&] { return poll(comms[rank]); }), Success);
+  // Only one of them frees the place of that window.
+  api.windowDeregister(comms[0], first[0]);
   EXPECT_EQ(addWindow(0, allocate(0)), InProgress);
   expectRefusal(addWindow(1, allocate(1)), InvalidUsage, "bytes at offset");
 }
@@ -313,6 +317,16 @@ struct NcclWithoutWindows : NcclWindows {
 TEST_F(NcclWithoutWindows, RegistersNothingAndOnlyTheProbeFails) {
   EXPECT_EQ(addWindow(0, allocate(0)), Success);
   EXPECT_EQ(window, nullptr);
+  expectRefusal(api.devCommCreate(comms[0], &requirements, &device),
+                InvalidUsage, "no symmetric memory");
+}
+
+struct NcclOnTwoNodes : NcclWindows {
+  NcclOnTwoNodes() : NcclWindows({.ranksPerNode = 1}) {}
+};
+
+TEST_F(NcclOnTwoNodes, GivesNoWindows) {
+  EXPECT_EQ(api.teamLsa(comms[0]).ranks, 1);
   expectRefusal(api.devCommCreate(comms[0], &requirements, &device),
                 InvalidUsage, "no symmetric memory");
 }

@@ -94,6 +94,12 @@ TEST(NvidiaAbi, Driver) {
            CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES) &&
       same(cu::CaptureMode::ThreadLocal, CU_STREAM_CAPTURE_MODE_THREAD_LOCAL) &&
       same(cu::CaptureStatus::None, CU_STREAM_CAPTURE_STATUS_NONE) &&
+      same(MaxPitch, CU_DEVICE_ATTRIBUTE_MAX_PITCH) &&
+      same(cu::LinkAttribute::NativeAtomics,
+           CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED) &&
+      same(cu::FunctionAttribute::Registers, CU_FUNC_ATTRIBUTE_NUM_REGS) &&
+      same(cu::CaptureMode::Relaxed, CU_STREAM_CAPTURE_MODE_RELAXED) &&
+      same(cu::kHostAllocDeviceMap, CU_MEMHOSTALLOC_DEVICEMAP) &&
       same(cu::kStreamNonBlocking, CU_STREAM_NON_BLOCKING) &&
       same(cu::kEventDisableTiming, CU_EVENT_DISABLE_TIMING));
   EXPECT_EQ(cu::kStreamPerThread, toAddress(CU_STREAM_PER_THREAD));
@@ -151,6 +157,14 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.graphLaunch, cuGraphLaunch);
   expectBound(table.graphDestroy, cuGraphDestroy);
   expectBound(table.graphExecDestroy, cuGraphExecDestroy);
+  expectBound(table.deviceGetP2PAttribute, cuDeviceGetP2PAttribute);
+  expectBound(table.funcGetAttribute, cuFuncGetAttribute);
+  expectBound(table.memHostAlloc, cuMemHostAlloc);
+  expectBound(table.memHostGetDevicePointer, cuMemHostGetDevicePointer);
+  expectBound(table.memFreeHost, cuMemFreeHost);
+  expectBound(table.streamWriteValue32, cuStreamWriteValue32);
+  expectBound(table.threadExchangeStreamCaptureMode,
+              cuThreadExchangeStreamCaptureMode);
 }
 
 TEST(NvidiaAbi, StridedCopy) {
@@ -180,6 +194,14 @@ TEST(NvidiaAbi, BlasLt) {
                 same(BF16, CUDA_R_16BF) &&
                 same(lt::Transpose::No, CUBLAS_OP_N) &&
                 same(lt::Epilogue::Default, CUBLASLT_EPILOGUE_DEFAULT));
+  using Cluster = lt::ClusterShape;
+  static_assert(same(lt::ComputeType::Tf32, CUBLAS_COMPUTE_32F_FAST_TF32) &&
+                same(lt::AlgorithmAttribute::ClusterShape,
+                     CUBLASLT_ALGO_CONFIG_CLUSTER_SHAPE_ID) &&
+                same(Cluster::Auto, CUBLASLT_CLUSTER_SHAPE_AUTO) &&
+                same(Cluster::One, CUBLASLT_CLUSTER_SHAPE_1x1x1) &&
+                same(Cluster::TwoRows, CUBLASLT_CLUSTER_SHAPE_2x1x1) &&
+                same(Cluster::TwoColumns, CUBLASLT_CLUSTER_SHAPE_1x2x1));
   static_assert(offsetof(lt::Heuristic, workspaceBytes) ==
                 offsetof(cublasLtMatmulHeuristicResult_t, workspaceSize));
 
@@ -196,6 +218,7 @@ TEST(NvidiaAbi, BlasLt) {
   expectBound(table.preferenceDestroy, cublasLtMatmulPreferenceDestroy);
   expectBound(table.preferenceSet, cublasLtMatmulPreferenceSetAttribute);
   expectBound(table.getHeuristic, cublasLtMatmulAlgoGetHeuristic);
+  expectBound(table.algorithmGet, cublasLtMatmulAlgoConfigGetAttribute);
   expectBound(table.matmul, cublasLtMatmul);
 }
 
@@ -234,6 +257,7 @@ lt::Status inspectProduct(lt::Handle, lt::Operation operation,
                   CUBLASLT_EPILOGUE_BIAS);
   expectAttribute(get, operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER,
                   uint64_t{16});
+  expectAttribute(get, operation, CUBLASLT_MATMUL_DESC_SM_COUNT_TARGET, 3);
   expectMatrix(a, CUDA_R_16BF, 7, 5);
   expectMatrix(b, CUDA_R_16BF, 7, 3);
   expectMatrix(d, CUDA_R_32F, 5, 3);
@@ -264,6 +288,7 @@ TEST(NvidiaAbi, TheRealBlasLtUnderstandsOurDescriptions) {
   api.getHeuristic = inspectProduct;
   sim::Rig rig;
   cuda::Gpu gpu(rig.driver, 0);
+  gpu.gemmOptions.reservedMultiprocessors = 1;
   cuda::LibraryGemms(gpu, api, 4096)
       .prepare({.m = 3,
                 .n = 5,

@@ -33,7 +33,10 @@ TinyRank::TinyRank(Meeting &meeting, CommfuseDevice device, int index)
   options.allGatherContext = this;
 }
 
-TinyRank::~TinyRank() { EXPECT_EQ(destroy(), ""); }
+TinyRank::~TinyRank() {
+  EXPECT_EQ(destroy(), "");
+  EXPECT_EQ(errorOf(commfuseDestroyContext(context)), "");
+}
 
 int32_t TinyRank::allGather(void *self, const void *own, void *all,
                             size_t bytes) {
@@ -57,11 +60,20 @@ CommfuseTensor TinyRank::upload(const int64_t (&shape)[2],
   return {data, COMMFUSE_F32, 2, shape};
 }
 
+std::string TinyRank::createInContext() {
+  if (!context)
+    EXPECT_EQ(errorOf(commfuseCreateContext(kTinyRanks, &options, &context)),
+              "");
+  return create();
+}
+
 std::string TinyRank::create() {
   std::string path = TINY_PROGRAM_DIR "/tiny-" + build + ".so";
   CommfuseProgram *program;
   EXPECT_EQ(errorOf(commfuseOpenProgram(path.c_str(), &program)), "");
-  std::string error = errorOf(commfuseCreateRank(program, &options, &handle));
+  std::string error =
+      errorOf(context ? commfuseCreateRankInContext(context, program, &handle)
+                      : commfuseCreateRank(program, &options, &handle));
   // A rank must not need the program to stay open.
   commfuseCloseProgram(program);
   if (!error.empty())

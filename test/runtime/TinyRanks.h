@@ -29,6 +29,8 @@ public:
 
   /// These return the error, or nothing. `create` also fills the tensors.
   std::string create();
+  /// The same in a context, which it makes on first use.
+  std::string createInContext();
   std::string call();
   std::string destroy();
 
@@ -44,6 +46,7 @@ public:
   std::string build;
   CommfuseRankOptions options{.structSize = sizeof(CommfuseRankOptions)};
   CommfuseRank *handle = nullptr;
+  CommfuseContext *context = nullptr;
   std::vector<CommfuseTensor> arguments, results;
 
 private:

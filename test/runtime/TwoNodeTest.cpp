@@ -60,7 +60,7 @@ TEST(TwoNodes, GroupsWithinANodeKeepTheirKernels) {
     ASSERT_EQ(errorOf(commfuseWait(rank.handle)), "");
     rank.barrier();
     auto report = nlohmann::json::parse(commfuseGetReport(rank.handle));
-    EXPECT_EQ(report["fallback"], "rank 0: no peer access to rank 2");
+    EXPECT_EQ(report["fallback"], "rank 0: its group is not within one node");
     EXPECT_EQ(report["fused_pieces"], 2 * kPieces);
     EXPECT_THAT(report["sim_counters"].dump(), HasSubstr("idle"));
   });

@@ -60,7 +60,7 @@ TEST(Window, FallsBackWithoutSymmetricMemory) {
 }
 
 TEST(Window, FallsBackAcrossNodes) {
-  expectFallback({.ranksPerNode = 2}, "rank 0: no peer access to rank 2");
+  expectFallback({.ranksPerNode = 2}, "its group is not within one node");
 }
 
 TEST(Window, AllFallBackIfOnePairLacksPeerAccess) {
@@ -70,6 +70,10 @@ TEST(Window, AllFallBackIfOnePairLacksPeerAccess) {
 
 TEST(Window, FallsBackIfPointersLeadToTheWrongRank) {
   expectFallback({.misleadingWindows = true}, "leads elsewhere");
+}
+
+TEST(Window, FallsBackIfRegistrationFails) {
+  expectFallback({.failsToRegister = true}, "cannot map a peer's memory");
 }
 
 /// `reason` is empty if there must be multicast. Peer memory must remain.
@@ -95,9 +99,38 @@ TEST(Window, DoesWithoutMulticast) {
   expectMulticast({.version = nccl::makeVersion(2, 28, 3)}, "need NCCL 2.28.9");
 }
 
+TEST(Window, IsKeptAndThenFreedIfMulticastFailsLate) {
+  doubles::NcclUsage before = doubles::getNcclUsage();
+  expectMulticast({.version = kWithGetters, .failsToBindMulticast = true},
+                  "cannot bind");
+  doubles::NcclUsage after = doubles::getNcclUsage();
+  EXPECT_EQ(after.liveWindows, before.liveWindows);
+  EXPECT_EQ(after.liveAllocations, before.liveAllocations);
+}
+
+TEST(Window, TakesNoMulticastObjectUnlessAnOpWantsOne) {
+  runOn({}, [](TinyRank &rank) {
+    // NCCL's own collectives have one.
+    EXPECT_EQ(doubles::getNcclUsage().liveMulticastObjects, 1);
+    rank.barrier();
+  });
+}
+
+TEST(Communicator, CallsStartNoThreadAndConnectNothing) {
+  runOn({.symmetricMemory = false}, [](TinyRank &rank) {
+    doubles::NcclUsage before = doubles::getNcclUsage();
+    for (int batch : {1, 2, 3}) {
+      rank.setBatch(batch);
+      rank.expectRightResult();
+    }
+    EXPECT_EQ(doubles::getNcclUsage().threads, before.threads);
+    EXPECT_EQ(doubles::getNcclUsage().connections, before.connections);
+  });
+}
+
 TEST(Communicator, ALinkThatFailsEndsTheCallOnEveryRank) {
-  // Call 0 is the warm-up.
-  runOn({.symmetricMemory = false, .failingCall = 2}, [](TinyRank &rank) {
+  // Calls 0 and 1 warm up the largest batch and the smallest.
+  runOn({.symmetricMemory = false, .failingCall = 3}, [](TinyRank &rank) {
     rank.expectRightResult();
     rank.barrier();
     EXPECT_THAT(rank.call(), HasSubstr("NCCL cannot run all_gather_gemm at "

@@ -38,10 +38,10 @@ def test_multimem_gets_multicast_or_says_why_not(tmp_path, transport):
     assert "need multicast, but" in message and "no multicast" in message
 
 
-def test_nccl_has_no_multicast_for_part_of_a_node(tmp_path):
+def test_a_part_of_a_node_has_multicast(tmp_path):
     flags = [compile_sum(tmp_path, "multimem", "[[0, 2], [3, 1]]"), "--device", "sim"]
     succeed(*flags, "--check")
-    assert "all 4 ranks of a node, and a group has 2" in refuse(*flags, "--sim-collectives", "nccl")
+    succeed(*flags, "--check", "--sim-collectives", "nccl")
 
 
 @pytest.mark.parametrize(

@@ -125,7 +125,7 @@ GEMM |= {"transposed": False, "bias": False}
 @pytest.mark.parametrize(
     ("part", "change", "message"),
     [
-        (None, {"abi_version": 2}, "needs ABI version 2"),
+        (None, {"abi_version": 3}, "needs ABI version 3"),
         (None, {"ranks": 0}, "manifest.ranks must be a whole number from 1 to 4096"),
         (None, {"host_cpu": "x86-64-v9"}, "needs a CPU of the kind 'x86-64-v9'"),
         (None, {"constants_bytes": 8}, "lacks the symbol commfuse_constants"),

@@ -41,9 +41,8 @@ def test_a_stall_in_nccl_names_the_op(tmp_path):
     message = refuse(program, *flags)
     assert "rank 1: all_reduce at made.mlir:1:1 timed out" in message
     assert message.endswith("in NCCL, waiting for rank 0; rank 0 has not made call 0, of main")
-    # A graph holds no marks that could name the op.
     message = run(program, *flags, "--graph").stderr
-    assert "ms without progress on the GPU; rank 0 has not made call 1, of main" in message
+    assert "in NCCL, waiting for rank 0; rank 0 has not made call 1, of main" in message
 
 
 def test_a_skip_that_nobody_notices_is_no_success(tmp_path):

@@ -45,27 +45,35 @@ TEST(Driver, CurrentGpuFollowsTheContext) {
   });
 }
 
-TEST(Driver, PlacedAllocationsMustNotOverlap) {
+TEST(Driver, MemoryLivesUntilItsLastAddressIsFreed) {
   Bench bench;
+  cu::DevicePtr first = bench.allocate(0, 256);
   auto place = [&](cu::DevicePtr address) {
-    return errorOf(
-        [&] { bench.on(0, [&] { return allocateAt(address, 256); }); });
+    return errorOf([&] { Rig::check(mapAt(address, first)); });
   };
   EXPECT_EQ(place(kPlacedAddresses), "");
   EXPECT_THAT(place(kPlacedAddresses + 128), mentions("cannot place"));
   EXPECT_THAT(place(kPlacedAddresses - 4096), mentions("cannot place"));
   bench.a = kPlacedAddresses;
   EXPECT_EQ(bench.run("st.global.u32 [%a+252], 1;"), "");
+  EXPECT_EQ(bench.download<int>(first + 252, 1).front(), 1);
+  Rig::check(bench.driver.memFree(first));
+  EXPECT_EQ(bench.run("st.global.u32 [%a+252], 2;"), "");
   Rig::check(bench.driver.memFree(kPlacedAddresses));
-  EXPECT_EQ(place(kPlacedAddresses + 128), "");
+  EXPECT_THAT(bench.run("st.global.u32 [%a+252], 3;"),
+              mentions("no live allocation"));
 }
 
 TEST(Driver, LeasesShareOneMachine) {
   Lease first = acquire({.gpus = 2});
   EXPECT_EQ(errorOf([] { acquire({.gpus = 2}); }), "");
-  EXPECT_THAT(errorOf([] { acquire({.gpus = 3}); }), mentions("other options"));
-  first.reset();
+  EXPECT_THAT(errorOf([] { acquire({.seed = 3}); }), mentions("other options"));
   EXPECT_EQ(errorOf([] { acquire({.gpus = 3}); }), "");
+  int gpus = 0;
+  getDriver().deviceGetCount(&gpus);
+  EXPECT_EQ(gpus, 3);
+  first.reset();
+  EXPECT_EQ(errorOf([] { acquire({.seed = 3}); }), "");
 }
 
 TEST(Driver, RefusedCallLeavesTheMachineUsable) {

@@ -7,4 +7,4 @@ commfuse_library(CommFuseCalibration
   NcclLog.cpp
   Report.cpp
   LINK CommFuseCostModel)
-commfuse_tool(commfuse-calibrate CommFuseCalibration)
+commfuse_tool(commfuse-calibrate commfuseCalibrateMain CommFuseCalibration)

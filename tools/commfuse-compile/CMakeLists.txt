@@ -1,1 +1,1 @@
-commfuse_tool(commfuse-compile CommFuseFrontend commfuse_runtime)
+commfuse_tool(commfuse-compile commfuseCompileMain CommFuseFrontend commfuse_runtime)

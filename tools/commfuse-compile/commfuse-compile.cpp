@@ -10,25 +10,7 @@ using namespace mlir;
 using namespace mlir::commfuse;
 namespace cl = llvm::cl;
 
-static cl::opt<std::string> outputPath("o", cl::Required,
-                                       cl::value_desc("program.so"),
-                                       cl::desc("The file to write"),
-                                       cl::cat(getToolCategory()));
-static cl::opt<Device> device(
-    "device", cl::desc("Where the program will run"),
-    cl::values(clEnumValN(Device::Cpu, "cpu", "the default"),
-               clEnumValN(Device::Cuda, "cuda", "GPUs, or the simulator")),
-    cl::cat(getToolCategory()));
-static cl::opt<Artifact> artifact(
-    "emit", cl::desc("What to write"),
-    cl::values(clEnumValN(Artifact::SharedObject, "program", "the default"),
-               clEnumValN(Artifact::Ptx, "ptx", "its kernels"),
-               clEnumValN(Artifact::Manifest, "manifest", "its manifest"),
-               clEnumValN(Artifact::Tiles, "tiles",
-                          "the tiles that suit all of its GEMMs, for tuning")),
-    cl::cat(getToolCategory()));
-
-static std::string getDefaultTarget() {
+static std::string getDefaultTarget(Device device) {
   if (device == Device::Cpu)
     return "host";
   // With no GPU here, the program is for the simulator or another machine.
@@ -36,16 +18,34 @@ static std::string getDefaultTarget() {
   return found ? found : Choices().target;
 }
 
-static FailureOr<std::string> compileProgram(ModuleOp module, Choices choices) {
-  if (artifact == Artifact::Ptx && device != Device::Cuda)
-    return emitError(UnknownLoc::get(module.getContext()))
-           << "--emit ptx needs --device cuda";
-  if (choices.target.empty())
-    choices.target = getDefaultTarget();
-  return compile(module, device, choices, artifact);
-}
+extern "C" int commfuseCompileMain(int argc, char **argv) {
+  cl::opt<std::string> outputPath(
+      "o", cl::Required, cl::value_desc("program.so"),
+      cl::desc("The file to write"), cl::cat(getToolCategory()));
+  cl::opt<Device> device(
+      "device", cl::desc("Where the program will run"),
+      cl::values(clEnumValN(Device::Cpu, "cpu", "the default"),
+                 clEnumValN(Device::Cuda, "cuda", "GPUs, or the simulator")),
+      cl::cat(getToolCategory()));
+  cl::opt<Artifact> artifact(
+      "emit", cl::desc("What to write"),
+      cl::values(
+          clEnumValN(Artifact::SharedObject, "program", "the default"),
+          clEnumValN(Artifact::Ptx, "ptx", "its kernels"),
+          clEnumValN(Artifact::Manifest, "manifest", "its manifest"),
+          clEnumValN(Artifact::Tiles, "tiles",
+                     "the tiles that suit all of its GEMMs, for tuning")),
+      cl::cat(getToolCategory()));
 
-int main(int argc, char **argv) {
+  auto compileProgram = [&](ModuleOp module,
+                            Choices choices) -> FailureOr<std::string> {
+    if (artifact == Artifact::Ptx && device != Device::Cuda)
+      return emitError(UnknownLoc::get(module.getContext()))
+             << "--emit ptx needs --device cuda";
+    if (choices.target.empty())
+      choices.target = getDefaultTarget(device);
+    return compile(module, device, choices, artifact);
+  };
   setVersionPrinter();
   return runFrontend(argc, argv, "Compiles a per-rank program\n",
                      outputPath.getValue(), compileProgram);

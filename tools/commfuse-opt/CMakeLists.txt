@@ -1,1 +1,1 @@
-commfuse_tool(commfuse-opt)
+commfuse_tool(commfuse-opt commfuseOptMain)

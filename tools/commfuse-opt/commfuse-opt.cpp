@@ -11,7 +11,7 @@
 
 using namespace mlir;
 
-int main(int argc, char **argv) {
+extern "C" int commfuseOptMain(int argc, char **argv) {
   DialectRegistry registry;
   commfuse::registerDialects(registry);
   commfuse::registerPasses();

@@ -1,1 +1,1 @@
-commfuse_tool(commfuse-plan CommFuseFrontend)
+commfuse_tool(commfuse-plan commfusePlanMain CommFuseFrontend)

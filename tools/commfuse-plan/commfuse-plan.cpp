@@ -12,18 +12,6 @@ using namespace mlir;
 using namespace mlir::commfuse;
 namespace cl = llvm::cl;
 
-static cl::opt<bool> asJson("json", cl::desc("Print one JSON object"),
-                            cl::cat(getToolCategory()));
-static cl::opt<std::string> htmlPath("html", cl::value_desc("OUT"),
-                                     cl::init("-"),
-                                     cl::desc("Also write the plan as a page"),
-                                     cl::cat(getToolCategory()));
-
-static cl::opt<bool>
-    thresholds("thresholds", cl::cat(getToolCategory()),
-               cl::desc("Instead, list the all-reduce algorithms by size; see "
-                        "--thresholds --help"));
-
 /// This mode reads no program, and has options of its own.
 static int printThresholds(int argc, char **argv) {
   llvm::InitLLVM llvmScope(argc, argv);
@@ -55,11 +43,22 @@ static int printThresholds(int argc, char **argv) {
   return EXIT_SUCCESS;
 }
 
-int main(int argc, char **argv) {
+extern "C" int commfusePlanMain(int argc, char **argv) {
   if (llvm::any_of(ArrayRef(argv, argc), [](StringRef word) {
-        return word.ltrim('-') == thresholds.ArgStr && word.starts_with("-");
+        return word.ltrim('-') == "thresholds" && word.starts_with("-");
       }))
     return printThresholds(argc, argv);
+
+  cl::opt<bool> asJson("json", cl::desc("Print one JSON object"),
+                       cl::cat(getToolCategory()));
+  cl::opt<std::string> htmlPath("html", cl::value_desc("OUT"), cl::init("-"),
+                                cl::desc("Also write the plan as a page"),
+                                cl::cat(getToolCategory()));
+
+  cl::opt<bool> thresholds(
+      "thresholds", cl::cat(getToolCategory()),
+      cl::desc("Instead, list the all-reduce algorithms by size; see "
+               "--thresholds --help"));
   setVersionPrinter();
   // Beside a page in a file, the summary is printed once the page is written.
   std::string summary;

@@ -159,7 +159,10 @@ std::vector<CLI::Option *> addSimOptions(CLI::App &app, Options &options) {
       app.add_flag_callback(
           "--sim-no-multicast",
           [&] { options.rank.simWithoutMulticast = true; },
-          "Simulate GPUs that have no multicast")};
+          "Simulate GPUs that have no multicast"),
+      app.add_option(
+          "--sim-ranks-per-node", options.rank.simRanksPerNode,
+          "Simulate nodes of this many GPUs, with the double of NCCL")};
   for (CLI::Option *option : added)
     option->group("Simulator");
   return added;

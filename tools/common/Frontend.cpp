@@ -16,44 +16,6 @@ cl::OptionCategory &mlir::commfuse::getToolCategory() {
   return category;
 }
 
-static cl::opt<std::string> inputPath(cl::Positional, cl::Required,
-                                      cl::desc("FILE.mlir"),
-                                      cl::cat(getToolCategory()));
-static cl::opt<std::string> target("target", cl::value_desc("NAME|FILE.json"),
-                                   cl::desc("The target profile"),
-                                   cl::cat(getToolCategory()));
-static cl::opt<FuseMode> fuse("fuse", cl::desc("When to fuse"),
-                              getFuseModeValues(), cl::cat(getToolCategory()));
-static cl::opt<AllReduceMode> allReduce("all-reduce",
-                                        cl::desc("The all-reduce algorithm"),
-                                        getAllReduceModeValues(),
-                                        cl::cat(getToolCategory()));
-static cl::opt<GemmMode> gemm("gemm", cl::desc("Who computes unfused GEMMs"),
-                              getGemmModeValues(), cl::cat(getToolCategory()));
-static cl::opt<OverlapMode>
-    overlap("overlap", cl::desc("When other work runs during a collective"),
-            getOverlapModeValues(), cl::cat(getToolCategory()));
-static cl::opt<uint64_t> overlapMemory(
-    "overlap-memory", cl::value_desc("BYTES"),
-    cl::desc("The most memory that overlap may add (default: 1 GiB)"),
-    cl::init(kDefaultOverlapMemory), cl::cat(getToolCategory()));
-static cl::opt<bool>
-    deterministic("deterministic",
-                  cl::desc("All-reduces give a row the same bits whatever the "
-                           "size, algorithm or rank"),
-                  cl::cat(getToolCategory()));
-static cl::opt<GroupMode> group("group", cl::desc("Which all-to-alls to group"),
-                                getGroupModeValues(),
-                                cl::cat(getToolCategory()));
-static cl::opt<uint64_t> groupThreshold(
-    "group-threshold", cl::value_desc("BYTES"),
-    cl::desc("What --group threshold groups inputs under (default: 64 KiB)"),
-    cl::init(kDefaultGroupThreshold), cl::cat(getToolCategory()));
-static cl::opt<LookupOrder>
-    lookupOrder("lookup-order",
-                cl::desc("When a pipelined embedding lookup is issued"),
-                getLookupOrderValues(), cl::cat(getToolCategory()));
-
 static int fail(const Twine &message) {
   llvm::errs() << "error: " << message << "\n";
   return EXIT_FAILURE;
@@ -62,6 +24,41 @@ static int fail(const Twine &message) {
 int mlir::commfuse::runFrontend(
     int argc, char **argv, StringRef overview, const std::string &outputPath,
     function_ref<FailureOr<std::string>(ModuleOp, Choices)> produce) {
+  cl::opt<std::string> inputPath(cl::Positional, cl::Required,
+                                 cl::desc("FILE.mlir"),
+                                 cl::cat(getToolCategory()));
+  cl::opt<std::string> target("target", cl::value_desc("NAME|FILE.json"),
+                              cl::desc("The target profile"),
+                              cl::cat(getToolCategory()));
+  cl::opt<FuseMode> fuse("fuse", cl::desc("When to fuse"), getFuseModeValues(),
+                         cl::cat(getToolCategory()));
+  cl::opt<AllReduceMode> allReduce(
+      "all-reduce", cl::desc("The all-reduce algorithm"),
+      getAllReduceModeValues(), cl::cat(getToolCategory()));
+  cl::opt<GemmMode> gemm("gemm", cl::desc("Who computes unfused GEMMs"),
+                         getGemmModeValues(), cl::cat(getToolCategory()));
+  cl::opt<OverlapMode> overlap(
+      "overlap", cl::desc("When other work runs during a collective"),
+      getOverlapModeValues(), cl::cat(getToolCategory()));
+  cl::opt<uint64_t> overlapMemory(
+      "overlap-memory", cl::value_desc("BYTES"),
+      cl::desc("The most memory that overlap may add (default: 1 GiB)"),
+      cl::init(kDefaultOverlapMemory), cl::cat(getToolCategory()));
+  cl::opt<bool> deterministic(
+      "deterministic",
+      cl::desc("All-reduces give a row the same bits whatever the "
+               "size, algorithm or rank"),
+      cl::cat(getToolCategory()));
+  cl::opt<GroupMode> group("group", cl::desc("Which all-to-alls to group"),
+                           getGroupModeValues(), cl::cat(getToolCategory()));
+  cl::opt<uint64_t> groupThreshold(
+      "group-threshold", cl::value_desc("BYTES"),
+      cl::desc("What --group threshold groups inputs under (default: 64 KiB)"),
+      cl::init(kDefaultGroupThreshold), cl::cat(getToolCategory()));
+  cl::opt<LookupOrder> lookupOrder(
+      "lookup-order", cl::desc("When a pipelined embedding lookup is issued"),
+      getLookupOrderValues(), cl::cat(getToolCategory()));
+
   llvm::InitLLVM llvmScope(argc, argv);
   cl::HideUnrelatedOptions(getToolCategory());
   cl::ParseCommandLineOptions(argc, argv, overview);

@@ -131,6 +131,8 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kElementBytes = 2;
+    /// The end of shared memory tells a block's warps which tiles come next.
+    static constexpr int64_t kQueueBytes = 64;
 
     int64_t getMathThreads() const { return 32 * getWarpsM() * getWarpsN(); }
     int64_t getThreads() const { return getMathThreads() + (getWgmma() ? 128 : 0); }

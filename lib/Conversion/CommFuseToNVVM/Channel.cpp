@@ -92,6 +92,14 @@ Channel::Outcome Channel::await(TypeRange types, function_ref<Poll()> poll) {
       storeSystemWide(b, failure, getFailureWord(other),
                       AtomicOrdering::monotonic);
     });
+    storeSystemWide(
+        b, failure,
+        b.toGlobal(loadViewField(offsetof(ChannelView, hostFailure))),
+        AtomicOrdering::monotonic);
+    // The fence gets those stores out before the trap ends the context.
+    b.emitIf(loadViewField(offsetof(ChannelView, traps)).differs(0), [&] {
+      b.emitAssembly(Type(), {}, "membar.sys; trap;", "~{memory}");
+    });
   });
   return {gaveUp, llvm::to_vector(ArrayRef(last).take_back(types.size()))};
 }

@@ -101,6 +101,9 @@ private:
       channel->whenAllMet(offsetof(ChannelControl, reduced), movePayload);
     });
     channel->finishEpoch();
+    b.emitIf(b.thread().equals(0), [&] {
+      raiseFault(channel->passOnFailure().select(b.i64(abi::kGaveUp), 0));
+    });
   }
 
   Int getData(Int member) {

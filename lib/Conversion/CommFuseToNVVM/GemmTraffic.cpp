@@ -70,7 +70,8 @@ void GemmTraffic::visitTile(Int tileRow, Int tileColumn,
   }
 }
 
-void GemmTraffic::forEachTile(function_ref<void(const Tile &)> body) {
+void GemmTraffic::forEachTile(TileQueue &queue, std::optional<Int> draws,
+                              function_ref<void(const Tile &)> body) {
   // Clusters run down a band of rows before they move right, so that those of
   // one wave share their loads in L2. A band stays within a member's rows.
   constexpr int64_t kTallestBand = 8;
@@ -81,15 +82,14 @@ void GemmTraffic::forEachTile(function_ref<void(const Tile &)> body) {
   Int down = (tileRowsPerPart * parts).divideCeil(cluster);
   Int first = getFirstClusterRow();
 
-  b.emitFor(b.block() / cluster, down * across, b.numBlocks() / cluster,
-            [&](Int turn) {
-              Int bandTop = turn / (band * across) * band;
-              Int height = (down - bandTop).min(band);
-              Int inBand = turn % (band * across);
-              Int clusterRow = (first + bandTop + inBand % height) % down;
-              visitTile(clusterRow * cluster + b.block() % cluster,
-                        inBand / height, body);
-            });
+  queue.forEach(down * across, draws, [&](Int turn) {
+    Int bandTop = turn / (band * across) * band;
+    Int height = (down - bandTop).min(band);
+    Int inBand = turn % (band * across);
+    Int clusterRow = (first + bandTop + inBand % height) % down;
+    visitTile(clusterRow * cluster + b.block() % cluster, inBand / height,
+              body);
+  });
 }
 
 namespace {

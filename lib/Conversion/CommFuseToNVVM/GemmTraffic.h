@@ -7,8 +7,8 @@
 #ifndef COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_GEMMTRAFFIC_H
 #define COMMFUSE_LIB_CONVERSION_COMMFUSETONVVM_GEMMTRAFFIC_H
 
-#include "KernelBuilder.h"
 #include "Kernels.h"
+#include "TileQueue.h"
 
 namespace mlir::commfuse::kernel {
 
@@ -43,7 +43,9 @@ public:
 
   /// Calls `body` for each of this block's tiles, in the order that hides the
   /// most communication. The blocks of a cluster have the same columns.
-  void forEachTile(function_ref<void(const Tile &)> body);
+  /// `draws` is that of TileQueue::forEach.
+  void forEachTile(TileQueue &queue, std::optional<Int> draws,
+                   function_ref<void(const Tile &)> body);
 
   virtual Ptr getLhsRow(Int row);
   virtual LhsPlace getLhsPlace(const Tile &tile);

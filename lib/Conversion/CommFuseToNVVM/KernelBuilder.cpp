@@ -115,6 +115,18 @@ Ptr KernelBuilder::sharedMemory() {
   return {*this, LLVM::AddressOfOp::create(*this, global)};
 }
 
+Ptr KernelBuilder::globalWord(StringRef name) {
+  auto global = module.lookupSymbol<LLVM::GlobalOp>(name);
+  if (!global) {
+    InsertionGuard guard(*this);
+    setInsertionPointToStart(module.getBody());
+    global = LLVM::GlobalOp::create(
+        *this, getI32Type(), /*isConstant=*/false, LLVM::Linkage::External,
+        name, getI32IntegerAttr(0), sizeof(uint32_t), kGlobalSpace);
+  }
+  return {*this, LLVM::AddressOfOp::create(*this, global)};
+}
+
 Int KernelBuilder::constant(Type type, int64_t value) {
   return wrap(LLVM::ConstantOp::create(*this, type, value));
 }

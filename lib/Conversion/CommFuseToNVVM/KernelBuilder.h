@@ -112,6 +112,8 @@ public:
   Ptr toGlobal(Int address);
   /// The start of dynamic shared memory.
   Ptr sharedMemory();
+  /// 32 bits in global memory, which are zero when the module is loaded.
+  Ptr globalWord(StringRef name);
 
   Int wrap(Value value) { return {*this, value}; }
   Int constant(Type type, int64_t value);

@@ -45,7 +45,9 @@ public:
     }
     b.emitIf(traffic.awaitWritable(origin), [&] {
       store(sums);
-      b.syncTeam();
+      // The queue's barrier follows in any case.
+      if (spec.kind == LaunchKind::GemmReduceScatter)
+        b.syncTeam();
       traffic.noteWritten(origin);
     });
   }
@@ -246,7 +248,8 @@ KernelAttr kernel::generateMmaSyncGemm(const Destination &to,
   KernelBuilder b(to.module, to.loc, to.name, spec.getParameterBytes(),
                   spec.tile.getThreads());
   std::unique_ptr<GemmTraffic> traffic = GemmTraffic::create(b, spec);
-  traffic->forEachTile([&](const Tile &tile) {
+  TileQueue queue(b, spec.tile);
+  traffic->forEachTile(queue, b.thread().equals(0), [&](const Tile &tile) {
     b.emitIf(traffic->awaitReadable(tile),
              [&] { MmaSyncTile(b, spec, *traffic, tile).emit(); });
   });

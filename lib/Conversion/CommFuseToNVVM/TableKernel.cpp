@@ -141,6 +141,10 @@ void TableKernel::raiseFault(Int word) {
   b.emitIf(word.differs(0), [&] {
     b.emitAssembly(Type(), {Value(fault), Value(word)},
                    "red.relaxed.gpu.global.max.u64 [$0], $1;", "l,l,~{memory}");
+    Value mirror = b.loadInvariant(
+        b.getI64Type(), fault + offsetof(abi::FaultState, hostFault));
+    b.emitAssembly(Type(), {mirror, Value(word)},
+                   "st.relaxed.sys.global.u64 [$0], $1;", "l,l,~{memory}");
   });
 }
 

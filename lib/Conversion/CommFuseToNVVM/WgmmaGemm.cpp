@@ -21,6 +21,8 @@ using namespace mlir::commfuse::kernel;
 static constexpr int64_t kStoringThreads = kWarpgroupSize - kWarpSize;
 /// With two warpgroups that multiply, these add up to a block's registers.
 static constexpr int64_t kMovingRegisters = 72, kMathRegisters = 216;
+static_assert(kMovingRegisters + 2 * kMathRegisters ==
+              3 * abi::kWgmmaRegisters);
 
 /// The lhs, then the data area if it gathers, then each weight. Each further
 /// term of a sum adds its lhs and its weight.
@@ -100,7 +102,7 @@ public:
   WgmmaKernel(KernelBuilder &b, const GemmSpec &spec)
       : b(b), spec(spec), shape(spec.tile), cluster(shape.getCluster()),
         firstWeightMap(spec.kind == LaunchKind::AllGatherGemm ? 2 : 1),
-        traffic(GemmTraffic::create(b, spec)),
+        traffic(GemmTraffic::create(b, spec)), queue(b, shape),
         stagingArea(b.sharedMemory() +
                     shape.getStages() * shape.getStageBytes()),
         stages(b, stagingArea + shape.getStagingBytes(), shape.getStages()),
@@ -114,6 +116,7 @@ public:
     publishBarriers(b, cluster, [&] {
       stages.initialize(1, mathThreads / kWarpSize * cluster);
       staged.initialize(mathThreads, kStoringThreads);
+      queue.initialize();
     });
 
     Int warp = b.uniformWarp();
@@ -129,7 +132,7 @@ public:
     auto multiply = [&] {
       setRegisters(kMathRegisters, NVVM::SetMaxRegisterAction::increase);
       Int mathWarp = warp - kWarpgroupSize / kWarpSize;
-      traffic->forEachTile([&](const Tile &tile) {
+      traffic->forEachTile(queue, {}, [&](const Tile &tile) {
         stageResults(tile, mathWarp, multiplyTile(tile, mathWarp));
       });
     };
@@ -152,7 +155,7 @@ private:
 
   void loadTiles() {
     Int isLeader = b.wrap(NVVM::ElectSyncOp::create(b, b.getI1Type(), Value()));
-    traffic->forEachTile([&](const Tile &tile) {
+    traffic->forEachTile(queue, isLeader, [&](const Tile &tile) {
       Int isReadable = traffic->awaitReadable(tile);
       b.emitIf(isLeader, [&] { loadTile(tile, isReadable); });
     });
@@ -273,7 +276,7 @@ private:
   }
 
   void storeTiles() {
-    traffic->forEachTile([&](const Tile &tile) {
+    traffic->forEachTile(queue, {}, [&](const Tile &tile) {
       Int isWanted = traffic->awaitWritable(tile) & (tile.row < tile.rowLimit);
       int64_t columns = getStagedColumns(tile);
       b.emitFor(b.i32(0), b.i32(shape.getN()), b.i32(columns), [&](Int left) {
@@ -302,6 +305,7 @@ private:
   int64_t cluster;
   size_t firstWeightMap;
   std::unique_ptr<GemmTraffic> traffic;
+  TileQueue queue;
   Ptr stagingArea;
   Ring stages, staged;
 };

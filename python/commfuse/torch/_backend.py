@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 
 from ._rewrite import rewrite
 from ._settings import Settings
+from ._site import release_all, release_with
 
 
 def backend(
@@ -19,7 +20,10 @@ def backend(
     options: dict[str, Any] | None = None,
     mode: str | None = None,
 ) -> Any:
-    """`options` are those of `commfuse.compile`, and `inductor` to compile the other ops."""
+    """`options` are those of `commfuse.compile`, and `inductor` to compile the other ops.
+
+    With `device="sim"`, regions of CPU tensors run as GPU kernels on the simulator.
+    """
     if mode not in (None, "default"):
         raise ValueError(f"the commfuse backend takes `options`, and has no mode {mode!r}")
     choices = dict(options or {})
@@ -29,6 +33,10 @@ def backend(
     # A hit in this cache would skip the rewrite.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         return compile_graphs(graph, example_inputs, settings)
+
+
+# torch.compiler.reset() calls this. It leaves the graphs themselves in their modules' globals.
+backend.reset = release_all  # type: ignore[attr-defined]
 
 
 def _keep_compiling() -> None:
@@ -45,7 +53,7 @@ def _keep_compiling() -> None:
 def _with_eager(graph: GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
     def make_compiler(phase: str) -> Callable[..., Any]:
         def compile_graph(module: GraphModule, _: object) -> Any:
-            rewrite(module, phase, settings)
+            release_with(module, rewrite(module, phase, settings))
             return make_boxed_func(module.forward)
 
         return compile_graph
@@ -61,11 +69,13 @@ def _with_inductor(graph: GraphModule, example_inputs: Sequence[Any], settings: 
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def compile_graph(module: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
-        rewrite(module, "backward" if flags.get("is_backward") else "forward", settings)
+        sites = rewrite(module, "backward" if flags.get("is_backward") else "forward", settings)
         # Inductor does not know that our op is a collective, which must keep its turn.
         with torch._inductor.config.patch(
             reorder_for_locality=False, reorder_for_peak_memory=False
         ):
-            return compile_fx_inner(module, inputs, **flags)
+            compiled = compile_fx_inner(module, inputs, **flags)
+        release_with(compiled, sites)
+        return compiled
 
     return compile_fx(graph, example_inputs, inner_compile=compile_graph)

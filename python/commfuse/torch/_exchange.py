@@ -1,5 +1,6 @@
 """Independent calls of all_to_all_single, one for each table."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Error
+from ._context import is_capturing
 from ._ir import Builder, Value, list_types
 from ._layout import round_up
 from ._region import Issue
@@ -56,7 +58,7 @@ class Exchange(NamedTuple):
 
         # An even length keeps each table's counts aligned.
         padding = [0] * (members % 2)
-        counts = torch.tensor([[*row, *padding] for row in outgoing], device=turn.device)
+        counts = _upload([[*row, *padding] for row in outgoing], turn.device)
         received = torch.empty_like(counts)
         arguments, results = [], []
         for index, (table, capacity) in enumerate(zip(tensors, capacities, strict=True)):
@@ -84,6 +86,19 @@ def _pair_splits(sizes: Sequence[int], members: int) -> Iterator[tuple[list[int]
     for start in range(0, len(sizes), 2 * members):
         middle = start + members
         yield list(sizes[start:middle]), list(sizes[middle : middle + members])
+
+
+def _upload(rows: list[list[int]], device: torch.device) -> Tensor:
+    """Does not wait for the stream, as a copy from pageable memory would."""
+    if device.type == "cpu":
+        return torch.tensor(rows)
+    if not is_capturing(device):
+        return torch.tensor(rows, pin_memory=True).to(device, non_blocking=True)
+    # A graph would read the host's memory at every launch, but keeps a kernel's arguments.
+    counts = torch.empty(len(rows), len(rows[0]), dtype=torch.int64, device=device)
+    for place, count in zip(counts.view(-1), itertools.chain(*rows), strict=True):
+        place.fill_(count)
+    return counts
 
 
 def _pad(table: Tensor, capacity: int) -> Tensor:

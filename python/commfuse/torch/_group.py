@@ -1,31 +1,33 @@
 """The ranks of a process group: their votes, and the programs that they have joined."""
 
+import contextlib
 import hashlib
+import threading
 import warnings
+from collections import Counter, deque
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-import torch.distributed as dist
-from torch.distributed.distributed_c10d import GroupName
+from torch import Tensor
 
+from .._program import Program
 from .._runtime import Error, Rank
+from ._context import Context, DeviceContext, Loaded, gather_bytes, is_capturing, resolve
 from ._region import Declined, Form
 from ._settings import Settings
+from ._simulation import SimulatedContext
 
-# Each program has buffers of its own, and on GPUs a communicator.
-MOST_PROGRAMS = 64
+T = TypeVar("T")
+
 MOST_TABLES = 1024
 ABSTENTION = 0
 
 # Runs on the hosts, also for GPUs, so it never waits for a stream.
 VOTES = """
-func.func @vote(%own: tensor<2xi64>) -> tensor<2xi64> {{
-  %most = commfuse.all_reduce max %own over [{ranks}] : tensor<2xi64>
-  return %most : tensor<2xi64>
-}}
 func.func @largest(%own: tensor<?xi64> {{commfuse.max_size = {tables}}}) -> tensor<?xi64> {{
   %most = commfuse.all_reduce max %own over [{ranks}] : tensor<?xi64>
   return %most : tensor<?xi64>
@@ -33,12 +35,18 @@ func.func @largest(%own: tensor<?xi64> {{commfuse.max_size = {tables}}}) -> tens
 """
 
 
-def resolve(name: str) -> Any:
-    return torch._C._distributed_c10d._resolve_process_group(GroupName(name))
-
-
 def digest(value: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(value).encode()).digest()[:7])
+
+
+@dataclass
+class Joined:
+    # Or why no rank has it, or None once this rank has closed it.
+    loaded: Loaded | str | None
+    # The sites that have called it, and whose graphs are still there.
+    users: set[object] = field(default_factory=set)
+    # A CUDA graph may outlive those, and nothing tells when it ends.
+    is_captured: bool = False
 
 
 class Group:
@@ -54,14 +62,40 @@ class Group:
             groups[device] = cls(name, device)
         return groups[device]
 
+    @classmethod
+    def release(cls, users: Sequence[object]) -> None:
+        """Frees what only these have used. The garbage collector may call it at any time."""
+        for groups in [*cls._all.values()]:
+            for group in [*groups.values()]:
+                group._released.extend(users)
+                if group.in_use.acquire(blocking=False):
+                    try:
+                        group._close_unused()
+                    finally:
+                        group.in_use.release()
+
     def __init__(self, name: str, device: torch.device) -> None:
         """Collective."""
         self._name, self._device = name, device
-        self._programs: dict[tuple[Form, Settings], Rank | str] = {}
+        # Held from a vote to the end of its call.
+        self.in_use = threading.Lock()
+        self._contexts: dict[str, Context] = {}
+        # In one order on all ranks.
+        self._programs: dict[tuple[Form, Settings], Joined] = {}
         self._digests: dict[tuple[Form, Settings], int] = {}
-        self._ballot, self._outcome = np.zeros(2, np.int64), np.zeros(2, np.int64)
+        self._released = deque[object]()
+        # Those that another rank has closed.
+        self._forgotten: list[Joined] = []
+        self._has_closed = False
+        self._ballot, self._outcome = np.zeros(3, np.int64), np.zeros(3, np.int64)
         text = VOTES.format(ranks=[*range(resolve(name).size())], tables=MOST_TABLES)
-        self._votes = self._connect(text, Settings(), "cpu")
+        self._votes: Rank | str
+        try:
+            self._votes = DeviceContext(name, device, "cpu").join(
+                self._compile(text, Settings(), "cpu")
+            )
+        except Error as error:
+            self._votes = _warn(error)
 
     def agree(self, form: Form, settings: Settings, detail: object) -> None:
         """`detail` must be equal on all ranks too. It is made of integers."""
@@ -75,66 +109,113 @@ class Group:
             self._vote(ABSTENTION)
 
     def _vote(self, number: int) -> bool:
-        self._ballot[:] = number, -number
+        if self._released or self._forgotten:
+            self._close_unused()
+        self._ballot[:] = number, -number, self._has_closed
         try:
-            _or_decline(self._votes).call("vote", [self._ballot], [self._outcome])
+            _or_decline(self._votes).call("largest", [self._ballot], [self._outcome])
         except Error as error:
             raise Error(
                 f"a rank of process group {self._name} has not reached this collective. It has "
                 f"ended, or runs this code without commfuse, which fullgraph=True prevents: {error}"
             ) from None
-        highest, negated_lowest = self._outcome.tolist()
+        highest, negated_lowest, any_has_closed = self._outcome.tolist()
+        if any_has_closed:
+            self._forget_closed()
         return bool(highest == -negated_lowest)
 
     def find_largest(self, numbers: Sequence[int]) -> tuple[int, ...]:
         """Collective."""
         own = np.array(numbers, np.int64)
         largest = np.empty_like(own)
-        _or_decline(self._votes).call("largest", [own], [largest])
+        for start in range(0, len(own), MOST_TABLES):
+            part = slice(start, start + MOST_TABLES)
+            _or_decline(self._votes).call("largest", [own[part]], [largest[part]])
         return tuple(largest.tolist())
 
-    def join(self, form: Form, settings: Settings) -> Rank:
-        """Collective, once the ranks have agreed on `form`."""
-        if (rank := self._programs.get((form, settings))) is None:
-            if len(self._programs) == MOST_PROGRAMS:
-                raise Declined(f"the process group already has {MOST_PROGRAMS} programs")
-            text = form.emit(resolve(self._name).size())
-            rank = self._programs[form, settings] = self._connect(text, settings, self._device.type)
-        return _or_decline(rank)
+    def call(
+        self,
+        user: object,
+        form: Form,
+        settings: Settings,
+        arguments: Sequence[Tensor],
+        results: Sequence[Tensor],
+    ) -> Counter[str] | None:
+        """Collective, once the ranks have agreed on `form`. Returns what `Loaded.call` does."""
+        captures = is_capturing(self._device)
+        if (joined := self._programs.get((form, settings))) is None:
+            if captures:
+                raise Declined("its first call is within the capture of a CUDA graph")
+            joined = self._programs[form, settings] = Joined(self._load(form, settings))
+        joined.users.add(user)
+        joined.is_captured |= captures
+        assert joined.loaded is not None
+        return _or_decline(joined.loaded).call("main", arguments, results)
 
-    def _connect(self, text: str, settings: Settings, device: str) -> Rank | str:
-        """All ranks succeed, or all get a reason."""
-        group, name, place = resolve(self._name), self._name, self._device
+    def _close_unused(self) -> None:
+        # Freeing memory would spoil the capture.
+        if is_capturing(self._device):
+            return
+        while self._forgotten:
+            _close(self._forgotten.pop())
+        released = {self._released.popleft() for _ in range(len(self._released))}
+        for joined in self._programs.values():
+            joined.users -= released
+            if joined.loaded is not None and not joined.users and not joined.is_captured:
+                _close(joined)
+                self._has_closed = True
 
-        def all_gather(own: bytes) -> list[bytes]:
-            # gloo's threads cannot write to the tensors of inference mode.
-            with torch.inference_mode(False):
-                tensor = torch.tensor([*own], dtype=torch.uint8, device=place)
-                parts = [torch.empty_like(tensor) for _ in range(resolve(name).size())]
-                dist.all_gather(parts, tensor, resolve(name))
-                return [bytes(part.tolist()) for part in parts]
+    def _forget_closed(self) -> None:
+        """Collective. Graphs end at other times on other ranks, and all must load it anew."""
+        closed = self.find_largest([joined.loaded is None for joined in self._programs.values()])
+        for key, is_closed in zip([*self._programs], closed, strict=True):
+            if is_closed:
+                self._forgotten.append(self._programs.pop(key))
+        self._has_closed = False
+        self._close_unused()
 
+    def _compile(self, text: str, settings: Settings, kind: str) -> Program:
+        """Collective. All ranks succeed, or all raise `Error`."""
         try:
-            try:
-                program = settings.compile(text, device)
-            except Error:
-                all_gather(b"!")
-                raise
-            if b"!" in (statuses := all_gather(b".")):
-                raise Error(f"rank {statuses.index(b'!')} could not compile it")
-            return program.join(
-                group.rank(),
-                all_gather,
-                gpu=place.index or 0,
-                cpu_threads=torch.get_num_threads(),
-                timeout_s=group._get_backend(place).options._timeout.total_seconds(),
-            )._native
+            program = settings.compile(text, kind)
+        except Error:
+            gather_bytes(self._name, self._device, b"!")
+            raise
+        if b"!" in (statuses := gather_bytes(self._name, self._device, b".")):
+            raise Error(f"rank {statuses.index(b'!')} could not compile it")
+        return program
+
+    def _load(self, form: Form, settings: Settings) -> Loaded | str:
+        kind = settings.find_device(self._device.type)
+        try:
+            program = self._compile(form.emit(resolve(self._name).size()), settings, kind)
+            context = self._contexts.pop(kind, None) or (
+                SimulatedContext(self._name)
+                if kind == "sim"
+                else DeviceContext(self._name, self._device, kind)
+            )
+            loaded = context.load(program)
         except Error as error:
-            warnings.warn(f"commfuse leaves collectives to PyTorch: {error}", stacklevel=1)
-            return str(error)
+            return _warn(error)
+        # One that has failed is not put back.
+        self._contexts[kind] = context
+        return loaded
 
 
-def _or_decline(rank: Rank | str) -> Rank:
-    if isinstance(rank, str):
-        raise Declined(rank)
-    return rank
+def _close(joined: Joined) -> None:
+    loaded, joined.loaded = joined.loaded, None
+    if loaded is not None and not isinstance(loaded, str):
+        # A failure stays with the context, whose next call reports it.
+        with contextlib.suppress(Error):
+            loaded.close()
+
+
+def _warn(error: Error) -> str:
+    warnings.warn(f"commfuse leaves collectives to PyTorch: {error}", stacklevel=1)
+    return str(error)
+
+
+def _or_decline(outcome: T | str) -> T:
+    if isinstance(outcome, str):
+        raise Declined(outcome)
+    return outcome

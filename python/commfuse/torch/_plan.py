@@ -2,7 +2,7 @@
 
 import functools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from .._plan import Decision
@@ -31,6 +31,11 @@ class Entry(NamedTuple):
 class Plan(list[Entry]):
     """Prints a table, in which entries that differ only in their location share a row."""
 
+    def __init__(self, entries: Iterable[Entry] = (), kernels: Mapping[str, int] = {}) -> None:
+        super().__init__(entries)
+        # How often each has run on the first simulated GPU of its group.
+        self.kernels = dict(kernels)
+
     def __str__(self) -> str:
         counts = Counter(entry._replace(location="") for entry in self)
         firsts = {entry._replace(location=""): entry.location for entry in reversed(self)}
@@ -42,6 +47,9 @@ class Plan(list[Entry]):
             others = f" and {count - 1} more" if count > 1 else ""
             lines.append(f"  {entry.kind:<24} {entry.choice:<10} {firsts[entry]}{others}")
             lines.append(f"    why: {entry.reason}")
+        if self.kernels:
+            lines += ["", "Kernels that have run on the simulator, with all of its checks"]
+            lines += [f"  {count:>6} x {name}" for name, count in sorted(self.kernels.items())]
         return "\n".join(lines) if self else NO_GRAPHS
 
 
@@ -84,12 +92,14 @@ def record(phase: str, notes: list[Note]) -> None:
 
 def plan() -> Plan:
     """The decisions about the graphs compiled so far, for the shapes that they have run on."""
-    return Plan(
+    sites = [note.site for _, notes in _graphs for note in notes if note.site]
+    entries = (
         Entry(graph, phase, note.location, *outcome)
         for graph, (phase, notes) in enumerate(_graphs)
         for note in notes
         for outcome in note.list_outcomes()
     )
+    return Plan(entries, sum((site.kernels for site in sites), Counter[str]()))
 
 
 def clear_plan() -> None:

@@ -8,6 +8,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from . import _plan
+from ._context import resolve
 from ._graph import (
     Match,
     find_late_producers,
@@ -20,7 +21,6 @@ from ._graph import (
     result_of,
     value_of,
 )
-from ._group import resolve
 from ._ir import TYPES
 from ._match_exchange import match_exchange
 from ._match_gather import match_gather
@@ -39,7 +39,7 @@ MATCHERS: dict[object, tuple[str, Matcher]] = {
 }
 
 
-def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
+def rewrite(module: GraphModule, phase: str, settings: Settings) -> list[Site]:
     tidy(module.graph)
     pending = {node: _explain_refusal(node) for node in module.graph.nodes if is_collective(node)}
     notes = []
@@ -50,7 +50,7 @@ def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
             continue
         kind, matcher = MATCHERS[node.target]
         match = matcher(node, [*takewhile(lambda other: not pending[other], later)])
-        group, device = operand(node, -1), value_of(node).device.type
+        group, device = operand(node, -1), settings.find_device(value_of(node).device.type)
         site = Site(match.region, group, resolve(group).size(), settings)
         location = locate((match.gemms or [node])[0])
         notes.append(_plan.Note(kind, location, match.obstacle, site, device))
@@ -60,6 +60,7 @@ def rewrite(module: GraphModule, phase: str, settings: Settings) -> None:
     _plan.record(phase, [*notes, *_note_nested(module)])
     module.graph.lint()
     module.recompile()
+    return [note.site for note in notes if note.site]
 
 
 def _note_nested(module: GraphModule) -> Iterator[_plan.Note]:

@@ -1,21 +1,20 @@
 """The op that a rewritten graph calls for each of its regions."""
 
+import weakref
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils.dlpack import to_dlpack
 
 from ._group import Group, digest
 from ._region import Declined, Form, Region
 from ._settings import Settings
 
-ALIGNMENT = 16
 
-
-@dataclass
+@dataclass(eq=False)
 class Site:
     region: Region
     group: str
@@ -25,6 +24,8 @@ class Site:
     # For the plan: the programs that have run here, and the reasons why PyTorch has.
     forms: dict[Form, None] = field(default_factory=dict)
     reasons: dict[str, None] = field(default_factory=dict)
+    # The launches on the first simulated GPU.
+    kernels: Counter[str] = field(default_factory=Counter)
 
     def issue(self, op: Any, *arguments: object) -> Tensor:
         result: Tensor = torch.ops._c10d_functional.wait_tensor(op(*arguments, self.group))
@@ -34,9 +35,9 @@ class Site:
 class Turn:
     """One call of a site."""
 
-    def __init__(self, site: Site, device: torch.device) -> None:
+    def __init__(self, site: Site, group: Group, device: torch.device) -> None:
         self.members, self.device = site.members, device
-        self._site, self._group = site, Group.find(site.group, device)
+        self._site, self._group = site, group
         self._issued = 0
 
     def agree(self, form: Form, detail: object = ()) -> None:
@@ -57,13 +58,10 @@ class Turn:
         return self._site.capacities
 
     def call(self, form: Form, arguments: Sequence[Tensor], results: Sequence[Tensor]) -> None:
-        rank = self._group.join(form, self._site.settings)
-        self._site.forms[form] = None
-        if self.device.type == "cuda":
-            # So PyTorch's allocator may reuse the arguments as soon as they are dropped.
-            rank.set_stream(torch.cuda.current_stream(self.device).cuda_stream)
-        inputs = [to_dlpack(_make_dense(tensor)) for tensor in arguments]
-        rank.call("main", inputs, [*map(to_dlpack, results)])
+        site = self._site
+        if kernels := self._group.call(site, form, site.settings, arguments, results):
+            site.kernels += kernels
+        site.forms[form] = None
 
     def issue(self, op: Any, *arguments: object) -> Tensor:
         """Another rank may have this collective in a region of its own, and vote on it."""
@@ -71,12 +69,6 @@ class Turn:
             self._group.abstain()
         self._issued += 1
         return self._site.issue(op, *arguments)
-
-
-def _make_dense(tensor: Tensor) -> Tensor:
-    if tensor.is_contiguous() and tensor.data_ptr() % ALIGNMENT == 0:
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 # Graphs hold their sites by number, since Inductor's code can hold no object.
@@ -90,14 +82,28 @@ def register(site: Site) -> int:
     return number
 
 
+def release_with(graph: object, sites: Sequence[Site]) -> None:
+    """Frees the sites' programs when the compiled graph goes."""
+    if sites:
+        weakref.finalize(graph, Group.release, sites).atexit = False
+
+
+def release_all() -> None:
+    """A site that is called again loads its programs anew."""
+    Group.release([*_sites.values()])
+
+
 def _run(number: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:
     site = _sites[number]
-    turn = Turn(site, tensors[0].device)
-    try:
-        return site.region.run(turn, tensors, sizes)
-    except Declined as declined:
-        site.reasons[str(declined)] = None
-    return site.region.run_in_pytorch(turn.issue, site.members, tensors, sizes)
+    device = tensors[0].device
+    group = Group.find(site.group, device)
+    turn = Turn(site, group, device)
+    with group.in_use:
+        try:
+            return site.region.run(turn, tensors, sizes)
+        except Declined as declined:
+            site.reasons[str(declined)] = None
+        return site.region.run_in_pytorch(turn.issue, site.members, tensors, sizes)
 
 
 def _infer(number: int, tensors: list[Tensor], sizes: list[int]) -> list[Tensor]:

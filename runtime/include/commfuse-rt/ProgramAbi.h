@@ -12,7 +12,7 @@
 
 namespace commfuse::abi {
 
-constexpr int kVersion = 1;
+constexpr int kVersion = 2;
 constexpr int kMaxRanks = 4096;
 
 // Data symbols of program.so. The first three are NUL-terminated text.
@@ -94,11 +94,16 @@ struct ChannelView {
   /// and what to add to an address in the scratch arena to get its own.
   uint64_t multicastData, scratchToMulticast;
   ChannelMember members[kMaxChannelMembers];
+  /// These two are from version 2 on. The address of a word in the host's
+  /// memory, and whether to trap: see the failure word.
+  uint64_t hostFailure, traps;
 };
 
 /// A failure word is 64 bits, zero until a wait times out. The kernel that gave
 /// up then stores (op + 1) << kFailedOpShift | missingRank on every member. Any
-/// wait ends as soon as its own rank's word is set, so all kernels drain.
+/// wait ends as soon as its own rank's word is set, so all kernels drain. One
+/// that ends in either way also stores the word at `hostFailure`, where the
+/// host sees it without a wait, and then traps if `traps` is not 0.
 constexpr int kFailedOpShift = 32;
 
 //===----------------------------------------------------------------------===//
@@ -118,6 +123,10 @@ constexpr int kFailedOpShift = 32;
 struct GemmParameters {
   uint64_t view, op, batch, lhs;
 };
+
+/// A kernel with tensor maps and three warpgroups shares its registers out
+/// anew, and waits for ever unless each thread starts with this many.
+constexpr int kWgmmaThreads = 384, kWgmmaRegisters = 168;
 
 struct GemmOperands {
   uint64_t weight, bias, result;

@@ -4,8 +4,9 @@
 // enumerators keep their meaning, and structs gain members at their end, except
 // CommfuseTensor, which is fixed. docs/runtime.md has an example.
 //
-// A program may be shared between threads. A rank is used by one thread at a
-// time. No function keeps a pointer that it is given, unless it says so.
+// A program may be shared between threads. A rank, or a context with all of its
+// ranks, is used by one thread at a time. No function keeps a pointer that it
+// is given, unless it says so.
 //
 //===----------------------------------------------------------------------===//
 
@@ -22,7 +23,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /// Rises with every addition to this file.
-#define COMMFUSE_RUNTIME_VERSION 2
+#define COMMFUSE_RUNTIME_VERSION 3
 
 /// The COMMFUSE_RUNTIME_VERSION of the library that is loaded.
 int32_t commfuseGetRuntimeVersion(void);
@@ -132,8 +133,8 @@ typedef struct CommfuseRankOptions {
   CommfuseDevice device;
   int32_t rank;
   /// Several ranks need exactly one of this, `mpiComm` and `ncclComm`. Kept
-  /// until the rank is destroyed, and called only by commfuseCreateRank and
-  /// commfuseDestroyRank.
+  /// until the rank is destroyed, and called only by the collective functions
+  /// that create and destroy.
   CommfuseAllGather allGather;
   void *allGatherContext;
   /// How long to wait for another rank in an op. The default is one minute.
@@ -163,6 +164,12 @@ typedef struct CommfuseRankOptions {
   /// An ncclComm_t of exactly the program's ranks, which then gives `rank` and
   /// `gpu`. Kept and used like `allGather`, and must be idle at those times.
   void *ncclComm;
+  /// Not 0 to end the CUDA context when a GPU gives up waiting, so that the
+  /// caller's own wait for a spoiled result fails too. That is always so for
+  /// calls in the caller's graphs, whose launches the runtime does not see.
+  int64_t trapOnTimeout;
+  /// Not 0 for simulated nodes of this many GPUs. Needs the double of NCCL.
+  int64_t simRanksPerNode;
 } CommfuseRankOptions;
 
 typedef struct CommfuseRank CommfuseRank;
@@ -174,10 +181,30 @@ CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
                                   const CommfuseRankOptions *options,
                                   CommfuseRank **rank);
 
-/// Collective, unless the rank has failed. Waits for its calls, and frees the
-/// memory that it still holds. The rank is gone whatever the status. Accepts
-/// null.
+/// Collective, unless the rank has failed or is in a context. Waits for its
+/// calls, and frees the memory that it still holds. The rank is gone whatever
+/// the status. Accepts null.
 CommfuseStatus commfuseDestroyRank(CommfuseRank *rank);
+
+/// Lets several programs share one connection: its communicators, peer memory,
+/// workspace and stream. Their calls form one sequence, and they fail together.
+typedef struct CommfuseContext CommfuseContext;
+
+/// Collective. It is for programs of `rankCount` ranks.
+CommfuseStatus commfuseCreateContext(int32_t rankCount,
+                                     const CommfuseRankOptions *options,
+                                     CommfuseContext **context);
+
+/// Like commfuseCreateRank, and first waits for the context's calls. If it
+/// fails, the context takes no more programs, but those that it has still run.
+/// A program can be called only while no rank has destroyed it.
+CommfuseStatus commfuseCreateRankInContext(CommfuseContext *context,
+                                           const CommfuseProgram *program,
+                                           CommfuseRank **rank);
+
+/// Collective, unless the context has failed. Ranks that are left in it can
+/// only be destroyed. Accepts null.
+CommfuseStatus commfuseDestroyContext(CommfuseContext *context);
 
 /// Calls a function, or on a GPU enqueues the call on the rank's stream. All
 /// ranks must make the same calls, with the same batches, in the same order.
@@ -186,7 +213,8 @@ CommfuseStatus commfuseDestroyRank(CommfuseRank *rank);
 /// table.
 ///
 /// Tensors that do not match the signature are refused and do no harm. After
-/// any other failure of a call or a wait, the rank has failed for good.
+/// any other failure of a call or a wait, the rank has failed for good. Once a
+/// GPU has timed out or met bad input, the next call, replay or wait fails.
 CommfuseStatus commfuseCall(CommfuseRank *rank, const char *function,
                             const CommfuseTensor *arguments,
                             int32_t argumentCount,
@@ -215,6 +243,12 @@ void *commfuseGetStream(const CommfuseRank *rank);
 /// with the other calls. CU_STREAM_PER_THREAD is refused. Does nothing on
 /// COMMFUSE_CPU.
 CommfuseStatus commfuseSetStream(CommfuseRank *rank, void *stream);
+
+/// For later calls on a GPU. If `allowTf32` is not 0, f32 GEMMs may round their
+/// operands to TF32. GEMMs leave `reservedMultiprocessors` to other work, such
+/// as the caller's own NCCL kernels. Both are 0 at first.
+CommfuseStatus commfuseSetGemmOptions(CommfuseRank *rank, int32_t allowTf32,
+                                      int32_t reservedMultiprocessors);
 
 /// Waits, for a bounded time, until the results of all calls are written.
 CommfuseStatus commfuseWait(CommfuseRank *rank);

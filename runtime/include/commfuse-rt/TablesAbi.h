@@ -23,6 +23,13 @@ namespace commfuse::abi {
 // such an exchange among all ranks, and does nothing if the word is set. So it
 // happens on all ranks or on none.
 
+/// What the parameter `fault` points to. From version 2 on, a kernel that
+/// raises the word also stores its own value at `hostFault`, in the host's
+/// memory.
+struct FaultState {
+  uint64_t word, hostFault;
+};
+
 /// A cause comes after its effects.
 enum class Fault : uint8_t {
   None,
@@ -38,6 +45,10 @@ enum class Fault : uint8_t {
 /// The word holds the fault, the op, its table and the rank, from the top down.
 /// An exchange numbers only its tables with counts.
 constexpr int kFaultKindShift = 56, kFaultOpShift = 32, kFaultTableShift = 16;
+
+/// The word of a rank that has given up waiting, whose updates must not happen
+/// either. Its failure word says more.
+constexpr uint64_t kGaveUp = 1;
 
 /// Sums of counts stop at the first, which is beyond every capacity. The second
 /// stands for a sum with a negative term.

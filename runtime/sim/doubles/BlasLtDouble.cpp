@@ -9,18 +9,23 @@
 #include <algorithm>
 #include <cstring>
 #include <optional>
+#include <set>
 
 namespace commfuse::runtime::lt {
 
 struct OpaqueHandle {
   /// Tasks can outlive the handle.
   std::shared_ptr<cpu::Gemms> gemms = std::make_shared<cpu::Gemms>(1);
+  /// Each size of product has a kernel of its own.
+  std::set<std::array<int64_t, 3>> kernels;
 };
 
 struct OpaqueOperation {
   Transpose transposeA = Transpose::No;
   Epilogue epilogue = Epilogue::Default;
   Address bias = 0;
+  int32_t multiprocessors = 0;
+  bool isTf32 = false;
 };
 
 struct OpaqueMatrixLayout {
@@ -47,7 +52,9 @@ struct Choice {
   int64_t m, n, k;
   size_t workspaceBytes;
   uint32_t alignments[4];
+  ClusterShape cluster;
 };
+constexpr ClusterShape kEightBlocks{11};
 static_assert(sizeof(Choice) <= sizeof(Algorithm));
 
 template <typename T>
@@ -88,9 +95,10 @@ const char *getStatusString(Status status) {
 
 Status createOperation(Operation *operation, ComputeType compute,
                        DataType scale) {
-  if (compute != ComputeType::F32 || scale != DataType::F32)
+  if (scale != DataType::F32)
     return Status::NotSupported;
-  return create(operation);
+  *operation = new OpaqueOperation{.isTf32 = compute == ComputeType::Tf32};
+  return Status::Success;
 }
 
 Status setOperation(Operation operation, OperationAttribute attribute,
@@ -102,6 +110,8 @@ Status setOperation(Operation operation, OperationAttribute attribute,
     return assign(operation->epilogue, value, bytes);
   case OperationAttribute::BiasPointer:
     return assign(operation->bias, value, bytes);
+  case OperationAttribute::MultiprocessorTarget:
+    return assign(operation->multiprocessors, value, bytes);
   }
   return Status::NotSupported;
 }
@@ -171,8 +181,24 @@ Status getHeuristic(Handle, Operation operation, MatrixLayout a, MatrixLayout b,
   Choice choice{shape.m, shape.n, shape.k,
                 std::min(kWorkspaceBytes, preference->workspaceBytes)};
   std::ranges::copy(preference->alignments, choice.alignments);
-  results[(*found)++] = {.workspaceBytes = choice.workspaceBytes};
-  std::memcpy(&results->algorithm, &choice, sizeof(choice));
+  for (ClusterShape cluster : {kEightBlocks, ClusterShape::TwoRows}) {
+    if (*found == wanted)
+      break;
+    choice.cluster = cluster;
+    results[*found] = {.workspaceBytes = choice.workspaceBytes};
+    std::memcpy(&results[(*found)++].algorithm, &choice, sizeof(choice));
+  }
+  return Status::Success;
+}
+
+Status getAlgorithm(const Algorithm *algorithm, AlgorithmAttribute, void *value,
+                    size_t bytes, size_t *written) {
+  if (bytes != sizeof(ClusterShape))
+    return Status::InvalidValue;
+  std::memcpy(value,
+              reinterpret_cast<const std::byte *>(algorithm) +
+                  offsetof(Choice, cluster),
+              *written = bytes);
   return Status::Success;
 }
 
@@ -207,7 +233,7 @@ Status matmul(Handle handle, Operation operation, const void *alpha,
     return Status::NotSupported;
   Choice choice;
   std::memcpy(&choice, algorithm, sizeof(choice));
-  if (choice.m != shape.m || choice.n != shape.n || choice.k != shape.k ||
+  if (choice.m < shape.m || choice.n != shape.n || choice.k != shape.k ||
       workspaceBytes < choice.workspaceBytes ||
       toAddress(workspace) % kWorkspaceAlignment != 0 ||
       (shape.hasBias && !operation->bias))
@@ -217,6 +243,11 @@ Status matmul(Handle handle, Operation operation, const void *alpha,
     if (toAddress(matrices[i]) % choice.alignments[i] != 0)
       return Status::NotSupported;
 
+  doubles::loadedKernels +=
+      handle->kernels.insert({choice.m, choice.n, choice.k}).second;
+  doubles::tf32Products += operation->isTf32;
+  doubles::productsInLargeClusters += choice.cluster == kEightBlocks;
+  doubles::targetedMultiprocessors = operation->multiprocessors;
   GemmOperands operands{toAddress(b), toAddress(a), operation->bias,
                         toAddress(d)};
   sim::HostTask task{.name = "cublasLtMatmul"};
@@ -250,6 +281,7 @@ const commfuse::runtime::lt::Api &commfuse::runtime::doubles::getBlasLt() {
                        .preferenceDestroy = destroy,
                        .preferenceSet = setPreference,
                        .getHeuristic = getHeuristic,
+                       .algorithmGet = getAlgorithm,
                        .matmul = matmul};
   return api;
 }

@@ -13,8 +13,13 @@ namespace commfuse::runtime::doubles {
 /// shapes, types, alignment and workspace, and refuses what it does not model.
 const lt::Api &getBlasLt();
 
-/// By all ranks of the process, for tests of what overlaps.
-inline std::atomic<int> computedProducts;
+/// By all ranks of the process, for tests: all products, those in TF32, the
+/// kernels that handles have loaded for their first use, and the products whose
+/// clusters have eight blocks, which is the first choice.
+inline std::atomic<int> computedProducts, tf32Products, loadedKernels,
+    productsInLargeClusters;
+/// Of the latest product. Zero stands for all.
+inline std::atomic<int> targetedMultiprocessors;
 
 } // namespace commfuse::runtime::doubles
 

@@ -148,7 +148,17 @@ cu::Driver addGraphs(cu::Driver driver) {
   driver.memcpyDtoHAsync = forbidInCapture<&Driver::memcpyDtoHAsync>;
   driver.streamQuery = forbidInCapture<&Driver::streamQuery>;
   driver.memsetD8Async = freeze<&Driver::memsetD8Async>;
-  driver.memcpyAsync = freeze<&Driver::memcpyAsync>;
+  driver.streamWriteValue32 = freeze<&Driver::streamWriteValue32>;
+  driver.memcpyAsync = [](cu::DevicePtr to, cu::DevicePtr from, size_t bytes,
+                          cu::Stream stream) {
+    auto copy =
+        isCaptured(stream) ? sim::copyWithKernel : sim::getDriver().memcpyAsync;
+    return enqueueOrCapture(stream,
+                            [=] { return copy(to, from, bytes, stream); });
+  };
+  driver.threadExchangeStreamCaptureMode = [](cu::CaptureMode *) {
+    return Result::Success;
+  };
   driver.launchKernel = launchKernel;
   driver.eventRecord = eventRecord;
   driver.streamWaitEvent = streamWaitEvent;

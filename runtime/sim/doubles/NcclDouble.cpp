@@ -2,14 +2,17 @@
 
 #include "sim/doubles/NcclState.h"
 
+#include <algorithm>
 #include <cstring>
+#include <thread>
 
 namespace commfuse::runtime::nccl {
 
 using enum Result;
 
 World &getWorld() {
-  static World world;
+  // Never destroyed, since a watchdog may still ask while the process ends.
+  static World &world = *new World;
   return world;
 }
 
@@ -31,6 +34,40 @@ Result atSurface(Comm comm, const std::function<Result()> &body) {
   }
 }
 
+/// Completes the call in progress if it can.
+static Result poll(Comm comm) {
+  if (comm->state == InProgress && --comm->pollsLeft <= 0 && comm->advance())
+    comm->state = Success;
+  return comm->state;
+}
+
+Result atSurfaceUntilDone(const Comm &comm,
+                          const std::function<Result()> &body) {
+  std::shared_ptr<Clique> clique;
+  Result result = atSurface(comm, [&] {
+    Result started = body();
+    if (started == InProgress && comm->isBlocking)
+      clique = comm->clique;
+    return started;
+  });
+  for (; clique && result == InProgress; std::this_thread::yield()) {
+    result = atSurface(nullptr, [&] {
+      require(std::ranges::count(clique->members, comm), RemoteError,
+              "the communicator was aborted");
+      comm->pollsLeft = 0;
+      try {
+        return poll(comm);
+      } catch (const Refusal &refusal) {
+        // Only a communicator that does not block keeps such an error.
+        comm->state =
+            refusal.result == InvalidArgument ? Success : refusal.result;
+        throw;
+      }
+    });
+  }
+  return result;
+}
+
 void requireReady(Comm comm) {
   require(comm, InvalidArgument, "the communicator is null");
   require(comm->state != InProgress, InvalidUsage,
@@ -42,15 +79,17 @@ void requireReady(Comm comm) {
 Result begin(Comm comm, std::function<bool()> advance) {
   comm->advance = std::move(advance);
   comm->pollsLeft = 2;
+  getWorld().usage.threads += !comm->isBlocking;
   return comm->state = InProgress;
 }
 
 Result beginOnHost(Comm comm, std::string signature,
-                   std::function<void()> finish) {
-  std::shared_ptr<Meeting> meeting = attend({comm, std::move(signature)});
+                   std::function<void(const Meeting &)> finish, Address input) {
+  std::shared_ptr<Meeting> meeting =
+      attend({.comm = comm, .signature = std::move(signature), .input = input});
   return begin(comm, [=] {
     if (meeting->isComplete())
-      finish();
+      finish(*meeting);
     return meeting->isComplete();
   });
 }
@@ -114,12 +153,11 @@ std::shared_ptr<Clique> findClique(const UniqueId &id, int ranks) {
 
 Result commInit(Comm *created, int ranks, UniqueId id, int rank,
                 Config *config) {
-  return atSurface(nullptr, [&] {
+  Comm comm = nullptr;
+  return atSurfaceUntilDone(comm, [&] {
     require(rank >= 0 && rank < ranks, InvalidArgument, "no such rank");
     require(config && config->magic == kMagic, InvalidArgument,
             "the configuration is not initialised");
-    require(config->blocking == 0, InvalidUsage,
-            "a blocking communicator cannot be aborted safely");
     require(getCallGroup().transfers.empty(), InvalidUsage,
             "initialisation cannot share a group with communication");
     int gpu = sim::currentGpu();
@@ -131,8 +169,14 @@ Result commInit(Comm *created, int ranks, UniqueId id, int rank,
               " are on one GPU");
     }
     clique->gpus[rank] = gpu;
-    *created = clique->members[rank] = new OpaqueComm{clique, rank, gpu};
-    return beginOnHost(*created, "init");
+    *created = comm = clique->members[rank] =
+        new OpaqueComm{clique, rank, gpu, config->blocking != 0};
+    ++getWorld().usage.initializations;
+    return beginOnHost(comm, "init", [](const Meeting &) {
+      constexpr int kObjectsOfASwitch = 128;
+      require(countMulticastObjects() <= kObjectsOfASwitch, UnhandledCudaError,
+              "the switch has no more multicast objects");
+    });
   });
 }
 
@@ -140,15 +184,15 @@ Result commGetAsyncError(Comm comm, Result *state) {
   if (!comm)
     return InvalidArgument;
   *state = atSurface(comm, [&] {
-    if (comm->state == InProgress && --comm->pollsLeft <= 0 && comm->advance())
-      comm->state = Success;
-    return comm->state;
+    if (!comm->isBlocking)
+      return poll(comm);
+    return comm->state == InProgress ? Success : comm->state;
   });
   return Success;
 }
 
 Result commFinalize(Comm comm) {
-  return atSurface(comm, [&] {
+  return atSurfaceUntilDone(comm, [&] {
     requireReady(comm);
     comm->finalized = true;
     return beginOnHost(comm, "finalize");
@@ -156,8 +200,8 @@ Result commFinalize(Comm comm) {
 }
 
 Result leave(Comm comm) {
-  for (auto [window, offset] : comm->windows)
-    sim::getDriver().memFree(toAddress(window));
+  while (!comm->windows.empty())
+    unmap(comm, comm->windows.begin()->first);
   comm->clique->members[comm->rank] = nullptr;
   delete comm;
   return Success;
@@ -225,18 +269,23 @@ Api makeApi(int version) {
 
 namespace commfuse::runtime::doubles {
 
+NcclUsage getNcclUsage() {
+  nccl::World &world = nccl::getWorld();
+  std::scoped_lock lock(world.mutex);
+  NcclUsage usage = world.usage;
+  usage.liveAllocations = world.allocations.size();
+  usage.liveMulticastObjects = nccl::countMulticastObjects();
+  return usage;
+}
+
 const nccl::Api &startNccl(const NcclModel &model) {
   nccl::World &world = nccl::getWorld();
   std::scoped_lock lock(world.mutex);
   world.model = model;
   std::erase_if(world.cliques,
                 [](auto &entry) { return entry.second.expired(); });
-  if (world.cliques.empty()) {
+  if (world.cliques.empty())
     world.lastError.clear();
-    // Earlier runs may have used only some of the GPUs.
-    for (auto [gpu, offset] : std::exchange(world.nextOffset, {}))
-      world.firstOffset = std::max(world.firstOffset, offset);
-  }
   static std::map<int, nccl::Api> tables;
   return tables.emplace(model.version, nccl::makeApi(model.version))
       .first->second;

@@ -21,7 +21,8 @@ struct NcclModel {
   int version = nccl::makeVersion(2, 28, 9);
   bool symmetricMemory = true;
   bool multicast = true;
-  /// Windows reach only within a node. 0 puts all ranks in one.
+  /// GPUs fill the nodes in order, and 0 puts all in one. A communicator that
+  /// spans nodes has no windows.
   int ranksPerNode = 0;
   /// Two GPUs that cannot address each other.
   std::optional<std::pair<int, int>> withoutPeerAccess;
@@ -32,7 +33,23 @@ struct NcclModel {
   std::optional<int> failingCall;
   /// Each communicator's call of this number never ends.
   std::optional<int> stallingCall;
+  /// If not, ranks that differ in a call wait for ever, as they may in NCCL.
+  bool refusesMismatches = true;
+  /// What fails late, as where a fabric's daemon is unwell.
+  bool failsToRegister = false, failsToBindMulticast = false;
 };
+
+/// What the process has asked of the double so far, or still holds.
+struct NcclUsage {
+  int initializations = 0;
+  /// One for each call on a communicator that does not block.
+  int threads = 0;
+  /// One for each communicator's first call with each algorithm.
+  int connections = 0;
+  int liveWindows = 0, liveAllocations = 0, liveMulticastObjects = 0;
+};
+
+NcclUsage getNcclUsage();
 
 /// What ranks on `sim` get. Tests change it before they create ranks.
 inline NcclModel defaultNcclModel;

@@ -17,6 +17,7 @@
 #include <list>
 #include <map>
 #include <mutex>
+#include <set>
 
 namespace commfuse::runtime::nccl {
 
@@ -40,6 +41,7 @@ struct Meeting {
   /// By rank.
   std::map<int, Arrival> arrivals;
   std::shared_ptr<sim::HostTask> task = std::make_shared<sim::HostTask>();
+  bool isMismatched = false;
 };
 
 /// The communicators that were created from one id.
@@ -53,6 +55,8 @@ struct Clique {
   std::map<std::tuple<int, int, int>, std::shared_ptr<Meeting>> open;
   /// For an abort to cancel.
   std::list<std::weak_ptr<sim::HostTask>> tasks;
+  /// Beside the one that NCCL's own collectives have.
+  bool hasMulticastObject = false;
 };
 
 constexpr int kEveryRank = -1;
@@ -62,6 +66,7 @@ struct OpaqueComm {
 
   std::shared_ptr<Clique> clique;
   int rank, gpu;
+  bool isBlocking;
   /// Success, InProgress, or a fatal error.
   Result state = Result::Success;
   /// Tries to complete the call in progress.
@@ -71,8 +76,17 @@ struct OpaqueComm {
   std::map<std::pair<int, int>, int> sequence;
   int calls = 0;
   bool finalized = false;
-  /// Of each window, its header in device memory and its offset.
-  std::map<Window, size_t> windows;
+  std::set<std::pair<std::string, bool>> connectedAlgorithms;
+
+  struct Mapped {
+    size_t offset, bytes;
+    /// Of the members' memory, and then any for multicast.
+    std::vector<cu::DevicePtr> addresses;
+  };
+  /// By their headers in device memory.
+  std::map<Window, Mapped> windows;
+  /// Where this rank maps the first member's windows.
+  Address flatBase = 0;
   /// Set if a device communicator of 2.28 has asked for multicast.
   Address multicastBase = 0;
 };
@@ -94,10 +108,10 @@ struct World {
   uint64_t clock = 0;
   /// By id.
   std::map<uint64_t, std::weak_ptr<Clique>> cliques;
-  /// The sizes of what memAlloc has returned, and its next offset on each GPU.
+  /// The sizes of what memAlloc has returned.
   std::map<Address, size_t> allocations;
-  std::map<int, size_t> nextOffset;
-  size_t firstOffset = 0;
+  Address nextFlatBase = sim::kPlacedAddresses;
+  doubles::NcclUsage usage;
 };
 
 World &getWorld();
@@ -126,6 +140,10 @@ void require(bool condition, Result otherwise, const Parts &...reason) {
 /// `comm`, which may be null.
 Result atSurface(Comm comm, const std::function<Result()> &body);
 
+/// The same, and for a blocking communicator then waits for the call's end.
+Result atSurfaceUntilDone(const Comm &comm,
+                          const std::function<Result()> &body);
+
 /// Refuses unless `comm` may take a new call.
 void requireReady(Comm comm);
 
@@ -137,7 +155,14 @@ std::shared_ptr<Meeting> attend(const Transfer &transfer);
 
 /// Starts a collective that has no work for a stream.
 Result beginOnHost(
-    Comm comm, std::string signature, std::function<void()> finish = [] {});
+    Comm comm, std::string signature,
+    std::function<void(const Meeting &)> finish = [](const Meeting &) {},
+    Address input = 0);
+
+/// The ranks of its node that a rank can map, as NCCL counts them.
+Team findTeam(Comm comm);
+int countMulticastObjects();
+void unmap(Comm comm, Window window);
 
 void addTransfers(Api &api);
 void addWindows(Api &api, int version);

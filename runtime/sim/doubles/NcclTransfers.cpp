@@ -59,13 +59,15 @@ void enqueue(const Transfer &transfer) {
     comm->clique->tasks.push_back(task);
   }
   // The task gets a copy, since the meeting owns the task.
-  if (meeting->isComplete())
+  if (meeting->isComplete() && !meeting->isMismatched)
     task->run = [compute = transfer.compute,
                  copy =
                      Meeting{.arrivals = meeting->arrivals, .task = nullptr}](
                     sim::TaskMemory &memory) { compute(copy, memory); };
   // It then awaits a part that nobody has.
-  if (meeting->isComplete() && comm->calls - 1 == getWorld().model.stallingCall)
+  if (meeting->isComplete() &&
+      (meeting->isMismatched ||
+       comm->calls - 1 == getWorld().model.stallingCall))
     ++task->parts;
   const char *report = "";
   if (cu::Result result = sim::enqueueTaskPart(transfer.stream, task);
@@ -192,7 +194,7 @@ struct Collective {
 Result callCollective(const char *name, const void *input, void *result,
                       size_t count, DataType type, std::optional<ReduceOp> op,
                       bool scatters, Comm comm, cu::Stream stream) {
-  return atSurface(comm, [&] {
+  return atSurfaceUntilDone(comm, [&] {
     requireReady(comm);
     Collective collective{count, toElementType(type), std::nullopt, scatters};
     std::string signature =
@@ -205,6 +207,11 @@ Result callCollective(const char *name, const void *input, void *result,
     if (count == 0)
       return Success;
     require(input && result, InvalidArgument, "a buffer is null");
+    constexpr size_t kLargeBytes = 16;
+    getWorld().usage.connections +=
+        comm->connectedAlgorithms
+            .emplace(name, count * sizeOf(collective.type) >= kLargeBytes)
+            .second;
     return submit({comm, signature, kEveryRank, kEveryRank, toAddress(input),
                    toAddress(result), stream, collective});
   });
@@ -213,7 +220,7 @@ Result callCollective(const char *name, const void *input, void *result,
 /// One of `input` and `result` is null. An empty message is still a message.
 Result callPointToPoint(const void *input, void *result, size_t count,
                         DataType type, int peer, Comm comm, cu::Stream stream) {
-  return atSurface(comm, [&] {
+  return atSurfaceUntilDone(comm, [&] {
     requireReady(comm);
     require(peer >= 0 && peer < comm->size(), InvalidArgument, "no such peer");
     require(input || result, InvalidArgument, "the buffer is null");
@@ -236,7 +243,7 @@ Result callPointToPoint(const void *input, void *result, size_t count,
 Result groupEnd() {
   CallGroup &group = getCallGroup();
   Comm first = group.transfers.empty() ? nullptr : group.transfers[0].comm;
-  return atSurface(first, [&] {
+  return atSurfaceUntilDone(first, [&] {
     require(group.depth > 0, InvalidUsage, "no group is open");
     if (--group.depth > 0)
       return Success;
@@ -264,7 +271,8 @@ std::shared_ptr<Meeting> attend(const Transfer &transfer) {
                                                                : 2;
   }
   std::shared_ptr<Meeting> meeting = slot;
-  if (meeting->signature != transfer.signature)
+  meeting->isMismatched |= meeting->signature != transfer.signature;
+  if (meeting->isMismatched && getWorld().model.refusesMismatches)
     throw Refusal{InvalidUsage,
                   concat("rank ", comm->rank, " calls ", transfer.signature,
                          " where rank ", meeting->arrivals.begin()->first,

@@ -1,60 +1,86 @@
 //===- NcclWindows.cpp - Windows of the NCCL double -----------------------===//
 //
-// The double cannot map memory twice. So memAlloc places it where a window
-// would map it: at one offset into a range of addresses per GPU.
+// As in NCCL, each rank maps the members' memory side by side, at an offset
+// that it chooses alone. The memory lives for as long as any rank maps it.
 //
 //===----------------------------------------------------------------------===//
 
 #include "core/Sizes.h"
 #include "sim/doubles/NcclState.h"
 
+#include <numeric>
+
 namespace commfuse::runtime::nccl {
 
 using enum Result;
 
-namespace {
-
-constexpr Address kGpuStride = Address{16} << 32;
-
-Address placeOf(int gpu, size_t offset) {
-  return sim::kPlacedAddresses + gpu * kGpuStride + offset;
+static int nodeOf(int gpu) {
+  int perNode = getWorld().model.ranksPerNode;
+  return perNode == 0 ? 0 : gpu / perNode;
 }
 
-bool hasGetters() { return getWorld().model.version >= makeVersion(2, 29, 2); }
-
-/// NCCL wants peer access between all GPUs of a node. The double of 2.29 lets
-/// just the two ranks find out, which is harder on the caller.
-bool isSymmetric() {
-  const doubles::NcclModel &model = getWorld().model;
-  return model.symmetricMemory && (!model.withoutPeerAccess || hasGetters());
+/// The greatest size that divides every run of ranks on one node.
+static int findTeamSize(const Clique &clique) {
+  int size = 0, run = 0, node = -1;
+  for (auto [rank, gpu] : clique.gpus) {
+    if (std::exchange(node, nodeOf(gpu)) != nodeOf(gpu))
+      size = std::gcd(size, std::exchange(run, 0));
+    ++run;
+  }
+  return std::gcd(size, run);
 }
 
 Team findTeam(Comm comm) {
-  int perNode = getWorld().model.ranksPerNode;
-  int ranks = perNode == 0 ? comm->size() : perNode;
+  int ranks = findTeamSize(*comm->clique);
   return {ranks, comm->rank % ranks, 1};
 }
 
-Address findTeamBase(Comm comm, size_t offset) {
-  int first = comm->rank - findTeam(comm).rank;
-  if (!getWorld().model.misleadingWindows)
-    return placeOf(first, offset);
-  return placeOf(first + 1, offset);
+int countMulticastObjects() {
+  int count = 0;
+  for (const auto &[id, weakClique] : getWorld().cliques)
+    if (std::shared_ptr<Clique> clique = weakClique.lock())
+      count += (getWorld().model.multicast && findTeamSize(*clique) > 1) +
+               clique->hasMulticastObject;
+  return count;
+}
+
+void unmap(Comm comm, Window window) {
+  for (cu::DevicePtr address : comm->windows.at(window).addresses)
+    sim::getDriver().memFree(address);
+  sim::getDriver().memFree(toAddress(window));
+  comm->windows.erase(window);
+  --getWorld().usage.liveWindows;
+}
+
+namespace {
+
+constexpr Address kMemberStride = Address{1} << 32;
+
+bool hasGetters() { return getWorld().model.version >= makeVersion(2, 29, 2); }
+
+bool areApart(Comm comm, int first, int second) {
+  auto apart = getWorld().model.withoutPeerAccess;
+  std::pair gpus(comm->clique->gpus.at(first), comm->clique->gpus.at(second));
+  return apart == gpus || apart == std::pair(gpus.second, gpus.first);
+}
+
+/// NCCL wants one node, with peer access between all of the communicator's
+/// GPUs. The double of 2.29 lets just the two ranks find out, which is harder
+/// on the caller.
+bool isSymmetric(Comm comm) {
+  for (int first = 0; first < comm->size() && !hasGetters(); ++first)
+    for (int second = 0; second < first; ++second)
+      if (areApart(comm, first, second))
+        return false;
+  return getWorld().model.symmetricMemory &&
+         findTeam(comm).ranks == comm->size();
 }
 
 Result memAlloc(void **memory, size_t bytes) {
   return atSurface(nullptr, [&] {
-    int gpu = sim::currentGpu();
-    require(gpu >= 0, UnhandledCudaError, "no context is current");
-    size_t &offset = getWorld()
-                         .nextOffset.try_emplace(gpu, getWorld().firstOffset)
-                         .first->second;
-    Address address = placeOf(gpu, offset);
-    require(bytes <= kGpuStride - offset &&
-                sim::allocateAt(address, bytes) == cu::Result::Success,
+    cu::DevicePtr address;
+    require(sim::getDriver().memAlloc(&address, bytes) == cu::Result::Success,
             UnhandledCudaError, "out of memory");
-    // The gap lets the simulator catch accesses beyond the end.
-    offset += alignUp(bytes, kWindowAlignment) + kWindowAlignment;
     getWorld().allocations[address] = bytes;
     *memory = toPointer(address);
     return Success;
@@ -70,29 +96,53 @@ Result memFree(void *memory) {
   });
 }
 
-/// Stands for the memory at `offset` on all of the team.
-Address createMulticast(Comm comm, size_t offset) {
-  Team team = findTeam(comm);
-  std::vector<cu::DevicePtr> members;
-  for (int place = 0; place < team.ranks; ++place)
-    members.push_back(placeOf(comm->rank - team.rank + place, offset));
+/// Each rank takes the first gap between the windows that it still has.
+size_t findOffset(Comm comm, size_t bytes) {
+  std::map<size_t, size_t> taken;
+  for (const auto &[window, mapped] : comm->windows)
+    taken[mapped.offset] = mapped.bytes;
+  size_t offset = 0;
+  for (auto [start, length] : taken)
+    if (offset + bytes > start)
+      offset = start + alignUp(length, kWindowAlignment);
+  return offset;
+}
+
+/// Stands for the window's memory on all members.
+Address bindMulticast(Comm comm, OpaqueComm::Mapped &mapped) {
   cu::DevicePtr address;
-  size_t bytes = getWorld().allocations.at(placeOf(comm->gpu, offset));
-  require(sim::createMulticast(&address, members, bytes) ==
-                  cu::Result::Success &&
-              address % kWindowAlignment == 0,
+  require(!getWorld().model.failsToBindMulticast &&
+              sim::createMulticast(
+                  &address, std::span(mapped.addresses).first(comm->size()),
+                  mapped.bytes) == cu::Result::Success,
           UnhandledCudaError, "cannot bind memory for multicast");
-  return address;
+  comm->clique->hasMulticastObject = true;
+  return mapped.addresses.emplace_back(address);
 }
 
 /// The header lives in device memory, as NCCL's does.
-Window createWindow(Comm comm, size_t offset) {
-  WindowHeader header{0, findTeamBase(comm, offset), findTeam(comm).rank,
-                      comm->rank, static_cast<uint32_t>(kGpuStride >> 32)};
+Window createWindow(Comm comm, const Meeting &meeting, size_t offset,
+                    size_t bytes) {
+  require(!getWorld().model.failsToRegister, UnhandledCudaError,
+          "cannot map a peer's memory");
+  if (!comm->flatBase)
+    comm->flatBase =
+        std::exchange(getWorld().nextFlatBase,
+                      getWorld().nextFlatBase + comm->size() * kMemberStride);
+  OpaqueComm::Mapped mapped{offset, bytes};
+  for (int member = 0; member < comm->size(); ++member) {
+    int owner = (member + getWorld().model.misleadingWindows) % comm->size();
+    mapped.addresses.push_back(comm->flatBase + member * kMemberStride +
+                               offset);
+    require(sim::mapAt(mapped.addresses.back(),
+                       meeting.arrivals.at(owner).input) == cu::Result::Success,
+            UnhandledCudaError, "cannot map a peer's memory");
+  }
+  WindowHeader header{0, mapped.addresses.front(), comm->rank, comm->rank,
+                      static_cast<uint32_t>(kMemberStride >> 32)};
   if (comm->multicastBase)
     header.multicastOffset =
-        (createMulticast(comm, offset) - comm->multicastBase) /
-        kWindowAlignment;
+        (bindMulticast(comm, mapped) - comm->multicastBase) / kWindowAlignment;
   // From 2.29, the layout is none of the caller's business.
   if (hasGetters())
     header = {};
@@ -107,65 +157,71 @@ Window createWindow(Comm comm, size_t offset) {
   driver.streamQuery(stream);
   driver.streamDestroy(stream);
   Window window = toPointer<OpaqueWindow>(address);
-  comm->windows[window] = offset;
+  comm->windows[window] = mapped;
+  ++getWorld().usage.liveWindows;
   return window;
 }
 
 Result windowRegister(Comm comm, void *memory, size_t bytes, Window *window,
                       int flags) {
-  return atSurface(comm, [&] {
+  return atSurfaceUntilDone(comm, [&] {
     requireReady(comm);
     auto allocation = getWorld().allocations.find(toAddress(memory));
     require(allocation != getWorld().allocations.end() &&
                 bytes <= allocation->second,
             InvalidArgument, "a window's memory must come from memAlloc");
-    require(flags == kWindowSymmetric && comm->rank == comm->gpu,
-            InvalidArgument,
-            "the double has symmetric windows only, with rank r on GPU r");
     // As in NCCL 2.28.9, this is no error, and no handle is written.
-    if (!isSymmetric())
+    if (!isSymmetric(comm))
       return Success;
-    size_t offset = toAddress(memory) - placeOf(comm->gpu, 0);
+    if (flags & kWindowSymmetric)
+      comm->clique->hasMulticastObject |= getWorld().model.multicast;
+    size_t whole = allocation->second, offset = findOffset(comm, whole);
     return beginOnHost(
-        comm, concat("a window of ", bytes, " bytes at offset ", offset),
-        [=] { *window = createWindow(comm, offset); });
+        comm, concat("a window of ", whole, " bytes at offset ", offset),
+        [=](const Meeting &meeting) {
+          *window = createWindow(comm, meeting, offset, whole);
+        },
+        toAddress(memory));
   });
 }
 
 Result windowDeregister(Comm comm, Window window) {
-  return atSurface(comm, [&] {
-    requireReady(comm);
-    require(comm->windows.erase(window), InvalidArgument, "no such window");
-    sim::getDriver().memFree(toAddress(window));
+  return atSurface(nullptr, [&] {
+    require(comm && comm->windows.contains(window), InvalidArgument,
+            "no such window");
+    unmap(comm, window);
     return Success;
   });
 }
 
 Result devCommCreate(Comm comm, const DeviceRequirements *requirements,
                      DeviceComm *created) {
-  return atSurface(comm, [&] {
+  return atSurfaceUntilDone(comm, [&] {
     requireReady(comm);
     require(!hasGetters(), InvalidUsage,
             "from 2.29, the requirements carry a version");
-    require(isSymmetric(), InvalidUsage,
+    // NCCL refuses this before it has done anything.
+    if (!isSymmetric(comm) && comm->isBlocking) {
+      getWorld().lastError = "the communicator has no symmetric memory";
+      return InvalidUsage;
+    }
+    require(isSymmetric(comm), InvalidUsage,
             "the communicator has no symmetric memory");
-    return beginOnHost(comm, "a device communicator",
-                       [=, multicast = requirements->multicast] {
-                         if (!multicast)
-                           return;
-                         // This comes late, and the communicator keeps it as
-                         // its state.
-                         if (!getWorld().model.multicast)
-                           throw Refusal{comm->state = InvalidArgument,
-                                         "there is no multicast"};
-                         // Windows lie at offsets from here, so it must precede
-                         // their addresses.
-                         cu::DevicePtr earlier = 0;
-                         sim::getDriver().memAlloc(&earlier, 1);
-                         sim::getDriver().memFree(earlier);
-                         created->multicastBase = comm->multicastBase =
-                             earlier - earlier % kWindowAlignment;
-                       });
+    auto finish = [=, multicast = requirements->multicast](const Meeting &) {
+      if (!multicast)
+        return;
+      // This comes late, and the communicator keeps it as its state.
+      if (!getWorld().model.multicast)
+        throw Refusal{comm->state = InvalidArgument, "there is no multicast"};
+      // Windows lie at offsets from here, so it must precede their addresses.
+      cu::DevicePtr earlier = 0;
+      sim::getDriver().memAlloc(&earlier, 1);
+      sim::getDriver().memFree(earlier);
+      created->multicastBase = comm->multicastBase =
+          earlier - earlier % kWindowAlignment;
+      comm->clique->hasMulticastObject = true;
+    };
+    return beginOnHost(comm, "a device communicator", finish);
   });
 }
 
@@ -188,7 +244,7 @@ Result commQueryProperties(Comm comm, Properties *properties) {
             "the properties are not initialised");
     properties->rank = comm->rank;
     properties->ranks = comm->size();
-    properties->deviceApiSupport = isSymmetric();
+    properties->deviceApiSupport = isSymmetric(comm);
     properties->multimemSupport = getWorld().model.multicast;
     return Success;
   });
@@ -207,15 +263,10 @@ Result getPeerDevicePointer(Window window, size_t offset, int peer,
                             void **pointer) {
   return atSurface(nullptr, [&] {
     Comm comm = findOwner(window);
-    Team team = findTeam(comm);
-    int place = team.rank + peer - comm->rank;
-    auto apart = getWorld().model.withoutPeerAccess;
-    bool reachable = place >= 0 && place < team.ranks &&
-                     apart != std::pair(comm->rank, peer) &&
-                     apart != std::pair(peer, comm->rank);
-    Address base = findTeamBase(comm, comm->windows[window]);
-    *pointer =
-        reachable ? toPointer(base + place * kGpuStride + offset) : nullptr;
+    require(peer >= 0 && peer < comm->size(), InvalidArgument, "no such peer");
+    *pointer = areApart(comm, comm->rank, peer)
+                   ? nullptr
+                   : toPointer(comm->windows[window].addresses[peer] + offset);
     return Success;
   });
 }
@@ -225,7 +276,7 @@ Result getMulticastPointer(Window window, size_t offset, void **pointer) {
     Comm comm = findOwner(window);
     *pointer =
         getWorld().model.multicast
-            ? toPointer(createMulticast(comm, comm->windows[window]) + offset)
+            ? toPointer(bindMulticast(comm, comm->windows[window]) + offset)
             : nullptr;
     return Success;
   });

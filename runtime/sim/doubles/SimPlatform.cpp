@@ -13,7 +13,8 @@ namespace {
 cu::Result copyRows(const cu::StridedCopy *given, cu::Stream stream) {
   cu::StridedCopy copy = *given;
   if (copy.depth != 1 ||
-      copy.rowBytes > std::min(copy.from.pitch, copy.to.pitch))
+      copy.rowBytes > std::min(copy.from.pitch, copy.to.pitch) ||
+      std::max(copy.from.pitch, copy.to.pitch) > sim::kMaxPitch)
     return cu::Result::InvalidValue;
   sim::HostTask task{.name = "strided memcpy"};
   task.run = [=](sim::TaskMemory &memory) {
@@ -37,7 +38,7 @@ const cu::Driver &getWholeDriver() {
 
 } // namespace
 
-cuda::Platform createSimPlatform(const RankSetup &setup) {
+cuda::Platform createSimPlatform(const ContextSetup &setup) {
   const CommfuseRankOptions &options = setup.options;
   int ranks = setup.bootstrap.size;
   if (ranks > abi::kMaxChannelMembers)
@@ -46,11 +47,8 @@ cuda::Platform createSimPlatform(const RankSetup &setup) {
   sim::Options machine{.gpus = ranks, .seed = options.simSeed};
   if (options.shareGpu) {
     machine.gpus = 1;
-    // Two blocks or a whole cluster for each rank, and some to spare.
-    unsigned blocks = 2;
-    for (const Op &op : setup.program.manifest.ops)
-      blocks = std::max(blocks, op.kernel ? op.kernel->cluster : 0);
-    machine.multiprocessors = (ranks + ranks / 8 + 1) * blocks;
+    // A cluster of two blocks for each rank, and some to spare.
+    machine.multiprocessors = (ranks + ranks / 8 + 1) * 2;
   }
   cuda::Platform platform{.driver = getWholeDriver(),
                           .gpu = options.shareGpu ? 0 : options.rank,
@@ -58,13 +56,16 @@ cuda::Platform createSimPlatform(const RankSetup &setup) {
                           .blasWorkspaceBytes = 4096,
                           .simulator = sim::acquire(machine),
                           .describeWaits = sim::describeWaits,
-                          .countersAsJson = sim::countersAsJson};
+                          .countersAsJson = sim::countersAsJson,
+                          .stuckFor = sim::stuckFor};
   if (!options.shareGpu && !options.simWithoutMulticast)
     platform.createMulticast = sim::createMulticast;
   if (options.simCollectives != COMMFUSE_SIM_COPIES && !setup.emulatesPeers()) {
     NcclModel model = defaultNcclModel;
     model.symmetricMemory &= options.simCollectives == COMMFUSE_SIM_NCCL;
     model.multicast &= !options.simWithoutMulticast;
+    if (options.simRanksPerNode != 0)
+      model.ranksPerNode = options.simRanksPerNode;
     platform.loadNccl = [&api = startNccl(model)]() -> auto & { return api; };
   }
   return platform;

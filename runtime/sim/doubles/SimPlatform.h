@@ -9,7 +9,7 @@
 namespace commfuse::runtime::doubles {
 
 /// The simulator, with the doubles in place of NVIDIA's libraries.
-cuda::Platform createSimPlatform(const RankSetup &setup);
+cuda::Platform createSimPlatform(const ContextSetup &setup);
 
 } // namespace commfuse::runtime::doubles
 

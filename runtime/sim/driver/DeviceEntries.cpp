@@ -9,6 +9,8 @@ namespace commfuse::runtime::sim {
 
 static int attributeOf(const Options &options, cu::DeviceAttribute attribute) {
   switch (attribute) {
+  case cu::DeviceAttribute::MaxPitch:
+    return kMaxPitch;
   case cu::DeviceAttribute::MultiprocessorCount:
     return options.multiprocessors;
   case cu::DeviceAttribute::ComputeCapabilityMajor:
@@ -53,6 +55,10 @@ void addDeviceEntries(cu::Driver &driver) {
     return callDevice(device, [&](Session &session) {
       *value = attributeOf(session.machine.world.options, attribute);
     });
+  };
+  driver.deviceGetP2PAttribute = [](int *value, cu::LinkAttribute, int,
+                                    int to) {
+    return callDevice(to, [&](Session &) { *value = 1; });
   };
   driver.devicePrimaryCtxRetain = [](cu::Context *context, int device) {
     return callDevice(device, [&](Session &session) {

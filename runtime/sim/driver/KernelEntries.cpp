@@ -105,6 +105,15 @@ void addKernelEntries(cu::Driver &driver) {
       *function = findFunction(session, module, name);
     });
   };
+  driver.funcGetAttribute = [](int *value, cu::FunctionAttribute attribute,
+                               cu::Function function) {
+    return callSession([&](Session &session) {
+      if (attribute != cu::FunctionAttribute::Registers)
+        refuse(cu::Result::InvalidValue, "function attribute ", int(attribute),
+               " is not simulated");
+      *value = registersPerThread(*session.functions[function]->kernel);
+    });
+  };
   driver.funcSetAttribute = [](cu::Function function,
                                cu::FunctionAttribute attribute, int value) {
     return callSession([&](Session &session) {

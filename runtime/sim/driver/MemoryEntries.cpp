@@ -15,7 +15,7 @@ constexpr std::chrono::seconds kBlockingCopyPatience{120};
 static void requireRange(Session &session, cu::DevicePtr address,
                          size_t bytes) {
   GlobalMemory &memory = session.machine.world.memory;
-  if (bytes && !memory.find(address, bytes))
+  if (bytes && !memory.find(address, bytes).region)
     refuse(cu::Result::InvalidValue, "out-of-bounds copy of ", bytes,
            " bytes: ", memory.explain(address));
 }
@@ -33,7 +33,7 @@ static cu::Result enqueueCopy(cu::Stream stream,
 
 static cu::Result memAlloc(cu::DevicePtr *address, size_t bytes) {
   return callSession(
-      [&](Session &session) { *address = session.allocate(bytes); });
+      [&](Session &session) { *address = session.allocate(bytes).base; });
 }
 
 static cu::Result memFree(cu::DevicePtr address) {
@@ -53,8 +53,8 @@ static cu::Result memsetAsync(cu::DevicePtr to, unsigned char value,
                      std::make_shared<CopyOperation>("memset", fill));
 }
 
-static cu::Result memcpyAsync(cu::DevicePtr to, cu::DevicePtr from,
-                              size_t bytes, cu::Stream stream) {
+static cu::Result copyOnDevice(cu::DevicePtr to, cu::DevicePtr from,
+                               size_t bytes, cu::Stream stream, bool isKernel) {
   auto copy = [=](TaskMemory &memory) {
     if (to != from && to < from + bytes && from < to + bytes)
       fail("the source and target of a memcpy overlap at ",
@@ -62,8 +62,49 @@ static cu::Result memcpyAsync(cu::DevicePtr to, cu::DevicePtr from,
     std::span<const std::byte> source = memory.read(from, bytes);
     std::ranges::copy(source, memory.write(to, bytes).begin());
   };
-  return enqueueCopy(stream, {to, from}, bytes,
-                     std::make_shared<CopyOperation>("memcpy", copy));
+  auto operation = std::make_shared<CopyOperation>("memcpy", copy);
+  operation->isKernel = isKernel;
+  return enqueueCopy(stream, {to, from}, bytes, operation);
+}
+
+cu::Result copyWithKernel(cu::DevicePtr to, cu::DevicePtr from, size_t bytes,
+                          cu::Stream stream) {
+  return copyOnDevice(to, from, bytes, stream, /*isKernel=*/true);
+}
+
+static cu::Result writeValue(cu::Stream stream, cu::DevicePtr to,
+                             uint32_t value, unsigned) {
+  auto write = [=](TaskMemory &memory) {
+    std::memcpy(memory.write(to, sizeof(value)).data(), &value, sizeof(value));
+  };
+  return enqueueCopy(stream, {to}, sizeof(value),
+                     std::make_shared<CopyOperation>("write value", write));
+}
+
+/// The host's own accesses are not checked.
+static void addPinnedEntries(cu::Driver &driver) {
+  driver.memHostAlloc = [](void **host, size_t bytes, unsigned) {
+    return callSession([&](Session &session) {
+      Region &region = session.allocate(bytes);
+      session.pinned[ *host = region.bytes.data()] = region.base;
+    });
+  };
+  static constexpr auto kAddressOf = [](Session &session, void *host) {
+    if (!session.pinned.contains(host))
+      refuse(cu::Result::InvalidValue, "the memory is not from memHostAlloc");
+    return session.pinned[host];
+  };
+  driver.memHostGetDevicePointer = [](cu::DevicePtr *address, void *host,
+                                      unsigned) {
+    return callSession(
+        [&](Session &session) { *address = kAddressOf(session, host); });
+  };
+  driver.memFreeHost = [](void *host) {
+    return callSession([&](Session &session) {
+      session.machine.world.memory.free(kAddressOf(session, host));
+      session.pinned.erase(host);
+    });
+  };
 }
 
 static cu::Result memcpyFromHost(cu::DevicePtr to, const void *from,
@@ -107,7 +148,13 @@ void addMemoryEntries(cu::Driver &driver) {
   driver.memAlloc = memAlloc;
   driver.memFree = memFree;
   driver.memsetD8Async = memsetAsync;
-  driver.memcpyAsync = memcpyAsync;
+  driver.memcpyAsync = [](cu::DevicePtr to, cu::DevicePtr from, size_t bytes,
+                          cu::Stream stream) {
+    return copyOnDevice(to, from, bytes, stream,
+                        bytes < cu::kLeastEngineCopyBytes);
+  };
+  driver.streamWriteValue32 = writeValue;
+  addPinnedEntries(driver);
   driver.memcpyHtoDAsync = memcpyFromHost;
   driver.memcpyDtoHAsync = memcpyToHost;
 }

@@ -10,7 +10,13 @@ Session *Session::current = nullptr;
 static thread_local std::map<cu::Result, std::string> lastMessages;
 
 Session::Session(const Options &options) : machine(options) {
-  for (int gpu = 0; gpu < options.gpus; ++gpu) {
+  grow(options.gpus);
+}
+
+void Session::grow(int gpus) {
+  for (int gpu = machine.gpus.size(); gpu < gpus; ++gpu) {
+    machine.gpus.push_back(
+        {gpu, std::vector<Resources>(machine.world.options.multiprocessors)});
     primaryContexts.push_back(contexts.add(gpu));
     defaultStreams.push_back(&machine.createStream(gpu));
   }
@@ -23,24 +29,24 @@ std::vector<int> &Session::contextStack() {
 
 int Session::currentGpu() const {
   if (contextStack().empty() ||
-      contextStack().back() >= machine.world.options.gpus)
+      contextStack().back() >= std::ssize(machine.gpus))
     refuse(cu::Result::InvalidContext, "no context is current on this thread");
   return contextStack().back();
 }
 
 void Session::checkDevice(int device) const {
-  if (device < 0 || device >= machine.world.options.gpus)
+  if (device < 0 || device >= std::ssize(machine.gpus))
     refuse(cu::Result::InvalidDevice, "there is no simulated GPU ", device);
 }
 
-uint64_t Session::allocate(uint64_t bytes, std::optional<uint64_t> address) {
+Region &Session::allocate(uint64_t bytes) {
   if (!bytes)
     refuse(cu::Result::InvalidValue, "cannot allocate 0 bytes");
-  Region *region = machine.world.memory.allocate(currentGpu(), bytes, address);
+  Region *region = machine.world.memory.allocate(currentGpu(), bytes);
   if (!region)
     refuse(cu::Result::OutOfMemory, "the simulated GPU has no room for ", bytes,
            " bytes");
-  return region->base;
+  return *region;
 }
 
 Stream &Session::streamOf(cu::Stream handle) {

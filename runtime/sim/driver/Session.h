@@ -67,8 +67,9 @@ public:
   int currentGpu() const;
   void checkDevice(int device) const;
 
-  uint64_t allocate(uint64_t bytes,
-                    std::optional<uint64_t> address = std::nullopt);
+  Region &allocate(uint64_t bytes);
+  /// Adds GPUs until there are that many.
+  void grow(int gpus);
 
   /// A null handle is the default stream of the current context.
   Stream &streamOf(cu::Stream handle);
@@ -88,6 +89,8 @@ public:
   HandleTable<cu::Function, LoadedFunction *> functions{"function"};
   std::map<cu::Module, std::map<std::string, cu::Function>> functionHandles;
   std::map<HostTask *, std::shared_ptr<TaskProgress>> tasks;
+  /// The device's address of each allocation in the host's memory.
+  std::map<void *, uint64_t> pinned;
   /// The report of the check that failed.
   std::string failure;
 

@@ -92,11 +92,11 @@ Place locate(Warp &warp, unsigned lane, uint64_t address, Extent extent,
   }
   if (actual == Space::Shared)
     return locateShared(warp, lane, offset, extent.bytes, space);
-  Region *region = warp.world.memory.find(address, extent.bytes);
-  if (!region)
+  Place place = warp.world.memory.find(address, extent.bytes);
+  if (!place.region)
     warp.fault(lane, "out-of-bounds access of ", extent.bytes,
                " bytes: ", warp.world.memory.explain(address));
-  return Place::in(*region, address);
+  return place;
 }
 
 Places locateAll(Warp &warp, LaneMask lanes, const Address &address,

@@ -12,11 +12,6 @@ namespace commfuse::runtime::sim {
 /// no loop has been proved to spin.
 constexpr uint64_t kMaxFruitlessWork = 4'000'000;
 
-Machine::Machine(const Options &options) : world(options) {
-  for (int ordinal = 0; ordinal < options.gpus; ++ordinal)
-    gpus.push_back({ordinal, std::vector<Resources>(options.multiprocessors)});
-}
-
 Stream &Machine::createStream(int gpu) {
   if (streamsCreated == Agent::kMaxStreams)
     fail("the simulator cannot create more than ", Agent::kMaxStreams,
@@ -63,8 +58,7 @@ void Machine::advance() {
 }
 
 std::chrono::nanoseconds Machine::stuckFor() const {
-  return stuckSince ? WallClock::now() - *stuckSince
-                    : WallClock::duration::zero();
+  return stuckSince ? timerUpdated - *stuckSince : WallClock::duration::zero();
 }
 
 std::string Machine::describeWaits() const {

@@ -11,7 +11,7 @@ namespace commfuse::runtime::sim {
 
 class Machine {
 public:
-  explicit Machine(const Options &options);
+  explicit Machine(const Options &options) : world(options) {}
 
   Stream &createStream(int gpu);
   /// The stream lives on until its work is done.
@@ -20,13 +20,13 @@ public:
 
   /// Runs until every stream is idle or stuck. Throws if a check fails.
   void advance();
-  /// How long nothing has moved although there is work.
+  /// How long `advance` has found that nothing moves, although there is work.
   std::chrono::nanoseconds stuckFor() const;
 
   std::string describeWaits() const;
 
   World world;
-  std::vector<Gpu> gpus;
+  std::deque<Gpu> gpus;
   /// Host threads can synchronise unseen, so they share one clock.
   Clock hostKnows;
 

@@ -33,12 +33,11 @@ uint64_t GlobalMemory::reserve(uint64_t bytes) {
                        nextBase + (bytes / kGapBytes + 2) * kGapBytes);
 }
 
-Region *GlobalMemory::allocate(int gpu, uint64_t bytes,
-                               std::optional<uint64_t> address) {
+Region *GlobalMemory::allocate(int gpu, uint64_t bytes) {
   if (bytes > kBytesPerGpu - usedBytes[gpu])
     return nullptr;
-  uint64_t base = address ? *address : reserve(bytes);
-  auto &region = regions[base] = std::make_unique<Region>(base, bytes, gpu);
+  uint64_t base = reserve(bytes);
+  auto &region = regions[base] = std::make_shared<Region>(base, bytes, gpu);
   usedBytes[gpu] += bytes;
   return region.get();
 }
@@ -49,32 +48,45 @@ uint64_t GlobalMemory::addMulticast(Multicast multicast) {
   return base;
 }
 
-bool GlobalMemory::isVacant(uint64_t address, uint64_t bytes) const {
-  auto above = regions.lower_bound(address + bytes);
-  if (above == regions.begin())
-    return true;
-  const Region &below = *std::prev(above)->second;
-  return below.base + below.bytes.size() <= address;
+bool GlobalMemory::mapAgain(uint64_t address, uint64_t base) {
+  auto found = regions.find(base);
+  if (found == regions.end())
+    return false;
+  if (auto above = regions.lower_bound(address + found->second->bytes.size());
+      above != regions.begin() &&
+      std::prev(above)->first + std::prev(above)->second->bytes.size() >
+          address)
+    return false;
+  regions[address] = found->second;
+  return true;
 }
 
 bool GlobalMemory::free(uint64_t base) {
   auto node = regions.extract(base);
   if (!node)
     return multicasts.erase(base);
-  usedBytes[node.mapped()->gpu] -= node.mapped()->bytes.size();
-  freed.push_back(std::move(node.mapped()));
-  lastFound = nullptr;
+  lastFound = {};
+  if (node.mapped().use_count() == 1) {
+    usedBytes[node.mapped()->gpu] -= node.mapped()->bytes.size();
+    freed.push_back(std::move(node.mapped()));
+  }
   return true;
 }
 
-Region *GlobalMemory::find(uint64_t address, uint64_t bytes) {
-  if (lastFound && lastFound->holds(address, bytes))
-    return lastFound;
-  auto above = regions.upper_bound(address);
-  if (above == regions.begin() ||
-      !std::prev(above)->second->holds(address, bytes))
-    return nullptr;
-  return lastFound = std::prev(above)->second.get();
+Place GlobalMemory::find(uint64_t address, uint64_t bytes) {
+  auto &[start, region] = lastFound;
+  auto holds = [&] {
+    return region->holds(address - start + region->base, bytes);
+  };
+  if (!region || !holds()) {
+    auto above = regions.upper_bound(address);
+    if (above == regions.begin())
+      return {};
+    lastFound = {std::prev(above)->first, std::prev(above)->second.get()};
+    if (!holds())
+      return {};
+  }
+  return {region, region->bytes.data() + (address - start)};
 }
 
 std::vector<uint64_t> GlobalMemory::expandMulticast(uint64_t address,
@@ -99,7 +111,7 @@ std::string GlobalMemory::explain(uint64_t address) const {
   auto above = regions.upper_bound(address + near);
   if (above != regions.begin()) {
     const Region &region = *std::prev(above)->second;
-    auto offset = int64_t(address - region.base);
+    auto offset = int64_t(address - std::prev(above)->first);
     if (offset < int64_t(region.bytes.size() + near))
       return concat("global address ", hex(address), " is byte ", offset,
                     " of a ", region.bytes.size(), "-byte allocation on rank ",

@@ -92,17 +92,18 @@ struct Multicast {
 class GlobalMemory {
 public:
   /// Null if the GPU is full.
-  Region *allocate(int gpu, uint64_t bytes,
-                   std::optional<uint64_t> address = std::nullopt);
+  Region *allocate(int gpu, uint64_t bytes);
+  /// Gives the allocation at `base` a second address. It lives until both are
+  /// freed. False if there is none, or the address is taken.
+  bool mapAgain(uint64_t address, uint64_t base);
   /// Returns its address.
   uint64_t addMulticast(Multicast multicast);
-  bool isVacant(uint64_t address, uint64_t bytes) const;
   bool free(uint64_t base);
   /// Running kernels may point into freed memory, so it is dropped only here.
   void reclaim() { freed.clear(); }
 
-  /// Null unless the range lies within one allocation.
-  Region *find(uint64_t address, uint64_t bytes);
+  /// Has no region unless the range lies within one allocation.
+  Place find(uint64_t address, uint64_t bytes);
   /// What the range stands for. Empty unless it lies in one multicast range.
   std::vector<uint64_t> expandMulticast(uint64_t address, uint64_t bytes) const;
   /// Where a bad address lies.
@@ -111,11 +112,11 @@ public:
 private:
   uint64_t reserve(uint64_t bytes);
 
-  std::map<uint64_t, std::unique_ptr<Region>> regions;
+  std::map<uint64_t, std::shared_ptr<Region>> regions;
   std::map<uint64_t, Multicast> multicasts;
-  std::vector<std::unique_ptr<Region>> freed;
+  std::vector<std::shared_ptr<Region>> freed;
   std::map<int, uint64_t> usedBytes;
-  Region *lastFound = nullptr;
+  std::pair<uint64_t, Region *> lastFound;
   uint64_t nextBase = 0x7000'0000'0000;
 };
 

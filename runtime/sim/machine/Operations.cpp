@@ -36,12 +36,12 @@ std::span<std::byte> StreamMemory::touch(uint64_t address, size_t bytes,
                 .gpu = uint8_t(stream.gpu.ordinal),
                 .effect = effect,
                 .scope = strong ? Scope::System : Scope::Weak};
-  Region *region = world.memory.find(address, bytes);
+  Place place = world.memory.find(address, bytes);
+  Region *region = place.region;
   if (!region)
     fail("out-of-bounds access of ", bytes,
          " bytes: ", world.memory.explain(address), "\n  by ",
          world.identify(access));
-  Place place = Place::in(*region, address);
   world.track(place, bytes, access, acrossAllProxies(stream.known));
   stream.known.add(stream.agent, world.ticker.advance());
   counters.countTransfer(place, bytes, effect);
@@ -55,7 +55,19 @@ std::span<std::byte> StreamMemory::touch(uint64_t address, size_t bytes,
   return {place.data, bytes};
 }
 
+void CopyOperation::describeWaits(const Stream &stream,
+                                  std::ostream &out) const {
+  out << name << ", rank " << stream.gpu.ordinal
+      << " runs as a kernel, and waits for room on a multiprocessor\n";
+}
+
 Step CopyOperation::step(Stream &stream) {
+  constexpr Resources kBlock{1, 4, 4096, kReservedSharedBytes};
+  if (isKernel && std::ranges::none_of(stream.gpu.multiprocessors,
+                                       [&](const Resources &free) {
+                                         return free.capacityFor(kBlock) != 0;
+                                       }))
+    return Step::Blocked;
   StreamMemory memory(stream, name, /*wordsAreStrong=*/true);
   copy(memory);
   finishedAt = stream.known;

@@ -35,7 +35,10 @@ public:
       : name(std::move(name)), copy(std::move(copy)) {}
 
   Step step(Stream &stream) override;
+  void describeWaits(const Stream &stream, std::ostream &out) const override;
 
+  /// Whether it needs room for a small block.
+  bool isKernel = false;
   /// The stream's clock once the copy is made.
   Clock finishedAt;
 

@@ -1,11 +1,14 @@
 // RUN: commfuse-opt %s --commfuse-lower=gpu | FileCheck %s
 
-// CHECK-COUNT-2: commfuse.launch all_gather_gemm {{.*}}symbol = "[[GEMM:all_gather_gemm_w2_[^"]*]]", blocks = 4, threads = 128, sharedBytes = 24576
+// CHECK-COUNT-2: commfuse.launch all_gather_gemm {{.*}}symbol = "[[GEMM:all_gather_gemm_w2_[^"]*]]", blocks = 4, threads = 128, sharedBytes = 24640
+// CHECK: llvm.mlir.global external @tile_counter(0 : i32)
 // CHECK: llvm.func @[[GEMM]]
 // CHECK: llvm.load {{.*}} atomic acquire
+// CHECK: trap;
 // CHECK: nvvm.cp.async.shared.global
 // CHECK: nvvm.ldmatrix
 // CHECK: nvvm.mma.sync
+// CHECK: atom.relaxed.gpu.global.inc.u32
 // CHECK: llvm.store {{.*}} atomic release
 // CHECK: llvm.func @acquire_w2
 // CHECK-NOT: llvm.func

@@ -1,0 +1,1 @@
+commfuse_tool(commfuse-ld commfuseLdMain)
