@@ -13,7 +13,7 @@ using nccl::Result;
 /// rank should wait in an op.
 constexpr Milliseconds kLeastPatience = std::chrono::minutes(2);
 /// For a call that waits for no rank.
-constexpr Milliseconds kGrace = std::chrono::seconds(2);
+constexpr Milliseconds kLocalCallTime = std::chrono::seconds(2);
 
 bool isError(Result result) {
   return result != Result::Success && result != Result::InProgress;
@@ -83,7 +83,7 @@ Result Communicator::getState() const {
 
 Milliseconds Communicator::getPatience() const {
   return isWarmingUp ? std::max(setup.timeout(), kLeastPatience)
-                     : setup.timeout() + kGrace;
+                     : setup.timeout() + kLocalCallTime;
 }
 
 void Communicator::settle(Result started, std::string_view action,
@@ -119,12 +119,12 @@ void Communicator::checkHealth() const {
 void Communicator::abort() {
   // NCCL wants no thread to be inside, but nothing else frees one that is
   // stuck.
-  std::unique_lock lock(entered, kGrace);
+  std::unique_lock lock(entered, kLocalCallTime);
   // The abort stops NCCL's kernels at once, and then waits for the end of every
   // graph that holds one.
   if (nccl::Comm ended = comm.exchange(nullptr))
     gpu.runDetached([&api = api, ended] { api.commAbort(ended); })
-        .wait_for(kGrace);
+        .wait_for(kLocalCallTime);
 }
 
 void Communicator::checkSupported(const Op &op) {

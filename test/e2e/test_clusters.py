@@ -235,3 +235,36 @@ def test_gpu_programs_compiled_for_several_nodes(tmp_path, collectives, rows):
     fused = [op for op in ops if "gemms" in op]
     assert [op["kind"] for op in fused] == ["all_gather_gemm", "gemm_reduce_scatter"]
     assert not any("kernel" in op for op in fused)
+
+
+TENSOR_AND_DATA_PARALLEL = """\
+func.func @main(%x: tensor<5x8xf16>, %up: tensor<8x24xf16>, %down: tensor<24x8xf16>)
+    -> tensor<5x8xf16> {
+  %all = commfuse.all_gather %x dim 0 over [[0, 1], [2, 3]] : tensor<5x8xf16> -> tensor<10x8xf16>
+  %h = commfuse.gemm %all, %up : (tensor<10x8xf16>, tensor<8x24xf16>) -> tensor<10x24xf16>
+  %p = commfuse.gemm %h, %down : (tensor<10x24xf16>, tensor<24x8xf16>) -> tensor<10x8xf16>
+  %y = commfuse.reduce_scatter sum %p dim 0 over [[0, 1], [2, 3]]
+      : tensor<10x8xf16> -> tensor<5x8xf16>
+  %z = commfuse.all_reduce sum %y over [[0, 2], [1, 3]] : tensor<5x8xf16>
+  return %z : tensor<5x8xf16>
+}
+"""
+
+
+@pytest.mark.parametrize("ranks_per_node", [2, 8], ids=["planned", "unexpected"])
+def test_two_nodes_keep_their_kernels_within_each(tmp_path, ranks_per_node):
+    rng = np.random.default_rng(2)
+    x, up, down = (
+        rng.integers(-1, 2, (4, *shape)).astype(np.float16) for shape in [(5, 8), (8, 24), (24, 8)]
+    )
+    products = x.reshape(2, 10, 8).repeat(2, axis=0).astype(np.float64) @ up @ down
+    profile = write_profile(tmp_path, "h100-sxm", ranks_per_node=ranks_per_node)
+    flags = [*SIM, "--fuse", "always", "--target", profile, "--sim-collectives", "nccl"]
+    flags += ["--sim-ranks-per-node", 2, "--sim-counters", tmp_path / "counters.json"]
+    results = execute(tmp_path, TENSOR_AND_DATA_PARALLEL, [x, up, down], *flags)
+    assert_equal(results, [np.split(products.sum(0), 2) * 2])
+    counters = json.loads((tmp_path / "counters.json").read_text())
+    for gpu in range(4):
+        names = " ".join(row["kernel"] for row in counters if row["gpu"] == gpu)
+        assert "all_gather_gemm" in names and "gemm_reduce_scatter" in names
+        assert "all_reduce" not in names

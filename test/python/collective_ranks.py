@@ -1,12 +1,17 @@
 """Functional collectives on each rank of torchrun, compiled, against PyTorch's eager mode."""
 
+import gc
+import itertools
 from collections import Counter
+from pathlib import Path
+from unittest import mock
 
 import commfuse.torch
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed._functional_collectives as funcol
+from commfuse.torch import _simulation
 from torch.nn.functional import linear
 from torch_ranks import DEVICE, serve
 
@@ -274,6 +279,82 @@ def a_wrong_option_is_an_error():
     compiled = torch.compile(reduce, backend="commfuse", options={"fuse": "sometimes"})
     with pytest.raises(Exception, match="'fuse' must be one of"):
         compiled(numbers(3))
+    with pytest.raises(Exception, match="'device' can only be 'sim'"):
+        check(reduce, (numbers(3),), device="tpu")
+
+
+def a_group_has_any_number_of_programs():
+    def many(x):
+        return [reduce(x[:size]) for size in range(1, 71)]
+
+    choices, _ = check(many, (numbers(70),))
+    assert choices.total() == 70 and ("all_reduce", "pytorch") not in choices
+
+
+def count_shared_mib():
+    mappings = map(str.split, Path("/proc/self/maps").read_text().splitlines())
+    ranges = [
+        fields[0].split("-")
+        for fields in mappings
+        if "commfuse" in fields[-1] + fields[-2] and fields[1].endswith("s")
+    ]
+    return sum(int(end, 16) - int(start, 16) for start, end in ranges) / 2**20
+
+
+def memory_goes_with_its_graph():
+    def layer(x, w):
+        return gather(x) @ w
+
+    before = count_shared_mib()
+    check(layer, (numbers(2**18, 8), numbers(8, 1)), dynamic=False)
+    one = count_shared_mib() - before
+    assert one >= 8
+    for rows in (2**18 - 1, 2**18 - 2):
+        check(layer, (numbers(rows, 8), numbers(8, 1)), dynamic=False)
+    assert count_shared_mib() - before < 1.1 * one
+    torch.compiler.reset()
+    gc.collect()
+    assert count_shared_mib() - before < 1
+
+
+def one_rank_drops_its_graphs():
+    compiled = torch.compile(mlp, backend="commfuse", options={"fuse": "always"}, fullgraph=True)
+    for step in range(3):
+        arguments = mlp_arguments(2, 5)
+        assert torch.equal(compiled(*arguments), mlp(*arguments))
+        if dist.get_rank() == step:
+            torch.compiler.reset()
+    assert {entry.choice for entry in commfuse.torch.plan()}.isdisjoint({"pytorch", "pending"})
+
+
+def regions_run_on_the_simulator():
+    def layer(x, *weights):
+        y = mlp(x, *weights)
+        return y, reduce(y.float())
+
+    arguments = [tensor.half() for tensor in mlp_arguments(2, 5)]
+    choices, text = check(layer, arguments, device="sim", target="a100-sxm")
+    assert choices[FUSED_GATHER] == choices[FUSED_SCATTER] == 1
+    for kind in ("all_gather_gemm", "gemm_reduce_scatter", "push"):
+        assert any(kind in name for name in commfuse.torch.plan().kernels), text
+
+
+def a_simulated_hang_is_an_error_on_every_rank():
+    group = dist.new_group()
+    options = {"device": "sim", "all_reduce": "one-shot"}
+    compiled = torch.compile(lambda x: reduce(x, group=group), backend="commfuse", options=options)
+    call, turns = commfuse._runtime.Rank.call, itertools.count()
+
+    def skip_one_gpu(rank, function, *tensors):
+        if function != "main" or next(turns):
+            call(rank, function, *tensors)
+
+    with (
+        mock.patch.object(_simulation, "TIMEOUT_MS", 500),
+        mock.patch.object(commfuse._runtime.Rank, "call", skip_one_gpu),
+        pytest.raises(commfuse.Error, match="on the simulator: .*waiting for rank"),
+    ):
+        compiled(numbers(8))
 
 
 SCENARIOS = [
@@ -291,10 +372,18 @@ SCENARIOS = [
     collectives_that_work_in_place,
     groups_of_some_ranks,
     tables_travel_together,
+    one_rank_drops_its_graphs,
     a_wrong_option_is_an_error,
 ]
 if DEVICE == "cuda":
     SCENARIOS += [calls_follow_the_current_stream, calls_fit_in_a_cuda_graph]
+else:
+    SCENARIOS += [
+        a_group_has_any_number_of_programs,
+        memory_goes_with_its_graph,
+        regions_run_on_the_simulator,
+        a_simulated_hang_is_an_error_on_every_rank,
+    ]
 
 if __name__ == "__main__":
     serve({scenario.__name__: scenario for scenario in SCENARIOS})

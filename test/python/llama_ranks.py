@@ -1,11 +1,14 @@
 """A small Llama on each rank of torchrun, compiled, against the unsharded one in eager mode."""
 
 import functools
+import json
 import sys
+import tempfile
 from collections import Counter
 
 import commfuse.torch
 import torch
+import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 from torch_ranks import DEVICE, ROOT, serve
@@ -45,10 +48,11 @@ def make_model(dtype):
     return LlamaForCausalLM(CONFIG).to(DEVICE, dtype)
 
 
-def compare(dtype, sequence_parallel, batch):
+def compare(dtype, sequence_parallel, batch, **options):
     whole, model = make_model(dtype), make_model(dtype)
     parallelize(model, init_device_mesh(DEVICE, (2,)), sequence_parallel)
-    compiled = torch.compile(model, backend="commfuse", options={"fuse": "always"}, fullgraph=True)
+    options |= {"fuse": "always"}
+    compiled = torch.compile(model, backend="commfuse", options=options, fullgraph=True)
     for length in (16, 26):
         tokens = torch.randint(CONFIG.vocab_size, (batch, length)).to(DEVICE)
         expected, actual = step(whole, whole, tokens), step(model, compiled, tokens)
@@ -72,12 +76,30 @@ def compare(dtype, sequence_parallel, batch):
         assert counts["gemm_reduce_scatter", "unfused"] == 0
 
 
+def on_the_simulator():
+    """Products this small get the Hopper kernels only if the others are slow."""
+    profile = json.loads((ROOT / "targets" / "h100-sxm.json").read_text())
+    with tempfile.NamedTemporaryFile("w", suffix=".json") as file:
+        print(json.dumps(profile | {"mma_sync_share": 0.001}), file=file, flush=True)
+        dist.broadcast_object_list(paths := [file.name])
+        compare(torch.bfloat16, True, 1, device="sim", target=paths[0])
+        kernels = commfuse.torch.plan().kernels
+        dist.barrier()
+    for kind in ("all_gather_gemm", "gemm_reduce_scatter"):
+        launches = sum(n for name, n in kernels.items() if kind in name and "wgmma" in name)
+        # Two lengths, each forward and backward.
+        assert launches == 2 * (4 * LAYERS + 1), kernels
+
+
+SCENARIOS = {
+    "sequence-bf16": functools.partial(compare, torch.bfloat16, True, 1),
+    "tensor-bf16": functools.partial(compare, torch.bfloat16, False, 2),
+    "tensor-f32": functools.partial(compare, torch.float32, False, 1),
+}
+if DEVICE == "cpu":
+    # GPUs fuse no f32.
+    SCENARIOS["sequence-f32"] = functools.partial(compare, torch.float32, True, 2)
+    SCENARIOS["sequence-sim"] = on_the_simulator
+
 if __name__ == "__main__":
-    serve(
-        {
-            "tensor-f32": functools.partial(compare, torch.float32, False, 1),
-            "tensor-bf16": functools.partial(compare, torch.bfloat16, False, 2),
-            "sequence-f32": functools.partial(compare, torch.float32, True, 2),
-            "sequence-bf16": functools.partial(compare, torch.bfloat16, True, 1),
-        }
-    )
+    serve(SCENARIOS)

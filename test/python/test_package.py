@@ -1,4 +1,6 @@
 import json
+import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from commfuse._threads import run_ranks
-from runtime_support import BUILD, ROOT, example_of
+from runtime_support import BUILD, ROOT, compile_c, example_of
 
 LAYER = """
 func.func @layer(%x: tensor<?x16xbf16> {commfuse.max_size = 8}, %w: tensor<24x16xbf16>)
@@ -26,8 +28,9 @@ func.func @sum(%x: tensor<4xf32>) -> tensor<4xf32> {
 ONES = np.ones(4, np.float32)
 
 
-def python(code):
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+def python(code, **variables):
+    command, variables = [sys.executable, "-c", code], os.environ | variables
+    done = subprocess.run(command, env=variables, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
 
@@ -129,6 +132,52 @@ signal.signal(signal.SIGUSR1, lambda *_: seen.append(1))
 commfuse.compile({SUM.replace("@sum", "@fresh")!r})
 signal.raise_signal(signal.SIGUSR1)
 assert seen""")
+
+
+def test_more_virtual_ranks_than_hardware_queues_are_refused():
+    def connect(ranks):
+        program = commfuse.compile(SUM.replace("[0, 1]", str([*range(ranks)])), "sim")
+
+        def work(index, all_gather):
+            program.join(index, all_gather, share_gpu=True).close()
+
+        run_ranks(ranks, work)
+
+    connect(16)
+    with pytest.raises(commfuse.Error, match="17 virtual ranks need 34 hardware queues"):
+        connect(17)
+
+
+# One A100, whose start shows the settings that it sees. All else fails.
+DRIVER = """
+#include <stdio.h>
+#include <stdlib.h>
+static int started;
+int cuInit(void) {
+  if (!started++ && getenv("CUDA_MODULE_LOADING"))
+    printf("%s %s\\n", getenv("CUDA_DEVICE_MAX_CONNECTIONS"), getenv("CUDA_MODULE_LOADING"));
+  return 0;
+}
+int cuDeviceGetCount(int *count) { *count = 1; return started ? 0 : 3; }
+int cuDeviceGet(int *device) { return *device = 0; }
+int cuDeviceGetName(void) { return 0; }
+int cuDeviceGetAttribute(int *value, int which) { *value = which == 75 ? 8 : 0; return 0; }
+"""
+
+
+def test_virtual_ranks_get_their_settings_before_cuda_starts(tmp_path, monkeypatch):
+    names = re.findall(r'"(cu[A-Z]\w+)"', (ROOT / "runtime/cuda/Loaders.cpp").read_text())
+    others = [f"int {name}(void) {{ return 801; }}" for name in names if f" {name}(" not in DRIVER]
+    compile_c(DRIVER + "\n".join(others), tmp_path / "libcuda.so.1", "-shared", "-fPIC")
+    monkeypatch.delenv("CUDA_MODULE_LOADING", raising=False)
+    monkeypatch.delenv("CUDA_DEVICE_MAX_CONNECTIONS", raising=False)
+    code = f"""
+import commfuse, contextlib, numpy
+program = commfuse.compile({SUM!r}, "cuda")
+assert program.target == "a100-sxm"
+with contextlib.suppress(commfuse.Error):
+    program.run([[numpy.ones(4, "f")]] * 2)"""
+    assert python(code, LD_LIBRARY_PATH=str(tmp_path)) == "32 EAGER\n"
 
 
 @pytest.fixture

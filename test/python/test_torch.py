@@ -1,5 +1,6 @@
 """The torch.compile backend. Each script's scenarios share one launch of torchrun."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -21,12 +22,23 @@ def test_the_manuals_example(tmp_path):
     assert "Graph 1, backward" in plan and "gemm_reduce_scatter      fused" in plan
 
 
-def test_a_pretrained_model_writes_the_same_tokens():
+@pytest.fixture(scope="module")
+def pretrained():
     try:
-        model = snapshot_download(
+        return snapshot_download(
             "HuggingFaceTB/SmolLM2-135M", allow_patterns=["*.json", "*.safetensors"]
         )
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    output = launch(ROOT / "examples/pytorch/generate.py", "--model", model, "--tokens", "8")
+
+
+def test_a_pretrained_model_writes_the_same_tokens(pretrained):
+    output = launch(ROOT / "examples/pytorch/generate.py", "--model", pretrained, "--tokens", "8")
     assert "all_reduce" in output and output.count("tokens are the whole model's") == 2
+
+
+def test_a_pretrained_layer_runs_as_hopper_kernels(pretrained):
+    flags = ["--model", pretrained, "--layers", "1", "--tokens", "1"]
+    output = launch(ROOT / "examples/pytorch/simulate.py", *flags, ranks=3)
+    for kind in ("all_gather_gemm", "gemm_reduce_scatter"):
+        assert re.search(rf"\d x \w*{kind}\w*wgmma", output), output

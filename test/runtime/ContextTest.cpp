@@ -48,6 +48,33 @@ TEST(Context, HoldsMoreProgramsThanASwitchHasMulticastObjects) {
   });
 }
 
+TEST(Context, AGraphKeepsItsMemoryWhenAnotherProgramNeedsMore) {
+  doubles::NcclUsage before = doubles::getNcclUsage();
+  TinyRank::forEach(COMMFUSE_SIM, [&](TinyRank &rank) {
+    rank.options.simCollectives = COMMFUSE_SIM_NCCL;
+    ASSERT_EQ(rank.createInContext(), "");
+    CommfuseRank *first = rank.handle;
+    int32_t capture;
+    ASSERT_EQ(errorOf(commfuseCapture(first, "project", rank.arguments.data(),
+                                      2, rank.results.data(), 1, &capture)),
+              "");
+    rank.build = "multicast";
+    ASSERT_EQ(rank.createInContext(), "");
+    EXPECT_EQ(errorOf(commfuseReplay(first, capture)), "");
+    rank.barrier();
+    EXPECT_EQ(errorOf(commfuseWait(first)), "");
+    auto countWindows = [&] {
+      rank.barrier();
+      auto count = doubles::getNcclUsage().liveWindows - before.liveWindows;
+      rank.barrier();
+      return count / kTinyRanks;
+    };
+    EXPECT_EQ(countWindows(), 1 + 2);
+    EXPECT_EQ(errorOf(commfuseDestroyRank(first)), "");
+    EXPECT_EQ(countWindows(), 2);
+  });
+}
+
 TEST(Context, OneRankMayDestroyAProgramAlone) {
   onBothDevices([](TinyRank &rank) {
     ASSERT_EQ(rank.createInContext(), "");
@@ -72,6 +99,7 @@ TEST(Context, NoticesCallsOfDifferentPrograms) {
     ASSERT_EQ(rank.createInContext(), "");
     if (rank.index == 1)
       std::swap(other, rank.handle);
+    rank.barrier();
     EXPECT_THAT(rank.call(), HasSubstr("out of step"));
     rank.barrier();
     EXPECT_THAT(errorOf(commfuseWait(other)), HasSubstr("has already failed"));
