@@ -21,6 +21,7 @@ namespace {
 struct Effort {
   int rounds = 9;
   double burstMicroseconds = 20'000;
+  bool triesGraphs = false;
 };
 
 struct Variant {
@@ -76,6 +77,16 @@ public:
         tensors.data() + function->argumentCount, function->resultCount));
   }
 
+  /// Records the call, and returns what replays it.
+  std::function<void()> capture() const {
+    int32_t graph;
+    check(commfuseCapture(rank, function->name, tensors.data(),
+                          function->argumentCount,
+                          tensors.data() + function->argumentCount,
+                          function->resultCount, &graph));
+    return [rank = rank, graph] { check(commfuseReplay(rank, graph)); };
+  }
+
   const Variant &variant;
   const char *basis;
   CommfuseRank *rank;
@@ -118,17 +129,27 @@ nlohmann::json compare(const char *function, std::span<Contender> contenders,
       entered.push_back(&contender);
 
   std::vector<Stopwatch> watches;
-  for (const Contender *contender : entered)
-    watches.emplace_back(
-        member, contender->rank, simulated, [=] { contender->enqueue(); },
-        effort.burstMicroseconds);
+  std::vector<std::string> names;
+  for (const Contender *contender : entered) {
+    std::vector<std::function<void()>> ways{[=] { contender->enqueue(); }};
+    // An emulated link needs the host during each call.
+    if (effort.triesGraphs && contender->variant.link == 0)
+      ways.push_back(contender->capture());
+    for (std::function<void()> &way : ways) {
+      watches.emplace_back(member, contender->rank, simulated, std::move(way),
+                           effort.burstMicroseconds);
+      names.push_back(contender->variant.name);
+    }
+  }
   for (int round = 0; round < (simulated ? 1 : effort.rounds); ++round)
     for (Stopwatch &watch : watches)
       watch.addBurst();
 
-  nlohmann::json times;
-  for (size_t i = 0; i < entered.size(); ++i)
-    times[entered[i]->variant.name] = watches[i].medianMicroseconds();
+  nlohmann::json times = nlohmann::json::object();
+  for (size_t i = 0; i < watches.size(); ++i) {
+    double time = watches[i].medianMicroseconds();
+    times[names[i]] = std::min(time, times.value(names[i], time));
+  }
   return times;
 }
 
@@ -169,6 +190,8 @@ void benchmark(int argc, char **argv) {
   app.add_option("--rounds", effort.rounds)->check(CLI::PositiveNumber);
   app.add_option("--burst-us", effort.burstMicroseconds)
       ->check(CLI::PositiveNumber);
+  app.add_flag("--graphs", effort.triesGraphs,
+               "Also replay each call from a graph, and count the faster way");
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success &help) {
@@ -185,6 +208,8 @@ void benchmark(int argc, char **argv) {
            " rank(s), and the first variant on ", ranks);
   options.device = device == "sim" ? COMMFUSE_SIM : COMMFUSE_CUDA;
   options.shareGpu = device == "cuda" && countGpus() < ranks;
+  // A graph's branches take hardware queues, of which virtual ranks have few.
+  effort.triesGraphs &= !options.shareGpu;
   runRanks(options, ranks,
            std::bind_front(runRank, std::cref(variants), effort));
 }

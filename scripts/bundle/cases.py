@@ -37,7 +37,7 @@ class Variant:
 
 @dataclass
 class Check:
-    """Each variant is compared with `reference`, run unfused on the CPU."""
+    """Each variant is compared with `reference`, if there is one, run unfused on the CPU."""
 
     name: str
     reference: str
@@ -51,6 +51,8 @@ class Check:
     gpus: int = 1
     # If set, a directory whose in.st gives the inputs, and whose out.st is the reference.
     recording: str = ""
+    # If set, the tool of compute-sanitizer that watches the run.
+    sanitizer: str = ""
 
 
 @dataclass
@@ -62,3 +64,24 @@ class Benchmark:
     # By function, what the results should say about it.
     facts: dict[str, dict[str, Any]]
     gpus: int = 1
+    # Whether a variant may also run from a graph. Its faster way counts.
+    graphs: bool = True
+
+
+@dataclass
+class Script:
+    """A file of the source tree that runs under torchrun, with the wheel."""
+
+    name: str
+    script: str
+    arguments: list[str]
+    # Or 0 for one on each GPU.
+    ranks: int
+    # The Python modules that it needs besides PyTorch and the wheel's own.
+    modules: list[str] = field(default_factory=list)
+    # If so, it has the GPUs to itself, and prints a JSON object for each function that it times.
+    is_benchmark: bool = False
+    gpus: int = 1
+
+
+Case = Check | Benchmark | Script

@@ -87,6 +87,32 @@ def stress(setting: Setting) -> Iterator[Check]:
             yield Check(f"{queues}-queues-{ranks}", source, fused, calls, variables, gpus=ranks)
 
 
+def full_grid_in_a_graph(setting: Setting) -> Iterator[Check]:
+    """A GEMM that waits on every multiprocessor would starve a copy that runs as a kernel."""
+    shard = Matrix(200, 16, "bf16") if setting.small else Matrix(1024, 1024, "bf16")
+    for ranks in [2] if setting.small else [2, 8]:
+        source = programs.mlp(ranks, shard, Weight(264 if setting.small else 4096))
+        fused, flags = {"fused": Variant(source, FUSED)}, ["--graph", "--calls", "2"]
+        yield Check(f"graphs-full-grid-{ranks}", source, fused, flags, gpus=ranks)
+
+
+def sanitized(setting: Setting) -> Iterator[Check]:
+    """The tools may run one kernel at a time, so no kernel waits for another on its GPU."""
+    x, weight = Matrix(9 if setting.small else 139, 136, "bf16"), Weight(264, bias=True)
+    tiles = setting.tiles[:1] if setting.small else [setting.tiles[0], setting.tiles[-1]]
+    gemms = {t: Variant(programs.gemm(x, replace(weight, tile=t)), GENERATED) for t in tiles}
+    for tool in ["memcheck"] if setting.small else ["memcheck", "synccheck", "racecheck"]:
+        yield Check(f"{tool}-gemm", programs.gemm(x, weight), gemms, sanitizer=tool)
+    fused = {t: Variant(programs.mlp(2, x, replace(weight, tile=t)), FUSED) for t in tiles}
+    yield Check("memcheck-fused", "", fused, ["--emulate-link", "inf"], sanitizer="memcheck")
+    if setting.small:
+        return
+    x = Matrix(5, 13, "bf16")
+    variants = {a: Variant(programs.all_reduce(2, x, a), []) for a in ["push", "two_shot"]}
+    reference = programs.all_reduce(2, x, "library")
+    yield Check("memcheck-all-reduce", reference, variants, gpus=2, sanitizer="memcheck")
+
+
 def through_nccl(setting: Setting) -> Iterator[Check]:
     """NCCL itself, which the simulator cannot run."""
     if setting.small:
@@ -132,6 +158,8 @@ def list_checks(setting: Setting) -> list[Check]:
         *other_ops(setting),
         *all_reduces(setting),
         *stress(setting),
+        *full_grid_in_a_graph(setting),
+        *sanitized(setting),
         *through_nccl(setting),
         *in_pieces(setting),
     ]

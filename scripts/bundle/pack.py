@@ -11,11 +11,13 @@ import subprocess
 import sys
 import tarfile
 import tempfile
+import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from cases import Benchmark, Check, Setting
+import pytorch
+from cases import Case, Check, Script, Setting
 from checks import check_every_tile, list_checks
 from replays import list_replays
 from tables import list_table_benchmarks, list_table_checks
@@ -24,8 +26,7 @@ from timings import list_benchmarks, list_tuning_runs
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 BUILD = ROOT / os.environ.get("COMMFUSE_BUILD_DIR", "build")
-COMPILER = str(BUILD / "bin" / "commfuse-compile")
-TOOLS = ["commfuse-run", "commfuse-bench-gpu"]
+COMPILER = "bin/commfuse-compile"
 PROFILES = {
     path.stem: json.loads(path.read_text())
     for path in sorted((ROOT / "targets").glob("*.json"))
@@ -34,10 +35,18 @@ PROFILES = {
 # Between them, these run on every GPU that commfuse supports.
 DEFAULT_TARGETS = ["h100-sxm", "a100-sxm"]
 NAME = "commfuse-gpu-bundle"
-MAX_BYTES = 40_000_000
+MAX_BYTES = 60_000_000
+PYTHONS = ["3.11", "3.12", "3.13", "3.14"]
 
-# The other machine's own, since its CUDA libraries may need later versions than ours.
-SYSTEM_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|gcc_s|stdc\+\+)\.so")
+# The cases run in this order, so that a run that is cut off has told the most.
+STAGES = [
+    "(mlp|gemm|collectives|all-reduce|multimem)-",
+    "time-(gemm|data-already-there)",
+    "pytorch-",
+    "(?!time-|tune-)",
+    r"time-(pytorch|\d-gpus)",
+    "",
+]
 
 
 class Programs:
@@ -64,13 +73,15 @@ class Programs:
             list(pool.map(run, self.commands.values()))
 
 
-def describe(case: Check | Benchmark, target: str, programs: Programs) -> dict[str, Any]:
+def describe(case: Case, target: str, programs: Programs) -> dict[str, Any]:
     """The case as run.py reads it, with paths in place of sources."""
-    entry = dataclasses.asdict(case)
+    entry: dict[str, Any] = dataclasses.asdict(case) | {"kind": type(case).__name__.lower()}
+    if isinstance(case, Script):
+        return entry
     if isinstance(case, Check) and case.recording:
         entry["recording"] = f"recordings/{case.name}"
         shutil.copytree(case.recording, programs.bundle / entry["recording"], dirs_exist_ok=True)
-    elif isinstance(case, Check):
+    elif isinstance(case, Check) and case.reference:
         entry["reference"] = programs.add(case.reference, "--fuse", "never")
     for variant in entry["variants"].values():
         choices = ["--device", "cuda", *variant.pop("choices")]
@@ -80,19 +91,25 @@ def describe(case: Check | Benchmark, target: str, programs: Programs) -> dict[s
     return entry
 
 
-def list_cases(target: str, options: argparse.Namespace) -> list[Check | Benchmark]:
+def list_cases(bundle: Path, target: str, options: argparse.Namespace) -> list[Case]:
     if options.replay:
         return list(list_replays(options.replay))
     command = [COMPILER, "-", "--device", "cuda", "--target", target, "--emit", "tiles", "-o", "-"]
     any_program = "func.func @f() { return }"
-    lines = subprocess.check_output(command, input=any_program, text=True).splitlines()
+    lines = subprocess.check_output(command, cwd=bundle, input=any_program, text=True).splitlines()
     setting = Setting(
         PROFILES[target], [line.removeprefix("tile") for line in lines], options.small
     )
     if options.tune:
         return [check_every_tile(setting), *list_tuning_runs(setting)]
-    checks = [*list_checks(setting), *list_table_checks(setting)]
-    return [*checks, *list_benchmarks(setting), *list_table_benchmarks(setting)]
+    cases: list[Case] = [*list_checks(setting), *list_table_checks(setting)]
+    cases += [*pytorch.list_scripts(setting), *list_benchmarks(setting)]
+    cases += list_table_benchmarks(setting)
+    return sorted(cases, key=find_stage)
+
+
+def find_stage(case: Case) -> int:
+    return next(index for index, stage in enumerate(STAGES) if re.match(stage, case.name))
 
 
 def choose_targets(packed: list[str]) -> dict[str, str]:
@@ -108,16 +125,36 @@ def choose_targets(packed: list[str]) -> dict[str, str]:
     }
 
 
-def copy_runtime(bundle: Path) -> None:
-    (bundle / "bin").mkdir()
-    (bundle / "lib").mkdir()
+def fetch_backends() -> list[Path]:
+    """The wheel's one compiled dependency that machines with PyTorch tend to lack."""
+    directory = ROOT / "build" / "backends"
+    for version in PYTHONS:
+        if not any(directory.glob(f"*-cp{version.replace('.', '')}-*")):
+            command = [sys.executable, "-m", "pip", "download", "--quiet", "--no-deps"]
+            command += ["--python-version", version, "--platform", "manylinux_2_28_x86_64"]
+            command += ["-c", str(ROOT / "requirements-dev.txt"), "-d", str(directory)]
+            subprocess.run([*command, "nanobind-backend"], check=True)
+    return sorted(directory.glob("*.whl"))
+
+
+def copy_tools(bundle: Path) -> None:
+    """site/ is the installed wheel."""
+    wheels = sorted((ROOT / "build" / "dist").glob("commfuse-*.whl"))
+    if not wheels:
+        raise ValueError("there is no wheel in build/dist: run scripts/wheel")
+    for wheel in [wheels[-1], *fetch_backends()]:
+        with zipfile.ZipFile(wheel) as archive:
+            for member in archive.infolist():
+                Path(archive.extract(member, bundle / "site")).chmod(0o755)
+    for directory in ("bin", "lib"):
+        (bundle / directory).symlink_to(f"site/commfuse/{directory}")
+    shutil.copy(BUILD / "bin" / "commfuse-bench-gpu", bundle / "bin")
     shutil.copy(HERE / "run.py", bundle / "run")
-    for tool in TOOLS:
-        shutil.copy(BUILD / "bin" / tool, bundle / "bin")
-    needed = subprocess.check_output(["ldd", BUILD / "bin" / TOOLS[0]], text=True)
-    for name, path in re.findall(r"(\S+) => (/.*) \(0x", needed):
-        if not SYSTEM_LIBRARIES.match(name):
-            shutil.copy(path, bundle / "lib" / name)
+    for module in ("runner.py", "report.py"):
+        shutil.copy(HERE / module, bundle)
+    for file in pytorch.FILES:
+        (bundle / file).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copy(ROOT / file, bundle / file)
 
 
 def pack(options: argparse.Namespace) -> None:
@@ -127,13 +164,15 @@ def pack(options: argparse.Namespace) -> None:
         options.target or DEFAULT_TARGETS[: 1 if options.replay else 2],
     )
     with tempfile.TemporaryDirectory(dir=output.parent) as work:
-        bundle = Path(work, NAME)
+        bundle = Path(work, NAME).resolve()
         bundle.mkdir()
-        copy_runtime(bundle)
+        copy_tools(bundle)
         programs = Programs(bundle)
         index: dict[str, Any] = {"target_by_gpu": choose_targets(targets), "targets": {}}
         for target in targets:
-            cases = [describe(case, target, programs) for case in list_cases(target, options)]
+            cases = [
+                describe(case, target, programs) for case in list_cases(bundle, target, options)
+            ]
             index["targets"][target] = {"arch": PROFILES[target]["arch"], "cases": cases}
         (bundle / "cases.json").write_text(json.dumps(index, indent=1))
         print(f"Compiling {len(programs.commands)} programs", flush=True)

@@ -1,50 +1,21 @@
 #!/usr/bin/env python3
-"""Runs the bundle's GPU tests and benchmarks, and writes one JSON file."""
+"""Runs the bundle's GPU tests and benchmarks, and writes their results as they come."""
 
 import argparse
 import ctypes
+import itertools
 import json
-import math
 import os
 import re
-import statistics
-import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
-BUNDLE = Path(__file__).resolve().parent
-# These keep one stuck case from using up the time of the others.
-RANK_TIMEOUT_MS = 10_000
-CHECK_SECONDS = 60
-
-Json = dict[str, Any]
-
-
-class RunError(Exception):
-    """A tool failed, with this message."""
-
-
-class UnsupportedError(Exception):
-    """The machine lacks what a forced algorithm needs, such as multicast."""
-
-
-def expose_libraries() -> None:
-    """Restarts with the bundle's libraries in view, and NVIDIA's if pip installed them."""
-    paths = [path for path in os.environ.get("LD_LIBRARY_PATH", "").split(":") if path]
-    if str(BUNDLE / "lib") in paths:
-        return
-    wheels = [
-        str(library.parent)
-        for site in sys.path
-        for name in ("libcublasLt.so.*", "libnccl.so.2")
-        for library in Path(site).glob(f"nvidia/*/lib/{name}")
-    ]
-    os.environ["LD_LIBRARY_PATH"] = ":".join([str(BUNDLE / "lib"), *paths, *wheels])
-    os.execv(sys.executable, [sys.executable, *sys.argv])
+from report import write_table
+from runner import BUNDLE, Json, Runner
 
 
 def find_gpus() -> tuple[int, str]:
@@ -60,105 +31,21 @@ def find_gpus() -> tuple[int, str]:
     raise OSError(runtime.commfuseGetLastError().decode())
 
 
-class Runner:
-    def __init__(self, device: str, gpus: int, seconds: float) -> None:
-        self.device, self.gpus = device, gpus
-        self.deadline = time.monotonic() + seconds
-
-    def execute(self, command: list[str], seconds: float, environment: dict[str, str]) -> Json:
-        """Returns the object that the tool prints."""
-        command = [*command, "--device", self.device]
-        if "--timeout-ms" not in command:
-            command += ["--timeout-ms", str(RANK_TIMEOUT_MS)]
-        seconds = min(seconds, self.deadline - time.monotonic())
-        if seconds <= 0:
-            raise RunError("no time was left to run it")
-        variables = os.environ | environment
-        try:
-            done = subprocess.run(
-                command, cwd=BUNDLE, env=variables, timeout=seconds, capture_output=True, text=True
-            )
-        except subprocess.TimeoutExpired:
-            raise RunError(f"stopped after {seconds:.0f} s") from None
-        if lack := re.search("was compiled to (need .*)", done.stderr):
-            raise UnsupportedError(f"the programs {lack[1]}")
-        if done.returncode != 0:
-            raise RunError(done.stderr.strip() or f"ended with status {done.returncode}")
-        # NCCL_DEBUG makes NCCL print here too.
-        lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
-        summary: Json = json.loads(lines[-1])
-        return summary
-
-    def check(self, case: Json) -> Json:
-        variants: Json = {}
-        failures = []
-        for name, variant in case["variants"].items():
-            command = ["bin/commfuse-run", variant["program"], "--json", *case["flags"]]
-            if recording := case["recording"]:
-                command += ["--inputs", f"{recording}/in.st", "--expect", f"{recording}/out.st"]
-            else:
-                command += ["--check", "--reference", case["reference"]]
-            try:
-                variants[name] = self.execute(command, CHECK_SECONDS, case["environment"])
-                if case["error"]:
-                    failures.append(f"{name}: did not fail with '{case['error']}'")
-            except RunError as error:
-                variants[name] = {"error": str(error)}
-                if not case["error"] or case["error"] not in str(error):
-                    failures.append(f"{name}: {error}")
-        if failures:
-            return {"status": "failed", "reason": "; ".join(failures), "variants": variants}
-        return {"status": "passed", "variants": variants}
-
-    def benchmark(self, case: Json) -> Json:
-        command = ["bin/commfuse-bench-gpu"]
-        for name, variant in case["variants"].items():
-            command += ["--variant", name, variant["program"], variant["link"]]
-        try:
-            measured = self.execute(command, math.inf, {})
-        except RunError as error:
-            return {"status": "failed", "reason": str(error)}
-        return {"status": "passed"} | add_ratios(case, measured)
-
-    def run(self, case: Json) -> Json:
-        if self.device == "cuda" and self.gpus < case["gpus"]:
-            return {"status": "skipped", "reason": f"needs {case['gpus']} GPUs"}
-        try:
-            return self.check(case) if "reference" in case else self.benchmark(case)
-        except UnsupportedError as error:
-            return {"status": "skipped", "reason": str(error)}
+def name_gpu() -> str:
+    name = ctypes.create_string_buffer(256)
+    ctypes.CDLL("libcuda.so.1").cuDeviceGetName(name, len(name), 0)
+    return name.value.decode()
 
 
-def add_ratios(case: Json, measured: Json) -> Json:
-    """A variant's speed is the baseline's time over its own."""
-    baseline, *others = case["variants"]
-    functions = {}
-    for name, facts in case["facts"].items():
-        times = measured["median_us"][name]
-        speeds = {
-            variant: times[baseline] / times[variant] for variant in others if variant in times
-        }
-        functions[name] = facts | {"median_us": times, "speed": speeds}
-        if link_us := facts.get("emulated_link_us"):
-            exposed_us = times[others[0]] - times[baseline]
-            functions[name]["hidden_share_of_emulated_link"] = 1 - exposed_us / link_us
-    variants = measured["variants"]
-    for variant in others:
-        ratios = [f["speed"][variant] for f in functions.values() if variant in f["speed"]]
-        variants[variant]["geomean_speed"] = statistics.geometric_mean(ratios)
-    return {"baseline": baseline, "variants": variants, "functions": functions}
+def is_timed(case: Json) -> bool:
+    return case["kind"] == "benchmark" or bool(case.get("is_benchmark"))
 
 
-def describe(result: Json) -> str:
-    if "reason" in result:
-        return f"{result['status']}: {result['reason']}"
-    lines = [
-        f"{name} at {about['geomean_speed']:.2f} of the speed of {result['baseline']}"
-        f" ({about['basis']})"
-        for name, about in result["variants"].items()
-        if "geomean_speed" in about and about["device"] == "cuda"
-    ]
-    return "\n  ".join([result["status"], *lines])
+def save(path: Path, text: str) -> None:
+    """A run that is killed leaves the last whole file."""
+    draft = path.with_name(path.name + ".draft")
+    draft.write_text(text)
+    draft.replace(path)
 
 
 def run_all(options: argparse.Namespace) -> bool:
@@ -166,6 +53,8 @@ def run_all(options: argparse.Namespace) -> bool:
     started = time.monotonic()
     if not os.access(options.output.parent, os.W_OK) or options.output.is_dir():
         raise OSError(f"cannot write {options.output}")
+    if options.output.suffix == ".md":
+        raise ValueError("the output is JSON, and the table goes beside it with the suffix .md")
     index = json.loads((BUNDLE / "cases.json").read_text())
     gpus, kind = (0, "h100-sxm") if options.device == "sim" else find_gpus()
     target = index["target_by_gpu"].get(kind)
@@ -177,26 +66,31 @@ def run_all(options: argparse.Namespace) -> bool:
         raise ValueError(f"no case matches '{options.only}'")
 
     runner = Runner(options.device, gpus, options.seconds)
-    results = {}
+    results: Json = {}
+    report: Json = {"device": options.device, "gpus": gpus, "gpu": name_gpu() if gpus else ""}
+    report |= {"target": target, "arch": packed["arch"], "cases": results}
+    table, lock = options.output.with_suffix(".md"), threading.Lock()
 
     def run(case: Json) -> None:
         began = time.monotonic()
-        result = runner.run(case)
-        results[case["name"]] = result | {"seconds": round(time.monotonic() - began, 1)}
-        print(f"{case['name']}: {describe(result)}", flush=True)
+        result: Json = runner.run(case) | {"seconds": round(time.monotonic() - began, 1)}
+        with lock:
+            results[case["name"]] = result
+            report["counts"] = Counter(each["status"] for each in results.values())
+            if left := len(cases) - len(results):
+                report["counts"]["not run"] = left
+            report["seconds"] = round(time.monotonic() - started)
+            save(options.output, json.dumps(report, indent=1) + "\n")
+            save(table, write_table(report))
+            words = [case["name"], result["status"], result.get("reason", "")[-2000:]]
+            print(": ".join(filter(None, words)), flush=True)
 
-    with ThreadPoolExecutor(options.jobs) as pool:
-        list(pool.map(run, [case for case in cases if "reference" in case]))
-    # A benchmark has the GPU to itself.
-    for case in cases:
-        if "reference" not in case:
-            run(case)
-    counts = Counter(result["status"] for result in results.values())
-    report = {"device": options.device, "gpus": gpus, "target": target, "arch": packed["arch"]}
-    report |= {"seconds": round(time.monotonic() - started), "counts": counts, "cases": results}
-    options.output.write_text(json.dumps(report, indent=1) + "\n")
-    print(", ".join(f"{n} {status}" for status, n in counts.items()), "- see", options.output)
-    return counts["failed"] == 0
+    for timed, stage in itertools.groupby(cases, is_timed):
+        # A benchmark has the GPUs to itself.
+        with ThreadPoolExecutor(1 if timed else options.jobs) as pool:
+            list(pool.map(run, stage))
+    print(f"\n{table.read_text()}\nThis is in {table}, and the details are in {options.output}.")
+    return not report["counts"]["failed"]
 
 
 def main() -> None:
@@ -207,7 +101,6 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=460, help="the limit for all cases")
     parser.add_argument("--jobs", type=int, default=4, help="how many checks run at once")
     options = parser.parse_args()
-    expose_libraries()
     try:
         sys.exit(0 if run_all(options) else 1)
     except (OSError, ValueError, re.error) as error:

@@ -211,6 +211,9 @@ def list_table_checks(setting: Setting) -> Iterator[Check]:
     yield Check("embedding-pipeline", source, pipelined if setting.small else orders(source))
     if setting.small:
         return
+    alone = Embeddings(1, 3, 50, 4).training("main", 2)
+    serial = {"serial": orders(alone)["serial"]}
+    yield Check("memcheck-embeddings", alone, serial, sanitizer="memcheck")
     yield Check("embedding-graphs", source, pipelined, ["--graph", "--calls", "2"])
     # NCCL itself, with capacities for which the host waits for the counts.
     source = Embeddings(2, 6, 50_000, 1000).training("main", 4)
@@ -224,7 +227,7 @@ def list_table_benchmarks(setting: Setting) -> Iterator[Benchmark]:
     source = "".join(exchange(name, ranks, own, counted=True) for name, own in scenarios.items())
     variants = {"separate": Variant(source, SEPARATE), "fused": Variant(source, GROUPED)}
     facts = {name: {"tables": len(own)} for name, own in scenarios.items()}
-    yield Benchmark("time-tables", variants, facts)
+    yield Benchmark("time-tables", variants, facts, graphs=False)
 
     tables, rows, bags = (2, 50, 4) if setting.small else (26, 100_000, 2048)
     model = Embeddings(1, tables, rows, bags, (("f32", 64),))
@@ -244,4 +247,6 @@ def list_table_benchmarks(setting: Setting) -> Iterator[Benchmark]:
     if setting.small:
         return
     source = Embeddings(2, 8, rows, bags, (("f32", 64),)).training("train", 10)
-    yield Benchmark("time-embedding-pipeline", orders(source), {"train": {"steps": 10}})
+    yield Benchmark(
+        "time-embedding-pipeline", orders(source), {"train": {"steps": 10}}, graphs=False
+    )

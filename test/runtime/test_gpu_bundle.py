@@ -4,13 +4,15 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 
 import pytest
 from e2e_gemm import Gemm
-from runtime_support import BUILD, COMPILE, ROOT, load_tensors, needs_compiler
+from runtime_support import BUILD, COMPILE, ROOT, load_tensors
 from safetensors.numpy import save_file
 
-pytestmark = needs_compiler
+HAS_WHEEL = any((ROOT / "build" / "dist").glob("*.whl"))
+pytestmark = pytest.mark.skipif(not HAS_WHEEL, reason="scripts/wheel has not run")
 
 PROFILE = ROOT / "targets" / "h100-sxm.json"
 
@@ -28,12 +30,15 @@ def bundle(tmp_path_factory):
     return pack(tmp_path_factory.mktemp("bundle"))
 
 
-def run_bundle(bundle, directory, *flags):
+def run_bundle(bundle, directory, *flags, sanitizer='shift 8; exec "$@"'):
     """Returns the finished process, and the results if it wrote any."""
+    # The real one needs a GPU.
+    (directory / "compute-sanitizer").write_text(f"#!/bin/sh\n{sanitizer}\n")
+    (directory / "compute-sanitizer").chmod(0o755)
     done = subprocess.run(
-        [bundle / "run", *flags],
+        [sys.executable, bundle / "run", *flags],
         cwd=directory,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": "", "PATH": f"{directory}:{os.environ['PATH']}"},
         capture_output=True,
         text=True,
         timeout=600,
@@ -47,7 +52,9 @@ def test_every_case_passes(bundle, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     index = json.loads((bundle / "cases.json").read_text())
     assert results["counts"] == {"passed": len(index["targets"]["h100-sxm"]["cases"])}
-    assert index["target_by_gpu"] == {"h100-sxm": "h100-sxm", "h200-sxm": "h100-sxm"}
+    assert index["target_by_gpu"] == dict.fromkeys(
+        ["h100-pcie", "h100-sxm", "h200-sxm"], "h100-sxm"
+    )
 
     paced = results["cases"]["time-emulated-link"]
     assert paced["variants"]["fused"]["basis"] == "simulated"
@@ -59,20 +66,50 @@ def test_every_case_passes(bundle, tmp_path):
     assert up["hidden_share_of_emulated_link"] == pytest.approx(1 - (fused - library) / link_us)
     assert "waiting for rank 1" in results["cases"]["missing-rank-2"]["variants"]["fused"]["error"]
 
+    assert "tensor-bf16 passed on rank 1" in results["cases"]["pytorch-llama"]["output"]
+    timing = results["cases"]["time-pytorch"]["timings"][1]
+    assert timing["speed"] == timing["median_us"]["gloo"] / timing["median_us"]["commfuse"]
+    assert "async-tp" in timing["unavailable"]
+    table = (tmp_path / "gpu-results.md").read_text()
+    assert table in done.stdout and table.startswith("commfuse on the simulator")
+    assert f"| all_gather_gemm | gloo | {timing['speed']:.2f} |" in table
+    assert f"| time-emulated-link | fused | cublaslt | {up['speed']['fused']:.2f} |" in table
+
+
+@pytest.mark.parametrize(
+    ("sanitizer", "status"),
+    [
+        ("echo Invalid __global__ write; exit 9", "failed"),
+        ("exit 0", "failed"),
+        ("echo Error: Device not supported; exit 9", "skipped"),
+    ],
+)
+def test_the_sanitizers_word_counts(bundle, tmp_path, sanitizer, status):
+    flags = ["--device", "sim", "--only", "memcheck-gemm"]
+    assert run_bundle(bundle, tmp_path, *flags, sanitizer=sanitizer)[1]["counts"] == {status: 1}
+
+
+def test_a_run_that_is_killed_keeps_its_results(bundle, tmp_path):
+    flags = ["--device", "sim", "--only", "^gemm-|memcheck-gemm", "--jobs", "1"]
+    done, results = run_bundle(bundle, tmp_path, *flags, sanitizer="kill -9 $PPID")
+    assert (done.returncode, results["counts"]) == (-9, {"passed": 1, "not run": 1})
+
+
+def test_a_stuck_case_is_stopped(bundle, tmp_path):
+    flags = ["--device", "sim", "--only", "memcheck-gemm", "--seconds", "1"]
+    _, results = run_bundle(bundle, tmp_path, *flags, sanitizer="echo began; exec sleep 500")
+    (variant,) = results["cases"]["memcheck-gemm"]["variants"].values()
+    assert variant == {"error": "stopped after 1 s", "output": "began\n"}
+
 
 def test_it_needs_only_the_c_and_cxx_libraries(bundle):
-    needed = subprocess.check_output(
-        ["ldd", bundle / "bin" / "commfuse-run"],
-        env={"LD_LIBRARY_PATH": str(bundle / "lib")},
-        text=True,
-    )
-    outside = [line for line in needed.splitlines() if "=>" in line and str(bundle) not in line]
-    assert {line.split(".")[0].strip() for line in outside} <= {
-        "libc",
-        "libm",
-        "libgcc_s",
-        "libstdc++",
-    }
+    package = bundle / "site" / "commfuse"
+    for binary in [*package.glob("bin/*"), *package.glob("*.so"), package / "lib" / "commfuse-ld"]:
+        variables = {"LD_LIBRARY_PATH": str(bundle / "lib")} if "bench" in binary.name else {}
+        needed = subprocess.check_output(["ldd", binary], env=variables, text=True).splitlines()
+        outside = [line for line in needed if "=>" in line and str(bundle) not in line]
+        names = {line.split(".")[0].strip() for line in outside}
+        assert names <= {"libc", "libm", "libgcc_s", "libstdc++"}, binary
 
 
 def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
@@ -90,7 +127,7 @@ def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
         case | {"name": "right"},
         multimem | {"name": "unsupported", "flags": ["--virtual-ranks"]},
     ]
-    shutil.copytree(bundle, tmp_path / "copy")
+    shutil.copytree(bundle, tmp_path / "copy", symlinks=True)
     (tmp_path / "copy" / "cases.json").write_text(json.dumps(index))
 
     done, results = run_bundle(tmp_path / "copy", tmp_path, "--device", "sim")

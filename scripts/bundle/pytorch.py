@@ -1,0 +1,24 @@
+"""What the GPU bundle runs through PyTorch."""
+
+from cases import Script, Setting
+
+LLAMA = "test/python/llama_ranks.py"
+COLLECTIVES = "test/python/collective_ranks.py"
+PEERS = "benchmarks/torch_peers.py"
+# With what those import.
+FILES = [
+    LLAMA,
+    COLLECTIVES,
+    PEERS,
+    "test/python/torch_ranks.py",
+    "examples/pytorch/llama_parallel.py",
+]
+
+
+def list_scripts(setting: Setting) -> list[Script]:
+    small = setting.small
+    return [
+        Script("pytorch-llama", LLAMA, ["tensor-bf16"] * small, 2, ["transformers"]),
+        Script("pytorch-collectives", COLLECTIVES, ["casts_of_autocast"] * small, 2, ["pytest"]),
+        Script("time-pytorch", PEERS, ["--small"] * small, 0, is_benchmark=True, gpus=2),
+    ]
