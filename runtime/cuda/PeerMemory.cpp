@@ -17,6 +17,16 @@ shareOwnership(Address address, const std::shared_ptr<void> &offered) {
   return owners.try_emplace(address, offered).first->second.lock();
 }
 
+PeerMemory::~PeerMemory() {
+  if (gpu.mayFree())
+    return;
+  // This rank's kernels may still use any of it, whoever would free it last.
+  static std::mutex mutex;
+  static auto *kept = new std::vector<std::shared_ptr<void>>;
+  std::scoped_lock lock(mutex);
+  std::ranges::move(memory, std::back_inserter(*kept));
+}
+
 auto PeerMemory::connect(const PeerNeeds &needs, size_t bytes,
                          PeerAccess &access, Communicators &communicators,
                          Monitor &monitor) -> std::optional<Refusal> {
@@ -36,10 +46,7 @@ auto PeerMemory::connect(const PeerNeeds &needs, size_t bytes,
         result != nccl::Result::Success)
       fail("NCCL cannot allocate a window of ", bytes,
            " bytes: ", api.getErrorString(result));
-    memory.emplace_back(start, [&api, &gpu = gpu](void *freed) {
-      if (gpu.mayFree())
-        api.memFree(freed);
-    });
+    memory.emplace_back(start, api.memFree);
   });
   if (!obstacle.empty())
     return Refusal{*all.begin(), obstacle};

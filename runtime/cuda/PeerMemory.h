@@ -25,6 +25,8 @@ public:
   PeerMemory(const Gpu &gpu, const Platform &platform,
              const ContextSetup &setup)
       : gpu(gpu), platform(platform), setup(setup), ranges(gpu) {}
+  PeerMemory(const PeerMemory &) = delete;
+  ~PeerMemory();
 
   /// Collective. Notes in `access` if only multicast is missing.
   std::optional<Refusal> connect(const PeerNeeds &needs, size_t bytes,

@@ -19,6 +19,7 @@ UNCHECKED = {
     "barrier.cluster.arrive.aligned",
     "barrier.cluster.wait.aligned",
     "fence.proxy.alias",
+    "mapa.shared::cluster.u32",
     "mapa.shared::cluster.u64",
     "mbarrier.arrive.shared::cluster.b64, 3 operands",
     "multimem.ld_reduce.relaxed.sys.global.add.acc::f32.v4.bf16x2",
