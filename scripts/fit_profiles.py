@@ -67,6 +67,8 @@ class Machine:
         return row["gpu"] in self.links and "efa" not in row.get("interconnect", "")
 
 
+# A profile keeps its own size of a node, so this need only admit every row.
+MOST_RANKS = 4096
 HOPPERS = ("H100", "H200", "H100_or_H200")
 MACHINES = {
     "a100-sxm": Machine(("A100",), ("A100", "A800", "A100_PCIe"), 300, 25),
@@ -121,7 +123,7 @@ def calibrate(profile: Json, rows: list[Row], check: bool) -> Json:
                 writer = csv.DictWriter(file, columns, extrasaction="ignore")
                 writer.writeheader()
                 writer.writerows(table)
-        command += ["--check"] if check else ["-o", fitted]
+        command += ["--check"] if check else ["-o", fitted, "--ranks-per-node", str(MOST_RANKS)]
         done = subprocess.run(command, capture_output=True, text=True)
         if done.returncode:
             sys.exit(done.stderr.strip())

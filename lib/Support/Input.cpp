@@ -61,3 +61,14 @@ Expected<std::string> mlir::commfuse::readInput(StringRef path,
     bytes.append(chunk.data(), *count);
   }
 }
+
+Error mlir::commfuse::checkSparesInputs(StringRef output,
+                                        ArrayRef<std::string> inputs) {
+  if (output == "-" || !fs::is_regular_file(output))
+    return Error::success();
+  for (const std::string &input : inputs)
+    if (fs::equivalent(input == "-" ? "/dev/stdin" : input, output))
+      return createStringError("the output would overwrite the input, " +
+                               output);
+  return Error::success();
+}

@@ -10,6 +10,7 @@ from e2e_support import ROOT, output_of, tool
 from plan_support import GPUS, KINDS, SIZES, library_us, nccl_log, refusal, true_us
 
 TABLE = "collective,ranks,bytes,time_us\nall_reduce,8,1024,30.5\nalltoall,4,65536,41\n"
+CHECK = ["--check", "--target", "h100-sxm"]
 TABLE_ROWS = [("all_reduce, 8 ranks", 1024, 30.5), ("all_to_all, 4 ranks", 65536, 41)]
 
 
@@ -20,7 +21,7 @@ def save(directory, content, name="input.txt"):
 
 
 def read_rows(path, *options):
-    report = json.loads(output_of("commfuse-calibrate", path, "--check", "--json", *options))
+    report = json.loads(output_of("commfuse-calibrate", path, *CHECK, "--json", *options))
     return [(row["series"], row["bytes"], row["measured_us"]) for row in report["rows"]]
 
 
@@ -37,6 +38,7 @@ def test_reads_several_runs_of_every_version(tmp_path, version):
 
 
 INFO = "node-0:700:731 [0] NCCL INFO Connected all rings, 16 channels\n"
+TUNING = "node-0:700:700 [0] NCCL INFO 524288 Bytes -> Algo 0 proto 1 time 51.603912\n"
 WARN = "\nnode-0:700:731 [0] transport/net_ib.cc:115 NCCL WARN NET/IB : Got async event 3\n"
 TERMINALS = {
     "crlf": lambda log: log.replace("\n", "\r\n"),
@@ -47,6 +49,9 @@ TERMINALS = {
     "info inside rows": lambda log: log.replace("sum -1", "sum -1" + INFO),
     "mpirun tags": lambda log: re.sub("(?m)^|(?<=sum -1)", "[1,0]<stdout>:", log),
     "srun labels": lambda log: re.sub("(?m)^", " 0: ", log),
+    "without hashes": lambda log: log.replace("#  ", "  ").replace("# ", " ").replace("#\n", "\n"),
+    "quoted in a mail": lambda log: re.sub("(?m)^", "> ", log),
+    "tuning messages": lambda log: re.sub(r"sum -1|(?<=\d) +0(?= )", rf"\g<0>{TUNING * 3}", log),
     "a run that died": lambda log: nccl_log("all_reduce", 16, 2).split("#     ")[0] + log,
 }
 
@@ -63,6 +68,50 @@ def test_options_supply_what_a_log_lacks(tmp_path):
     known = ["--collective", "all_gather"]
     assert "give --ranks" in refusal("commfuse-calibrate", log, "--check", *known)
     assert read_rows(log, *known, "--ranks", 16, "--nodes", 2) == logged_rows("all_gather", 16, 2)
+
+
+def test_an_old_all_to_all_is_not_taken_for_a_gather(tmp_path):
+    """Before 2021 its columns were those of a gather, with a blank "redop"."""
+    text = """
+    #       size     count   type  redop    time  algbw  busbw  error    time  algbw  busbw  error
+       268435456   1048576  float         520935   0.52   0.51  0e+00  519562   0.52   0.51  1e+00
+    """
+    group = ["--ranks", 64, "--nodes", 8]
+    assert "give --collective" in refusal(
+        "commfuse-calibrate", save(tmp_path, text), *CHECK, *group
+    )
+    rows = [("all_to_all, 64 ranks on 8 nodes", 268435456, 520935)]
+    assert read_rows(save(tmp_path, "alltoall result" + text), *group) == rows
+    assert read_rows(save(tmp_path, text), *group, "--collective", "all_to_all") == rows
+
+
+def test_reads_the_json_form(tmp_path):
+    def result(size):
+        time = round(true_us("all_reduce", 8, size), 2)
+        rate = size / time / 1000
+        timing = {"time": time, "alg_bw": rate, "bus_bw": rate * 1.75, "nwrong": 0}
+        names = {"size": size, "count": size // 4, "type": "float", "redop": "sum", "root": "-1"}
+        return names | {"out_of_place": timing, "in_place": timing | {"time": 2 * time}}
+
+    device = {"rank": 0, "hostname": "node-0", "device_info": "NVIDIA H100 80GB HBM3"}
+    log = {
+        "args": ["./build/all_reduce_perf", "-g", "8"],
+        "config": {"nthreads": 1, "ngpus": 8, "devices": [device]},
+        "results": [result(size) for size in SIZES],
+    }
+    assert read_rows(save(tmp_path, json.dumps(log))) == logged_rows("all_reduce")
+
+
+def test_asks_for_what_it_would_have_to_guess(tmp_path):
+    profile = tmp_path / "new.json"
+    assert "--target" in refusal("commfuse-calibrate", save(tmp_path, TABLE), "-o", profile)
+    log = save(tmp_path, nccl_log("all_reduce", gpu="NVIDIA B200"))
+    error = refusal("commfuse-calibrate", log, "--target", "a100-sxm", "-o", profile)
+    assert "another kind of chip" in error
+    log = save(tmp_path, nccl_log("all_reduce", 4, 2))
+    assert "--ranks-per-node" in refusal("commfuse-calibrate", log, "-o", profile)
+    output_of("commfuse-calibrate", log, "--ranks-per-node", 8, "-o", profile)
+    assert json.loads(profile.read_text())["ranks_per_node"] == 8
 
 
 def test_leaves_out_other_collectives_and_says_so(tmp_path):
@@ -98,6 +147,7 @@ BAD = [
     (TABLE.replace("41", "nan"), "line 3: field 'time_us' must be a positive number"),
     (TABLE.replace(",", ";").replace("30.5", "30,5"), "such as 1234.5, not '30,5'"),
     (TABLE.replace("30.5", "30,5"), "line 2: the row has 5 fields, and the header 4"),
+    (TABLE.replace("30.5", '"30.5'), "line 2: a quote"),
     (TABLE.replace(",41", ""), "line 3: field 'time_us' is missing"),
     (TABLE.replace("1024", str(2**64 + 1024)), "field 'bytes' must be a whole number"),
     (TABLE.replace("alltoall", "gossip"), "field 'collective' must be all_gather"),

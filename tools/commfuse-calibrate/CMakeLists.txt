@@ -1,10 +1,13 @@
 commfuse_library(CommFuseCalibration
+  BaseProfile.cpp
   Csv.cpp
   Fit.cpp
   LeastSquares.cpp
   Machine.cpp
   Measurement.cpp
+  NcclJson.cpp
   NcclLog.cpp
+  NcclRun.cpp
   Report.cpp
   LINK CommFuseCostModel)
 commfuse_tool(commfuse-calibrate commfuseCalibrateMain CommFuseCalibration)

@@ -21,8 +21,9 @@ static constexpr StringRef kOptionalColumns[] = {
 static constexpr StringRef kSkippedTags[] = {"[eager]", "[noisy]", "[spike]",
                                              "[staged]"};
 
-/// Takes one record off `text`, as RFC 4180 has it.
-static Cells takeRecord(StringRef &text, char separator) {
+/// Takes one record off `text`, as RFC 4180 has it. Nothing if a quote does not
+/// close at the end of its field.
+static std::optional<Cells> takeRecord(StringRef &text, char separator) {
   Cells cells(1);
   bool isQuoted = false;
   while (!text.empty()) {
@@ -30,15 +31,23 @@ static Cells takeRecord(StringRef &text, char separator) {
     text = text.drop_front();
     bool isDoubled = c == '"' && isQuoted && text.consume_front("\"");
     if (c == '"' && !isDoubled &&
-        (isQuoted || StringRef(cells.back()).trim().empty()))
+        (isQuoted || StringRef(cells.back()).trim().empty())) {
+      // Otherwise this one opens a field of a later row.
+      if (StringRef after = text.ltrim(" \r");
+          isQuoted && StringRef(cells.back()).contains('\n') &&
+          !after.empty() && after.front() != separator && after.front() != '\n')
+        return std::nullopt;
       isQuoted = !isQuoted;
-    else if (c == separator && !isQuoted)
+    } else if (c == separator && !isQuoted) {
       cells.emplace_back();
-    else if (c == '\n' && !isQuoted)
+    } else if (c == '\n' && !isQuoted) {
       break;
-    else
+    } else {
       cells.back() += c;
+    }
   }
+  if (isQuoted)
+    return std::nullopt;
   for (std::string &cell : cells)
     cell = StringRef(cell).trim().str();
   return cells;
@@ -117,7 +126,8 @@ static std::optional<Header> findHeader(StringRef text) {
     auto [line, rest] = text.split('\n');
     for (char separator : {',', ';', '\t', '|'}) {
       StringRef record = line;
-      Header header{takeRecord(record, separator), separator, rest};
+      Header header{takeRecord(record, separator).value_or(Cells()), separator,
+                    rest};
       llvm::transform(header.names, header.names.begin(), normalizeName);
       if (header.count(kCollectiveColumns) > 1 ||
           header.count(kGemmColumns) > 2)
@@ -219,19 +229,14 @@ static Error readRow(StringRef path, const Header &header, Cells cells,
       header.isOfGemms() ? readGemm(row, hints) : readCollective(row, hints);
   if (Error error = row.takeError())
     return error;
-  if (into.device.empty())
-    into.device = gpu;
-  else if (hints.gpu.empty() && !gpu.empty() &&
-           !gpu.equals_insensitive(into.device))
-    return makeError("field 'gpu' is '{0}', but '{1}' before; choose one with "
-                     "--gpu",
-                     gpu, into.device);
+  into.addDevice(gpu);
   for (StringRef tag : kSkippedTags)
     if (row["notes"].contains_insensitive(tag)) {
       ++into.skipped["tagged " + tag.str()];
       return Error::success();
     }
   for (Measurement &measured : found) {
+    measured.assumesOneNode = !header.has("nodes") && !hints.nodes;
     measured.source = row["source"].empty() ? path : row["source"];
     into.rows.push_back(std::move(measured));
   }
@@ -252,8 +257,9 @@ Error mlir::commfuse::readCsv(StringRef path, StringRef text,
     return createFileError(path, std::move(error));
   for (StringRef rest = header->rest; !rest.empty();) {
     StringRef before = text.drop_back(rest.size());
-    if (Error error = readRow(path, *header,
-                              takeRecord(rest, header->separator), hints, into))
+    std::optional<Cells> cells = takeRecord(rest, header->separator);
+    if (Error error = cells ? readRow(path, *header, *cells, hints, into)
+                            : makeError("a quote is not closed"))
       return createFileError(path, before.count('\n') + 1, std::move(error));
   }
   return Error::success();

@@ -171,7 +171,7 @@ Error mlir::commfuse::measureMachine(const MachineOptions &options,
       llvm::errs() << "\n";
       return summary.takeError();
     }
-    into.device = summary->getString("target").value_or("");
+    into.addDevice(summary->getString("target").value_or(""));
     Measurement &row = into.rows.emplace_back(experiment.row);
     row.timeUs = *summary->getNumber("median_us");
     row.source = formatv(

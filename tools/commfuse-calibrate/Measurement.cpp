@@ -107,6 +107,9 @@ llvm::Error mlir::commfuse::readMeasurements(StringRef path, StringRef bytes,
     llvm::replace(text, '\r', '\n');
   // Text that was copied from a web page has no-break spaces.
   text = llvm::join(llvm::split(text, "\xC2\xA0"), " ");
+  if (StringRef start = StringRef(text).ltrim();
+      start.consume_front("{") && start.ltrim().starts_with("\""))
+    return readNcclJson(path, text, hints, into);
   bool isTable = isCsv(text) || path.ends_with_insensitive(".csv");
   return (isTable ? readCsv : readNcclLog)(path, text, hints, into);
 }

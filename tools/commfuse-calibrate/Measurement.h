@@ -8,6 +8,8 @@
 
 #include "llvm/Support/FormatVariadic.h"
 
+#include <set>
+
 namespace mlir::commfuse {
 
 /// The time of whichever of a collective, a GEMM and a copy it has, in a row.
@@ -19,6 +21,8 @@ struct Measurement {
   ArrayRef<Method> methods = kLibraryMethods;
   std::optional<GemmSize> gemm;
   double copiedBytes = 0;
+  /// If so, the input does not say how many nodes the collective spans.
+  bool assumesOneNode = false;
 
   double predictUs(const TargetProfile &profile) const;
   /// Such as "all_reduce, 16 ranks on 2 nodes".
@@ -26,9 +30,14 @@ struct Measurement {
 };
 
 struct Measurements {
+  void addDevice(StringRef name) {
+    if (!name.empty())
+      devices.insert(name.str());
+  }
+
   std::vector<Measurement> rows;
-  /// The GPU's name, if the input gives one.
-  std::string device;
+  /// The names of the GPUs that the inputs give.
+  std::set<std::string> devices;
   /// Rows that were left out, by the reason.
   std::map<std::string, int64_t> skipped;
 };
@@ -65,12 +74,14 @@ private:
 
 /// Whether `text` has the header line of a table that `readCsv` knows.
 bool isCsv(StringRef text);
-/// Both append to `into`, and name `path` and the line in an error.
+/// These append to `into`, and name `path` and the line in an error.
 llvm::Error readCsv(StringRef path, StringRef text, const Hints &hints,
                     Measurements &into);
 llvm::Error readNcclLog(StringRef path, StringRef text, const Hints &hints,
                         Measurements &into);
-/// Decodes a file's bytes, and reads them as whichever of the two they are.
+llvm::Error readNcclJson(StringRef path, StringRef text, const Hints &hints,
+                         Measurements &into);
+/// Decodes a file's bytes, and reads them as whichever of those they are.
 llvm::Error readMeasurements(StringRef path, StringRef bytes,
                              const Hints &hints, Measurements &into);
 

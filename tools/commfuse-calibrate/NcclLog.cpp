@@ -6,11 +6,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Measurement.h"
+#include "NcclRun.h"
 
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/StringSet.h"
-#include "llvm/Support/Path.h"
 #include "llvm/Support/Regex.h"
 
 using namespace mlir;
@@ -30,12 +28,11 @@ static bool isName(StringRef word) {
   return llvm::isAlpha(word.front()) && !isNumber(word);
 }
 
-static int64_t getTypeBytes(StringRef type) {
-  if (type.contains("64") || type == "double")
-    return 8;
-  if (type.contains("16") || type == "half")
-    return 2;
-  return type.contains('8') || type == "char" ? 1 : 4;
+/// Bars are those of a table in Markdown.
+static Words splitWords(StringRef line) {
+  Words words;
+  llvm::SplitString(line, words, " \t\r|");
+  return words;
 }
 
 namespace {
@@ -45,61 +42,80 @@ public:
       : path(path), hints(hints), into(into) {}
 
   Error readLine(StringRef line);
-  bool hasSeenHeader() const { return !columns.empty(); }
+  /// Removes the host's name from the end of what precedes a message of NCCL's.
+  StringRef dropHost(StringRef start);
+  bool isWholeRow(StringRef line) const {
+    return isInTable && splitWords(line).size() >= columns.size();
+  }
+  bool hasSeenTable() const { return !columns.empty(); }
+  Error finish() const { return run.finish(); }
 
 private:
   void readRank(ArrayRef<StringRef> match);
-  Error readHeader(Words words);
-  Error readRow(const Words &words);
-  std::optional<LaunchKind> inferKind(double bytes, double countedBytes,
-                                      StringRef reduction,
-                                      const Words &words) const;
+  Error startTable(ArrayRef<StringRef> header);
+  Error readRow(ArrayRef<StringRef> words);
 
   StringRef path;
   const Hints &hints;
   Measurements &into;
 
-  /// What the lines since the last header say of the next run.
-  struct Run {
-    std::string program;
-    llvm::StringSet<> ranks, hosts;
-  } next, run;
+  /// `next` has what the lines since the last table say.
+  NcclRun next, run;
   std::vector<std::string> columns;
-  double unitUs = 1;
   bool isInTable = false;
+  llvm::StringSet<> knownHosts;
 
-  Regex rankLine{"^# *Rank +([0-9]+) +(Group +([0-9]+) +)?Pid +[0-9]+ +on +"
+  Regex rankLine{"^Rank +([0-9]+) +(Group +([0-9]+) +)?Pid +[0-9]+ +on +"
                  "([^ ]+) +device +[0-9]+ +(\\[[^]]*\\])? *(.*)$",
                  Regex::IgnoreCase};
+  Regex settings{"^nThread +([0-9]{1,4}) +nGpus +([0-9]{1,4}) ",
+                 Regex::IgnoreCase};
   Regex programName{"([a-z_]+)_perf", Regex::IgnoreCase};
+  Regex bareRow{"^[0-9]+ +[0-9]+ +(b?float|half|double|u?int|f8e)[0-9m]* ",
+                Regex::IgnoreCase};
+  Regex leadingField{"^(-?[0-9.]+(e[-+][0-9]+)?|N/A)"};
 };
 } // namespace
 
 void LogReader::readRank(ArrayRef<StringRef> match) {
-  // A split run has several groups, which are alike.
-  if (!match[3].empty() && match[3] != "0")
-    return;
+  int64_t rank = 0, group = 0;
+  match[1].getAsInteger(10, rank);
+  match[3].getAsInteger(10, group);
   // An earlier run may have died before its table.
-  if (!next.ranks.insert(match[1]).second) {
-    next.ranks = {match[1]};
-    next.hosts.clear();
-  }
-  next.hosts.insert(match[4]);
-  if (into.device.empty())
-    into.device = match[6].trim();
+  if (group == 0 && next.lists(rank))
+    next.takeRanks({});
+  next.addRank(rank, group, match[4]);
+  knownHosts.insert(match[4]);
+  into.addDevice(match[6].trim());
+  isInTable = false;
 }
 
-Error LogReader::readHeader(Words words) {
+StringRef LogReader::dropHost(StringRef start) {
+  size_t begin = start.rfind(' ') + 1;
+  StringRef word = start.substr(begin);
+  for (size_t skipped : llvm::seq(word.size()))
+    if (knownHosts.contains(word.substr(skipped)))
+      return start.take_front(begin + skipped);
+  Words match;
+  if (begin != 0 && leadingField.match(word, &match))
+    return start.take_front(begin + match[0].size());
+  if (start.take_front(begin).trim().empty())
+    knownHosts.insert(word);
+  return start.take_front(begin);
+}
+
+Error LogReader::startTable(ArrayRef<StringRef> header) {
+  if (Error error = run.finish())
+    return error;
   columns.clear();
-  for (StringRef word : words)
+  for (StringRef word : header)
     columns.push_back(word.lower());
-  // A header without ranks before it goes on with the same ones.
-  if (next.ranks.empty()) {
-    next.ranks = run.ranks;
-    next.hosts = run.hosts;
+  // A table without ranks before it goes on with the same ones.
+  if (!next.listsRanks() && !next.ranksPerProcess) {
+    next.takeRanks(run);
+    next.ranksPerProcess = run.ranksPerProcess;
   }
   run = std::exchange(next, {});
-  unitUs = 1;
   isInTable = true;
   if (llvm::is_contained(columns, "cputime"))
     return makeError("field 'time' is missing: the run has the CPU's times, "
@@ -110,156 +126,112 @@ Error LogReader::readHeader(Words words) {
   return Error::success();
 }
 
-/// Only all-reduce counts the whole buffer, and only all-to-all has no check in
-/// place.
-std::optional<LaunchKind> LogReader::inferKind(double bytes,
-                                               double countedBytes,
-                                               StringRef reduction,
-                                               const Words &words) const {
-  bool reduces = !reduction.empty() && reduction != "none";
-  if (countedBytes == bytes)
-    return reduces ? std::optional(LaunchKind::AllReduce) : std::nullopt;
-  if (reduces)
-    return LaunchKind::ReduceScatter;
-  size_t unchecked = llvm::count(words, "N/A");
-  if (unchecked == 2)
-    return std::nullopt;
-  return unchecked ? LaunchKind::AllToAll : LaunchKind::AllGather;
-}
-
-Error LogReader::readRow(const Words &words) {
-  NumberParser parser;
-  std::map<StringRef, StringRef> fields;
-  ArrayRef<StringRef> rest = words;
+Error LogReader::readRow(ArrayRef<StringRef> words) {
+  NcclRow row;
   for (StringRef column : columns) {
     // Some versions leave these two blank.
-    if (rest.empty() || (column == "redop" && !isName(rest.front())) ||
-        (column == "root" && rest.front().contains('.')))
-      continue;
-    // The first of each is out of place.
-    fields.emplace(column, rest.consume_front());
+    bool isBlank = words.empty() ||
+                   (column == "redop" && !isName(words.front())) ||
+                   (column == "root" && words.front().contains('.'));
+    if (column.ends_with("wrong") || column == "error")
+      column = row.contains("check") ? "in-place check" : "check";
+    row.emplace(column, isBlank ? "" : words.consume_front().lower());
   }
-  double bytes = parser.parseCount("size", fields["size"], 0);
-  double count = fields.count("count")
-                     ? parser.parseCount("count", fields["count"], 0)
-                     : 0;
-  if (bytes == 0)
-    return parser.takeError();
-  double us = unitUs * parser.parseTime("time", fields["time"]);
-  // A lost or doubled field shows as a bandwidth that is not size / time.
-  double stated = 0, gbPerS = bytes / us / 1e3;
-  // Until 2020 some tests gave the bus bandwidth for both, which is up to half.
-  bool isBus = fields["algbw"] == fields["busbw"];
-  if (!llvm::to_float(fields["algbw"], stated) ||
-      !(stated <= 1.1 * gbPerS + 0.011 &&
-        stated >= (isBus ? 0.45 : 0.9) * gbPerS - 0.011))
-    parser.complain("algbw",
-                    llvm::formatv("size / time, which is {0:F2}", gbPerS).str(),
-                    fields["algbw"]);
-  if (Error error = parser.takeError())
-    return error;
-
-  std::optional<LaunchKind> kind = findCollectiveName(run.program);
-  bool isRooted = !fields["root"].empty() && fields["root"] != "-1";
-  if (isRooted || (!kind && !run.program.empty())) {
-    ++into.skipped["of other collectives"];
-    return Error::success();
-  }
-  if (!kind)
-    kind = hints.collective;
-  if (!kind)
-    kind = inferKind(bytes, count * getTypeBytes(fields["type"]),
-                     fields["redop"], words);
-  if (!kind)
-    kind = findCollectiveName(llvm::sys::path::filename(path));
-  if (!kind)
-    return makeError("the log does not say which collective this is; give "
-                     "--collective");
-
-  int64_t ranks = hints.ranks ? hints.ranks : run.ranks.size();
-  int64_t nodes =
-      hints.nodes ? hints.nodes : std::max<int64_t>(run.hosts.size(), 1);
-  if (ranks == 0)
-    return makeError("the log does not list its ranks; give --ranks");
-  if (nodes > ranks)
-    return makeError("there are {0} nodes, but only {1} ranks", nodes, ranks);
-  if (ranks == 1) {
-    ++into.skipped["of a single rank"];
-    return Error::success();
-  }
-  // The bus bandwidth reveals a wrong collective, or a shortened rank list.
-  double bus = 0,
-         factor = (1 - 1.0 / ranks) * (kind == LaunchKind::AllReduce ? 2 : 1);
-  if (!isBus && llvm::to_float(fields["busbw"], bus) &&
-      std::abs(bus - stated * factor) > 0.021 + 0.005 * bus)
-    return makeError("field 'busbw' is {0}, but {1} on {2} ranks gives {3:F2}; "
-                     "give --ranks and --nodes, or --collective",
-                     fields["busbw"], stringifyLaunchKind(*kind), ranks,
-                     stated * factor);
-  into.rows.push_back({path.str(), us, Collective{*kind, ranks, nodes, bytes}});
-  return Error::success();
+  for (StringRef check : {"check", "in-place check"})
+    if (row[check] == "n/a")
+      row[check] = "N/A";
+  return run.addRow(std::move(row), path, hints, into);
 }
 
 Error LogReader::readLine(StringRef line) {
-  Words match, words;
+  bool isComment = line.consume_front("#") || line.consume_front("\\#");
+  line = line.ltrim("| \t");
+  Words match, words = splitWords(line);
   if (rankLine.match(line, &match)) {
     readRank(match);
     return Error::success();
   }
-  if (programName.match(line, &match) && !line.contains("concluded")) {
-    next.program = match[1];
+  if (settings.match(line, &match)) {
+    next.ranksPerProcess =
+        std::stoi(match[1].str()) * std::stoi(match[2].str());
+    isInTable = false;
     return Error::success();
   }
-  bool isComment = line.consume_front("#");
-  llvm::SplitString(line, words);
+  if (programName.match(line, &match)) {
+    if (!line.contains_insensitive("concluded")) {
+      next.program = match[1].lower();
+      isInTable = false;
+    }
+    return Error::success();
+  }
   auto has = [&](StringRef word) {
     return llvm::any_of(
         words, [&](StringRef other) { return other.equals_insensitive(word); });
   };
-  if (has("busbw") && isComment)
-    return readHeader(words);
+  if (has("busbw") && (has("size") || has("algbw")))
+    return startTable(words);
   if (has("(ms)") && has("(B)"))
-    unitUs = 1e3;
+    run.unitUs = 1e3;
   if (line.contains_insensitive("Avg bus bandwidth"))
     isInTable = false;
   // Warnings and other output between the rows are mostly words.
-  if (isInTable && !isComment && words.size() >= 3 &&
-      2 * static_cast<size_t>(llvm::count_if(words, isNumber)) > words.size())
-    return readRow(words);
-  return Error::success();
+  if (isComment || words.size() < 3 ||
+      2 * static_cast<size_t>(llvm::count_if(words, isNumber)) <=
+          words.size()) {
+    if (std::optional<LaunchKind> named = findCollectiveName(line))
+      next.title = named;
+    return Error::success();
+  }
+  if (!isInTable && bareRow.match(llvm::join(words, " "))) {
+    // Its header was cut off. Rows of 13 fields have a root.
+    Words header = splitWords("size count type redop root time algbw busbw "
+                              "error time algbw busbw error");
+    if (words.size() < header.size() && !has("-1"))
+      llvm::erase(header, "root");
+    if (Error error = startTable(header))
+      return error;
+  }
+  return isInTable ? readRow(words) : Error::success();
 }
 
 Error mlir::commfuse::readNcclLog(StringRef path, StringRef text,
                                   const Hints &hints, Measurements &into) {
   // A terminal's colours, and the rank that mpirun puts before each write.
   Regex tag("\x1B\\[[0-9;?]*[A-Za-z]|\\[[0-9,]+\\](<std(out|err)>:)?");
-  // What srun and job logs put before a line.
-  Regex prefix("^ *([0-9]{4}-[-0-9]+T[^ ]+ |\\[[^]]*\\]|"
+  // What srun, job logs and a quotation put before a line.
+  Regex prefix("^ *([0-9]{4}-[-0-9]+T[^ ]+ |\\[[^]]*\\]|> ?|"
                "[0-9]+: |\\([^)]*pid=[^)]*\\))+");
   // NCCL's own messages may break into a row, which goes on in the next line.
-  Regex message(
-      "(\\[[-0-9: ]+\\] )?[^ ]+:[0-9]+:[0-9]+ +([^ ]+ )?NCCL (INFO|WARN).*");
+  Regex message(":[0-9]+:[0-9]+ +([^ ]+ )?NCCL (INFO|WARN).*",
+                Regex::IgnoreCase);
+  Regex timestamp("\\[[-0-9:. ]+\\] *$");
 
   LogReader reader(path, hints, into);
   std::string pending;
   size_t number = 0;
-  for (StringRef raw : llvm::split(text, '\n')) {
+  for (StringRef raw : llvm::concat<const StringRef>(
+           llvm::to_vector(llvm::split(text, '\n')), Words{""})) {
     ++number;
     std::string line = raw.str();
     while (tag.match(line))
       line = tag.sub("", line);
     line = prefix.sub("", line);
-    pending += " " + message.sub("", line);
-    if (message.match(line))
+    bool isBroken = message.match(line);
+    if (isBroken)
+      line = timestamp.sub("", reader.dropHost(message.sub("", line)));
+    pending += " " + line;
+    if (isBroken && !reader.isWholeRow(pending))
       continue;
     if (Error error = reader.readLine(StringRef(pending).trim()))
       return createFileError(path, number, std::move(error));
     pending.clear();
   }
-  if (!reader.hasSeenHeader())
+  if (!reader.hasSeenTable())
     return makeError("'{0}' is neither the output of nccl-tests, whose header "
                      "has size, time, algbw and busbw, nor a CSV file with the "
                      "columns collective, ranks, bytes and time_us",
                      path);
+  if (Error error = reader.finish())
+    return createFileError(path, std::move(error));
   return Error::success();
 }

@@ -1,5 +1,6 @@
 //===- commfuse-calibrate.cpp - Fits a target profile to measurements -----===//
 
+#include "BaseProfile.h"
 #include "Fit.h"
 #include "Machine.h"
 #include "Report.h"
@@ -24,7 +25,7 @@ namespace {
 struct Calibration {
   cl::OptionCategory category{"commfuse options"};
   cl::list<std::string> inputs{cl::Positional, cl::cat(category),
-                               cl::desc("[NCCL-TESTS.log|TABLE.csv]...")};
+                               cl::desc("[NCCL-TESTS.log|.json|TABLE.csv]...")};
   cl::opt<std::string> output{"o", cl::value_desc("FILE.json"),
                               cl::desc("The profile to write"),
                               cl::cat(category)};
@@ -47,6 +48,9 @@ struct Calibration {
                           cl::cat(category)};
   cl::opt<unsigned> nodes{"nodes", cl::desc("That a log's ranks are on"),
                           cl::cat(category)};
+  cl::opt<unsigned> ranksPerNode{
+      "ranks-per-node", cl::cat(category),
+      cl::desc("The GPUs in a node, if the runs have used fewer")};
   cl::opt<std::string> gpu{
       "gpu", cl::desc("Take only the rows of a CSV file with this GPU"),
       cl::cat(category)};
@@ -61,8 +65,6 @@ struct Calibration {
           "The largest message to measure (default: 16 MiB, 256 on GPUs)")};
 
   Error readFile(StringRef path, const Hints &hints, Measurements &into) {
-    if (llvm::sys::fs::equivalent(path, output))
-      return makeError("the output would overwrite the input, {0}", path);
     Expected<std::string> bytes = readInput(path, kMostMeasurementBytes);
     if (!bytes)
       return llvm::createFileError(path, bytes.takeError());
@@ -107,47 +109,19 @@ struct Calibration {
                      llvm::join(inputs, ", "), why);
   }
 
-  /// Links do not reveal the chip's rates, so those come from a built-in
-  /// profile.
-  Expected<TargetProfile> loadBase(StringRef found) {
-    if (!target.empty())
-      return TargetProfile::load(target);
-    constexpr std::pair<StringRef, StringRef> kChips[] = {
-        {"A100-PCIe", "a100-pcie"}, {"A100 80GB PCIe", "a100-pcie"},
-        {"H100 PCIe", "h100-pcie"}, {"H100 NVL", "h100-pcie"},
-        {"H200 NVL", "h100-pcie"},  {"host", "host"},
-        {"A100", "a100-sxm"},       {"A800", "a100-sxm"},
-        {"H100", "h100-sxm"},       {"H800", "h100-sxm"},
-        {"H200", "h200-sxm"},       {"B200", "b200"},
-        {"L40", "l40s-pcie"}};
-    for (auto [chip, builtIn] : kChips)
-      if (found.contains_insensitive(chip))
-        return TargetProfile::load(builtIn);
-    if (!found.empty())
-      return makeError("no built-in profile describes the GPU '{0}'; give the "
-                       "nearest with --target",
-                       found);
-    llvm::errs() << "warning: the input names no GPU, so the chip's rates are "
-                    "those of h100-sxm; choose others with --target\n";
-    return TargetProfile::load("h100-sxm");
-  }
-
-  TargetProfile calibrate(TargetProfile base, ArrayRef<Measurement> rows) {
+  Expected<TargetProfile> calibrate(TargetProfile base,
+                                    const Measurements &measured) {
+    if (Error error = checkSameChip(base, measured))
+      return error;
+    Expected<int64_t> perNode =
+        findRanksPerNode(base, measured.rows, ranksPerNode);
+    if (!perNode)
+      return perNode.takeError();
     llvm::SetVector<StringRef> sources;
-    int64_t perNode = 0;
-    for (const Measurement &row : rows) {
+    for (const Measurement &row : measured.rows)
       sources.insert(row.source);
-      if (row.collective && row.collective->nodes > 1)
-        perNode = std::max<int64_t>(perNode, row.collective->members /
-                                                 row.collective->nodes);
-    }
-    // A node may have more GPUs than a run on it used.
-    for (const Measurement &row : rows)
-      if (row.collective && row.collective->nodes == 1)
-        perNode = std::max(perNode ? perNode : base.ranksPerNode,
-                           row.collective->members);
-    TargetProfile profile = fitProfile(base, rows);
-    profile.ranksPerNode = perNode ? perNode : base.ranksPerNode;
+    TargetProfile profile = fitProfile(base, measured.rows);
+    profile.ranksPerNode = *perNode;
     profile.name = llvm::json::fixUTF8(
         name.empty() ? llvm::sys::path::stem(output) : StringRef(name));
     profile.sources = {"the profile " + base.name};
@@ -163,10 +137,16 @@ struct Calibration {
     if (output.empty() != check)
       return makeError(
           "give either -o FILE.json to write a profile, or --check");
+    if (Error error = llvm::joinErrors(checkSparesInputs(output, inputs),
+                                       checkSparesInputs(output, target)))
+      return error;
+    if (ranksPerNode > 4096)
+      return makeError("--ranks-per-node must be at most 4096");
     Measurements measured;
     if (Error error = gather(argv0, measured))
       return error;
-    Expected<TargetProfile> profile = loadBase(measured.device);
+    Expected<TargetProfile> profile =
+        loadBaseProfile(target, llvm::join(inputs, ", "), measured);
     if (!profile)
       return profile.takeError();
     for (const Measurement &row : measured.rows)
@@ -175,7 +155,9 @@ struct Calibration {
                          row.describe(), profile->name);
 
     if (!check) {
-      *profile = calibrate(*profile, measured.rows);
+      profile = calibrate(*profile, measured);
+      if (!profile)
+        return profile.takeError();
       if (Error error = llvm::writeToOutput(output, [&](raw_ostream &out) {
             profile->print(out);
             return Error::success();

@@ -3,6 +3,7 @@
 #ifndef COMMFUSE_SUPPORT_INPUT_H
 #define COMMFUSE_SUPPORT_INPUT_H
 
+#include "llvm/ADT/ArrayRef.h"
 #include "llvm/Support/Error.h"
 
 namespace mlir::commfuse {
@@ -19,6 +20,11 @@ llvm::Error checkNesting(llvm::StringRef text);
 /// "-" is standard input. A stream is given up as soon as it is too long. The
 /// errors here do not name the file.
 llvm::Expected<std::string> readInput(llvm::StringRef path, size_t mostBytes);
+
+/// Fails if writing `output` would replace one of `inputs`. "-" is a standard
+/// stream.
+llvm::Error checkSparesInputs(llvm::StringRef output,
+                              llvm::ArrayRef<std::string> inputs);
 
 } // namespace mlir::commfuse
 
