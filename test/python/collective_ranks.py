@@ -193,7 +193,8 @@ def one_rank_passes_the_recompile_limit():
         for step in range(4):
             x, label = numbers(4), "a" * step * (dist.get_rank() == 0)
             assert torch.equal(compiled(x, label), layer(x, label))
-    assert len(commfuse.torch.plan()) == (4 if dist.get_rank() == 0 else 1)
+            assert torch._dynamo.config.recompile_limit == 2
+    assert len(commfuse.torch.plan()) == (2 if dist.get_rank() == 0 else 1)
 
 
 def collectives_that_work_in_place():

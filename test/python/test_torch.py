@@ -11,7 +11,15 @@ from torch_ranks import launch
 HERE = Path(__file__).parent
 
 
-@pytest.mark.parametrize(("script", "ranks"), [("collective_ranks.py", 3), ("llama_ranks.py", 2)])
+@pytest.mark.parametrize(
+    ("script", "ranks"),
+    [
+        ("collective_ranks.py", 3),
+        ("llama_ranks.py", 2),
+        ("order_ranks.py", 2),
+        ("random_ranks.py", 2),
+    ],
+)
 def test_scenarios(script, ranks):
     assert launch(HERE / script, ranks=ranks).count("all scenarios passed") == ranks
 

@@ -1,6 +1,5 @@
 """Gets forward and backward graphs from PyTorch, and hands them back rewritten."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -29,7 +28,6 @@ def backend(
     choices = dict(options or {})
     compile_graphs = _with_inductor if choices.pop("inductor", False) else _with_eager
     settings = Settings.check(choices)
-    _keep_compiling()
     # A hit in this cache would skip the rewrite.
     with torch._functorch.config.patch(enable_autograd_cache=False):
         return compile_graphs(graph, example_inputs, settings)
@@ -39,22 +37,16 @@ def backend(
 backend.reset = release_all  # type: ignore[attr-defined]
 
 
-def _keep_compiling() -> None:
-    """At its limit one rank alone could turn to eager mode, and never meet the others' regions."""
-    config, current = torch._dynamo.config, torch._guards.CompileContext.current_compile_id()
-    if current and (current.frame_compile_id or 0) + 1 >= config.recompile_limit:
-        warnings.warn(
-            "commfuse raises torch._dynamo.config.recompile_limit, as all ranks must stay compiled",
-            stacklevel=1,
-        )
-        config.recompile_limit += 1
-
-
 def _with_eager(graph: GraphModule, example_inputs: Sequence[Any], settings: Settings) -> Any:
     def make_compiler(phase: str) -> Callable[..., Any]:
         def compile_graph(module: GraphModule, _: object) -> Any:
-            release_with(module, rewrite(module, phase, settings))
-            return make_boxed_func(module.forward)
+            sites, reordering = rewrite(module, phase, settings)
+            release_with(module, sites)
+            run: Any = make_boxed_func(module.forward)
+            if reordering:
+                run = reordering.guard(run, make_boxed_func(reordering.as_written.forward))
+                run._boxed_call = True
+            return run
 
         return compile_graph
 
@@ -69,12 +61,21 @@ def _with_inductor(graph: GraphModule, example_inputs: Sequence[Any], settings: 
     from torch._inductor.compile_fx import compile_fx, compile_fx_inner
 
     def compile_graph(module: GraphModule, inputs: Sequence[Any], **flags: Any) -> Any:
-        sites = rewrite(module, "backward" if flags.get("is_backward") else "forward", settings)
+        phase = "backward" if flags.get("is_backward") else "forward"
+        sites, reordering = rewrite(module, phase, settings)
         # Inductor does not know that our op is a collective, which must keep its turn.
         with torch._inductor.config.patch(
             reorder_for_locality=False, reorder_for_peak_memory=False
         ):
-            compiled = compile_fx_inner(module, inputs, **flags)
+            compiled: Any = compile_fx_inner(
+                reordering.as_written if reordering else module, inputs, **flags
+            )
+            if reordering:
+                with torch._guards.TracingContext.report_output_strides():
+                    other: Any = compile_fx_inner(module, inputs, **flags)
+                # Backward is compiled for the strides of what forward saves.
+                if other.output_strides == compiled.output_strides:
+                    compiled.current_callable = reordering.guard(other, compiled.current_callable)
         release_with(compiled, sites)
         return compiled
 

@@ -25,6 +25,7 @@ IDENTITIES_IF_SAME_SHAPE = {
     aten.slice.Tensor,
 }
 COMMUNICATORS = {"_c10d_functional", "_c10d_functional_autograd", "_dtensor", "c10d"}
+LOCAL_LIBRARIES = {"aten", "prims", "fbgemm", "inductor", "commfuse"}
 NOT_COLLECTIVES = {"wait_tensor", "_wrap_tensor_autograd", "mesh_get_process_group"}
 
 
@@ -124,9 +125,17 @@ def _mutates(node: Node) -> bool:
     return isinstance(node.target, torch._ops.HigherOrderOperator)
 
 
+def may_communicate(node: Node) -> bool:
+    """Unseen: a custom op's code can call collectives of its own."""
+    if isinstance(node.target, torch._ops.OpOverload):
+        return node.target.namespace not in LOCAL_LIBRARIES | COMMUNICATORS
+    return isinstance(node.target, torch._ops.HigherOrderOperator)
+
+
 def is_movable(node: Node) -> bool:
     return not (
         node.is_impure()
+        or may_communicate(node)
         or _mutates(node)
         or is_collective(node)
         or node.target is REGION
@@ -135,9 +144,9 @@ def is_movable(node: Node) -> bool:
 
 
 def is_clear_between(first: Node, last: Node) -> bool:
-    """Whether no tensor changes in place from one node to a later one."""
+    """Whether no tensor changes in place from one node to a later one, and nothing is unseen."""
     while first < last:
-        if _mutates(first):
+        if _mutates(first) or may_communicate(first):
             return False
         first = first.next
     return True
@@ -163,6 +172,31 @@ def can_run_at(node: Node, inputs: Sequence[object], point: Node) -> bool:
 def bypass(node: Node, source: Node) -> None:
     node.replace_all_uses_with(source)
     node.graph.erase_node(node)
+
+
+def _may_alias_operand(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.OpOverload):
+        schema = node.target._schema
+        return node.target in VIEWS or any(result.alias_info for result in schema.returns)
+    return True
+
+
+def escapes(node: Node) -> bool:
+    """Whether its memory may be written, here or by the graph's caller."""
+    return any(
+        user.op == "output" or _mutates(user) or (_may_alias_operand(user) and escapes(user))
+        for user in node.users
+    )
+
+
+def replace_apart(node: Node, source: Node) -> None:
+    """Its users get `source`, which stands for other nodes too, or a copy if that could show."""
+    if escapes(node):
+        with node.graph.inserting_after(source):
+            original, source = source, node.graph.call_function(aten.clone.default, (source,))
+        with value_of(original).fake_mode:
+            source.meta["val"] = value_of(original).clone()
+    node.replace_all_uses_with(source)
 
 
 def locate(node: Node) -> str:

@@ -20,14 +20,14 @@ from ._context import Context, DeviceContext, Loaded, gather_bytes, is_capturing
 from ._region import Declined, Form
 from ._settings import Settings
 from ._simulation import SimulatedContext
+from ._votes import Votes
 
 T = TypeVar("T")
 
 MOST_TABLES = 1024
-ABSTENTION = 0
 
 # Runs on the hosts, also for GPUs, so it never waits for a stream.
-VOTES = """
+LARGEST = """
 func.func @largest(%own: tensor<?xi64> {{commfuse.max_size = {tables}}}) -> tensor<?xi64> {{
   %most = commfuse.all_reduce max %own over [{ranks}] : tensor<?xi64>
   return %most : tensor<?xi64>
@@ -75,7 +75,6 @@ class Group:
                         group.in_use.release()
 
     def __init__(self, name: str, device: torch.device) -> None:
-        """Collective."""
         self._name, self._device = name, device
         # Held from a vote to the end of its call.
         self.in_use = threading.Lock()
@@ -87,42 +86,35 @@ class Group:
         # Those that another rank has closed.
         self._forgotten: list[Joined] = []
         self._has_closed = False
-        self._ballot, self._outcome = np.zeros(3, np.int64), np.zeros(3, np.int64)
-        text = VOTES.format(ranks=[*range(resolve(name).size())], tables=MOST_TABLES)
-        self._votes: Rank | str
-        try:
-            self._votes = DeviceContext(name, device, "cpu").join(
-                self._compile(text, Settings(), "cpu")
-            )
-        except Error as error:
-            self._votes = _warn(error)
+        self._votes = Votes(name, device.type)
+        # The program LARGEST, or why there is none. The first vote that passes joins it.
+        self._largest: Rank | str | None = None
 
     def agree(self, form: Form, settings: Settings, detail: object) -> None:
         """`detail` must be equal on all ranks too. It is made of integers."""
         if (number := self._digests.get((form, settings))) is None:
             number = self._digests[form, settings] = digest((form, settings))
-        if not self._vote((number ^ hash(detail)) % 2**62 + 1):
-            raise Declined("the ranks differ here in their shapes or their graphs")
+        self.vote(number ^ hash(detail))
 
     def abstain(self) -> None:
-        if not isinstance(self._votes, str):
-            self._vote(ABSTENTION)
+        self._votes.abstain()
 
-    def _vote(self, number: int) -> bool:
+    def vote(self, ballot: int) -> None:
+        """Raises `Declined` unless all ranks cast this ballot now."""
         if self._released or self._forgotten:
             self._close_unused()
-        self._ballot[:] = number, -number, self._has_closed
-        try:
-            _or_decline(self._votes).call("largest", [self._ballot], [self._outcome])
-        except Error as error:
-            raise Error(
-                f"a rank of process group {self._name} has not reached this collective. It has "
-                f"ended, or runs this code without commfuse, which fullgraph=True prevents: {error}"
-            ) from None
-        highest, negated_lowest, any_has_closed = self._outcome.tolist()
-        if any_has_closed:
+        if not self._votes.cast(ballot, self._has_closed):
+            raise Declined(self._votes.reason)
+        if self._largest is None:
+            text = LARGEST.format(ranks=[*range(resolve(self._name).size())], tables=MOST_TABLES)
+            try:
+                context = DeviceContext(self._name, self._device, "cpu")
+                self._largest = context.join(self._compile(text, Settings(), "cpu"))
+            except Error as error:
+                self._largest = _warn(error)
+        _or_decline(self._largest)
+        if self._votes.has_news:
             self._forget_closed()
-        return bool(highest == -negated_lowest)
 
     def find_largest(self, numbers: Sequence[int]) -> tuple[int, ...]:
         """Collective."""
@@ -130,7 +122,8 @@ class Group:
         largest = np.empty_like(own)
         for start in range(0, len(own), MOST_TABLES):
             part = slice(start, start + MOST_TABLES)
-            _or_decline(self._votes).call("largest", [own[part]], [largest[part]])
+            assert isinstance(self._largest, Rank)
+            self._largest.call("largest", [own[part]], [largest[part]])
         return tuple(largest.tolist())
 
     def call(

@@ -21,6 +21,7 @@ from ._graph import (
     name_of,
     only_user,
     operand,
+    replace_apart,
     result_of,
     skip_reshapes,
     value_of,
@@ -82,8 +83,11 @@ def match_gather(first: Node, later: Sequence[Node]) -> Match:
     results = [[taker.gemm.node] for taker in takers]
     if returns_gathered := bool(obstacles) or not takers:
         results.append([reading.whole for reading in readings])
-    for cast in (cast for reading in readings for cast in reading.casts):
-        bypass(cast, operand(cast))
+    for reading in readings:
+        for cast in reading.casts[1:]:
+            replace_apart(cast, operand(cast))
+        for cast in reading.casts:
+            bypass(cast, operand(cast))
     layout = Layout.choose(value_of(operand(first)).shape, head.dim, bool(takers))
     if takers and not head.is_lhs:
         layout = layout._replace(varying=None)

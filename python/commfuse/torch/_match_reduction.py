@@ -22,6 +22,7 @@ from ._graph import (
     only_user,
     operand,
     result_of,
+    skip_reshapes,
     value_of,
 )
 from ._layout import Layout
@@ -63,6 +64,7 @@ def match_reduction(first: Node, later: Sequence[Node]) -> Match:
         Layout.choose(value_of(whole).shape, dim, bool(gemms)),
         value_of(whole).dtype,
         tuple(tuple(gemm.bias is not None for gemm in term.gemms) for term in terms),
+        len(terms) > 1 and not gemms and all(_is_bf16_product(term.whole) for term in terms),
     )
     return Match(
         region,
@@ -89,6 +91,10 @@ def _find_term(collective: Node) -> Term:
     except Obstacle as obstacle:
         return Term(whole, dim, [], str(obstacle))
     return Term(whole, dim, gemms)
+
+
+def _is_bf16_product(node: Node) -> bool:
+    return value_of(node).dtype == torch.bfloat16 and bool(match_gemm(skip_reshapes(node)))
 
 
 def _is_add(node: Node) -> bool:

@@ -24,9 +24,13 @@ class ReductionForm(NamedTuple):
     result: tuple[Size, ...]
     dtype: torch.dtype
     collectives: tuple[Products, ...]
+    adds_first: bool
 
     def emit(self, members: int) -> str:
         builder = Builder(members)
+        if self.adds_first:
+            terms = [self._emit_input(builder, products) for products in self.collectives]
+            return builder.finish([self._reduce(builder, functools.reduce(builder.add, terms))])
         terms = [self._reduce(builder, self._emit_input(builder, c)) for c in self.collectives]
         return builder.finish([functools.reduce(builder.add, terms)])
 
@@ -64,6 +68,9 @@ class Reduction(NamedTuple):
     dtype: torch.dtype
     # For each collective, whether each of its GEMMs has a bias.
     biased: tuple[tuple[bool, ...], ...]
+    # Whether the terms are GEMMs in bf16 that PyTorch runs. The compiler would add those before it
+    # reduces, but cannot see them.
+    adds_first: bool
 
     def run(self, turn: Turn, tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
         turn.require_elements(tensors)
@@ -76,7 +83,14 @@ class Reduction(NamedTuple):
         operands, arguments = iter(tensors), list[Tensor]()
         collectives = tuple(_bind(operands, biased, whole, arguments) for biased in self.biased)
         bounds = self.layout.bound(cube)
-        form = ReductionForm(self.scatters, self.reduction, bounds, self.dtype, collectives)
+        form = ReductionForm(
+            self.scatters,
+            self.reduction,
+            bounds,
+            self.dtype,
+            collectives,
+            self.adds_first and turn.may_fuse,
+        )
         turn.agree(form, cube)
         result = tensors[0].new_empty(shape, dtype=self.dtype)
         turn.call(form, arguments, [result.view(cube)])

@@ -26,9 +26,9 @@ class Form(Protocol):
 
 class Region(Protocol):
     def run(self, turn: "Turn", tensors: Sequence[Tensor], sizes: Sequence[int]) -> list[Tensor]:
-        """Before it communicates or raises `Declined`, it takes the turn's one vote."""
+        """Before it communicates, it has the ranks agree."""
 
     def run_in_pytorch(
         self, issue: Issue, members: int, tensors: Sequence[Tensor], sizes: Sequence[Any]
     ) -> list[Tensor]:
-        """The same results from the graph's own collectives. The tensors may be fake."""
+        """The same results from the graph's collectives, in their order. Tensors may be fake."""

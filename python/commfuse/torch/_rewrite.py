@@ -1,8 +1,11 @@
 """Replaces each collective of a graph, with its GEMMs, by a call of a region."""
 
+import copy
+import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from itertools import takewhile
+from typing import NamedTuple
 
 import torch
 from torch.fx import GraphModule, Node
@@ -16,17 +19,20 @@ from ._graph import (
     is_collective,
     is_movable,
     locate,
+    may_communicate,
     name_of,
     operand,
+    replace_apart,
     result_of,
     value_of,
 )
+from ._group import digest
 from ._ir import TYPES
 from ._match_exchange import match_exchange
 from ._match_gather import match_gather
 from ._match_reduction import match_reduction
 from ._settings import Settings
-from ._site import REGION, Site, register
+from ._site import REGION, Reordering, Site, register
 from ._tidy import tidy
 
 # A matcher gets a collective and those that follow it, which it may take too.
@@ -39,28 +45,63 @@ MATCHERS: dict[object, tuple[str, Matcher]] = {
 }
 
 
-def rewrite(module: GraphModule, phase: str, settings: Settings) -> list[Site]:
+class Rewritten(NamedTuple):
+    sites: list[Site]
+    # Set if collectives have changed their order.
+    reordering: Reordering | None
+
+
+def rewrite(module: GraphModule, phase: str, settings: Settings) -> Rewritten:
     tidy(module.graph)
     pending = {node: _explain_refusal(node) for node in module.graph.nodes if is_collective(node)}
-    notes = []
+    written, free_group = [*pending], _find_free_group(module, pending)
+    as_written = _copy(module) if free_group else None
+    # Other groups may have other names on other ranks.
+    steps = {
+        node: (index, name_of(node), node.args[-1] == free_group)
+        for index, node in enumerate(written)
+    }
+    device = value_of(operand(written[0])).device if free_group else None
+    notes, order = [], list[Node]()
     while pending:
         node, *later = pending
         if pending[node]:
             notes.append(_plan.Note(_name_kind(node), locate(node), pending.pop(node)))
+            order.append(node)
             continue
         kind, matcher = MATCHERS[node.target]
+        group = operand(node, -1)
+        if matcher is match_exchange and group == free_group:
+            matcher = functools.partial(match_exchange, may_reorder=True)
         match = matcher(node, [*takewhile(lambda other: not pending[other], later)])
-        group, device = operand(node, -1), settings.find_device(value_of(node).device.type)
         site = Site(match.region, group, resolve(group).size(), settings)
         location = locate((match.gemms or [node])[0])
-        notes.append(_plan.Note(kind, location, match.obstacle, site, device))
+        kind_of_device = settings.find_device(value_of(node).device.type)
+        notes.append(_plan.Note(kind, location, match.obstacle, site, kind_of_device))
         _replace(match, site)
+        order += sorted(match.collectives, key=steps.__getitem__)
         for taken in match.collectives:
             del pending[taken]
     _plan.record(phase, [*notes, *_note_nested(module)])
     module.graph.lint()
     module.recompile()
-    return [note.site for note in notes if note.site]
+    sites = [note.site for note in notes if note.site]
+    if order == written:
+        return Rewritten(sites, None)
+    assert free_group and as_written and device
+    ballot = digest([steps[node] for node in order])
+    return Rewritten(sites, Reordering(free_group, device, ballot, as_written, sites))
+
+
+def _find_free_group(module: GraphModule, refusals: dict[Node, str]) -> str | None:
+    """The group whose all-to-alls may be reordered. Its ranks vote on that as the graph starts."""
+    first = next((n for n in module.graph.nodes if n in refusals or may_communicate(n)), None)
+    exchanges = sum(node.target is functional.all_to_all_single.default for node in refusals)
+    return operand(first, -1) if first and refusals.get(first) == "" and exchanges > 2 else None
+
+
+def _copy(module: GraphModule) -> GraphModule:
+    return GraphModule(module, copy.deepcopy(module.graph))
 
 
 def _note_nested(module: GraphModule) -> Iterator[_plan.Note]:
@@ -109,8 +150,9 @@ def _replace(match: Match, site: Site) -> None:
         for index, nodes in enumerate(match.results):
             result = point.graph.call_function(operator.getitem, (call, index))
             result.meta["val"] = value_of(nodes[0])
-            for node in nodes:
-                node.replace_all_uses_with(result)
+            nodes[0].replace_all_uses_with(result)
+            for node in nodes[1:]:
+                replace_apart(node, result)
     _erase_dead(point, {*match.collectives, *map(result_of, match.collectives)})
 
 

@@ -2,16 +2,20 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
+from torch.fx import GraphModule
 
 from ._group import Group, digest
 from ._region import Declined, Form, Region
 from ._settings import Settings
+
+T = TypeVar("T")
+U = TypeVar("U")
 
 
 @dataclass(eq=False)
@@ -37,14 +41,13 @@ class Turn:
 
     def __init__(self, site: Site, group: Group, device: torch.device) -> None:
         self.members, self.device = site.members, device
+        self.may_fuse = ("fuse", "never") not in site.settings.items
         self._site, self._group = site, group
-        self._issued = 0
 
     def agree(self, form: Form, detail: object = ()) -> None:
         self._group.agree(form, self._site.settings, detail)
 
     def decline(self, reason: str) -> NoReturn:
-        self._group.abstain()
         raise Declined(reason)
 
     def require_elements(self, tensors: Sequence[Tensor]) -> None:
@@ -65,10 +68,36 @@ class Turn:
 
     def issue(self, op: Any, *arguments: object) -> Tensor:
         """Another rank may have this collective in a region of its own, and vote on it."""
-        if self._issued:
-            self._group.abstain()
-        self._issued += 1
+        self._group.abstain()
         return self._site.issue(op, *arguments)
+
+
+class Reordering(NamedTuple):
+    """A graph whose collectives have changed their order, which all ranks must agree to."""
+
+    group: str
+    device: torch.device
+    ballot: int
+    as_written: GraphModule
+    sites: Sequence[Site]
+
+    def guard(self, reordered: Callable[[T], U], as_written: Callable[[T], U]) -> Callable[[T], U]:
+        name, device, ballot, _, sites = self
+
+        def run(arguments: T) -> U:
+            group = Group.find(name, device)
+            try:
+                with group.in_use:
+                    group.vote(ballot)
+            except Declined as declined:
+                for site in sites:
+                    site.reasons[str(declined)] = None
+                chosen = as_written
+            else:
+                chosen = reordered
+            return chosen(arguments)
+
+        return run
 
 
 # Graphs hold their sites by number, since Inductor's code can hold no object.
