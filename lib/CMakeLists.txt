@@ -77,6 +77,7 @@ commfuse_library(CommFuseConversion
   Conversion/Buffers/LowerTables.cpp
   Conversion/Buffers/PlanArenas.cpp
   Conversion/Buffers/PrepareBufferization.cpp
+  Conversion/Buffers/WidenSums.cpp
   Conversion/CommFuseToLLVM/CommFuseToLLVM.cpp
   Conversion/CommFuseToLLVM/ExpandMath.cpp
   Conversion/CommFuseToLLVM/Manifest.cpp
@@ -117,6 +118,7 @@ commfuse_library(CommFusePipelines
   Pipelines/Compile.cpp
   Pipelines/HostCodeGen.cpp
   Pipelines/KernelCodeGen.cpp
+  Pipelines/OutlineLoops.cpp
   Pipelines/Pipelines.cpp
   Pipelines/Plan.cpp
   Pipelines/PlanCharts.cpp

@@ -42,6 +42,7 @@ add_library(commfuse_runtime_objects OBJECT
   core/Program.cpp
   core/SharedMemory.cpp
   core/Tables.cpp
+  core/UpdatedTables.cpp
   cpu/AllReduce.cpp
   cpu/Arithmetic.cpp
   cpu/Channel.cpp

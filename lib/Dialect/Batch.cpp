@@ -179,6 +179,13 @@ static Proportion trace(Value value) {
 static std::optional<int64_t> getDeclaredBound(Value value) {
   if (auto extent = value.getDefiningOp<ExtentOp>())
     return extent.getBound();
+  if (Operation *op = value.getDefiningOp())
+    if (auto anchor = op->getAttrOfType<IntegerAttr>(kMaxElementsAttr)) {
+      int64_t each = varies(value) ? countStaticElements(value.getType())
+                                   : value.getType().isIndex();
+      if (each != 0 && op->getNumResults() == 1)
+        return anchor.getInt() / each;
+    }
   auto argument = dyn_cast<BlockArgument>(value);
   if (!argument || !argument.getOwner()->isEntryBlock())
     return std::nullopt;
@@ -195,19 +202,22 @@ static std::optional<int64_t> addBounds(std::optional<int64_t> a,
   return a && b ? llvm::checkedAdd(*a, *b) : std::nullopt;
 }
 
+/// Adds the ops that it passes to `steps`.
+static std::optional<int64_t> searchBound(Value value, int64_t &steps);
+
 /// Of an expression that only adds up multiples of `op`'s operands.
 static std::optional<int64_t> findTermsBound(affine::AffineApplyOp op,
-                                             AffineExpr expr) {
+                                             AffineExpr expr, int64_t &steps) {
   if (auto dim = dyn_cast<AffineDimExpr>(expr))
-    return findBound(op.getDimOperands()[dim.getPosition()]);
+    return searchBound(op.getDimOperands()[dim.getPosition()], steps);
   if (auto symbol = dyn_cast<AffineSymbolExpr>(expr))
-    return findBound(op.getSymbolOperands()[symbol.getPosition()]);
+    return searchBound(op.getSymbolOperands()[symbol.getPosition()], steps);
   auto binary = dyn_cast<AffineBinaryOpExpr>(expr);
   if (!binary)
     return std::nullopt;
-  std::optional<int64_t> left = findTermsBound(op, binary.getLHS());
+  std::optional<int64_t> left = findTermsBound(op, binary.getLHS(), steps);
   if (expr.getKind() == AffineExprKind::Add)
-    return addBounds(left, findTermsBound(op, binary.getRHS()));
+    return addBounds(left, findTermsBound(op, binary.getRHS(), steps));
   auto factor = dyn_cast<AffineConstantExpr>(binary.getRHS());
   if (!left || expr.getKind() != AffineExprKind::Mul || !factor ||
       factor.getValue() < 1)
@@ -216,24 +226,25 @@ static std::optional<int64_t> findTermsBound(affine::AffineApplyOp op,
 }
 
 /// Sizes that each follow the batch add up to one that does.
-static std::optional<int64_t> findSumBound(Value value) {
+static std::optional<int64_t> findSumBound(Value value, int64_t &steps) {
   Operation *op = value.getDefiningOp();
   if (auto apply = dyn_cast_if_present<affine::AffineApplyOp>(op))
-    return findTermsBound(apply, apply.getAffineMap().getResult(0));
+    return findTermsBound(apply, apply.getAffineMap().getResult(0), steps);
   if (!isa_and_present<tensor::ConcatOp, arith::AddIOp>(op))
     return std::nullopt;
   std::optional<int64_t> sum = 0;
   for (Value term : op->getOperands())
-    sum = addBounds(sum, findBound(term));
+    sum = sum ? addBounds(sum, searchBound(term, steps)) : sum;
   return sum;
 }
 
-std::optional<int64_t> mlir::commfuse::findBound(Value value) {
+static std::optional<int64_t> searchBound(Value value, int64_t &steps) {
   Proportion total{value};
   std::optional<int64_t> bound;
   while (!(bound = getDeclaredBound(total.source))) {
+    ++steps;
     Proportion step = trace(total.source);
-    if (!step.source && (bound = findSumBound(total.source)))
+    if (!step.source && (bound = findSumBound(total.source, steps)))
       break;
     if (!step.source || step.times < 1 || step.over < 1 ||
         llvm::MulOverflow(total.times, step.times, step.times) ||
@@ -248,8 +259,40 @@ std::optional<int64_t> mlir::commfuse::findBound(Value value) {
   return bound;
 }
 
+std::optional<int64_t> mlir::commfuse::findBound(Value value) {
+  int64_t steps = 0;
+  return searchBound(value, steps);
+}
+
+void mlir::commfuse::anchorBounds(Operation *root) {
+  constexpr int64_t kMostSteps = 24;
+  root->walk([](Operation *op) {
+    if (op->hasAttr(kMaxElementsAttr))
+      op->removeAttr(kMaxElementsAttr);
+  });
+  root->walk([](Operation *op) {
+    if (op->getNumResults() != 1)
+      return;
+    Value value = op->getResult(0);
+    if (!varies(value) && !value.getType().isIndex())
+      return;
+    int64_t steps = 0, elements = 0;
+    std::optional<int64_t> bound = searchBound(value, steps);
+    int64_t each = varies(value) ? countStaticElements(value.getType()) : 1;
+    if (bound && steps > kMostSteps &&
+        !llvm::MulOverflow(*bound, each, elements) && elements > 0)
+      op->setAttr(kMaxElementsAttr, Builder(op).getI64IntegerAttr(elements));
+  });
+}
+
 static LogicalResult verifyBound(Value value) {
-  if (!varies(value) || findBound(value))
+  if (!varies(value))
+    return success();
+  auto type = cast<ShapedType>(value.getType());
+  if (!type.hasRank() || type.getNumDynamicDims() > 1)
+    return emitError(value.getLoc()) << "unsupported type " << type
+                                     << ": at most one size may be dynamic";
+  if (findBound(value))
     return success();
   InFlightDiagnostic error = emitError(value.getLoc());
   if (isa<BlockArgument>(value))
@@ -263,8 +306,9 @@ static LogicalResult verifyBound(Value value) {
 LogicalResult mlir::commfuse::verifyBounds(Operation *op) {
   WalkResult walk = op->walk<WalkOrder::PreOrder>([](Operation *nested) {
     SmallVector<Value> values(nested->getResults());
-    if (auto function = dyn_cast<FunctionOpInterface>(nested))
-      llvm::append_range(values, function.getArguments());
+    for (Region &region : nested->getRegions())
+      for (Block &block : region)
+        llvm::append_range(values, block.getArguments());
     return WalkResult(success(llvm::all_of(
         values, [](Value value) { return succeeded(verifyBound(value)); })));
   });

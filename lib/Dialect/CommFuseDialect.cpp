@@ -66,7 +66,7 @@ LogicalResult
 CommFuseDialect::verifyOperationAttribute(Operation *op,
                                           NamedAttribute attribute) {
   StringRef name = attribute.getName();
-  if (name == kMaxBatchAttr)
+  if (name == kMaxBatchAttr || name == kMaxElementsAttr)
     return verifyIsSize(op, attribute);
   bool isVersion = name == VersionAttrHelper::getNameStr();
   if (!isVersion && name != RanksAttrHelper::getNameStr())

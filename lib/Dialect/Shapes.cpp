@@ -7,7 +7,12 @@
 using namespace mlir;
 
 int64_t mlir::commfuse::getElementBytes(Type elementType) {
-  if (elementType.isIndex())
+  if (auto complex = dyn_cast<ComplexType>(elementType))
+    return 2 * getElementBytes(complex.getElementType());
+  if (auto vector = dyn_cast<VectorType>(elementType))
+    return getSizeInBytes(vector);
+  // An index. The types of other dialects are priced as a word too.
+  if (!elementType.isIntOrFloat())
     return sizeof(int64_t);
   return llvm::PowerOf2Ceil(
       llvm::divideCeil(elementType.getIntOrFloatBitWidth(), 8));

@@ -16,6 +16,17 @@ struct CheckInlinedSizePass
 
   void runOnOperation() override {
     constexpr int64_t kMostOps = 1'000'000;
+    // The inliner cannot look up symbols around an op that it does not know.
+    WalkResult walk = getOperation().walk<WalkOrder::PreOrder>(
+        [](Operation *op) -> WalkResult {
+          if (op->isRegistered())
+            return success();
+          return emitError(op->getLoc())
+                 << "unsupported op '" << op->getName() << "'";
+        });
+    if (walk.wasInterrupted())
+      return signalPassFailure();
+
     const CallGraph &graph = getAnalysis<CallGraph>();
     SymbolTableCollection symbols;
     DenseMap<CallGraphNode *, int64_t> sizes;

@@ -3,10 +3,14 @@
 #include "CodeGen.h"
 
 #include "commfuse/Dialect/CommFuse.h"
+#include "llvm/ADT/PostOrderIterator.h"
 #include "llvm/AsmParser/Parser.h"
+#include "llvm/IR/CFG.h"
 #include "llvm/IR/Constants.h"
+#include "llvm/IR/Instructions.h"
 #include "llvm/Support/SourceMgr.h"
 #include "llvm/TargetParser/Host.h"
+#include "llvm/Transforms/Utils/CodeExtractor.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -47,6 +51,34 @@ static void defineBFloat16Rounding(llvm::Module &module) {
     llvm::reportFatalInternalError(problem.getMessage());
 }
 
+/// Each launch ends a block, and several of LLVM's passes take quadratic time
+/// in the length of a function. So long runs of blocks become functions, in
+/// several levels, since each extraction scans the function that it is from.
+static void splitLongRuns(llvm::Function &function) {
+  constexpr size_t kShortest = 8, kLeastRun = 64, kMostRuns = 32;
+  if (function.size() < 2 * kLeastRun)
+    return;
+  size_t runBlocks = std::max(kLeastRun, function.size() / kMostRuns);
+  llvm::ReversePostOrderTraversal<llvm::Function *> order(&function);
+  std::vector<SetVector<llvm::BasicBlock *>> runs(1);
+  for (llvm::BasicBlock *block : llvm::drop_begin(order)) {
+    auto isInRun = [&](llvm::BasicBlock *other) {
+      return runs.back().contains(other);
+    };
+    if (runs.back().size() == runBlocks ||
+        !llvm::all_of(llvm::predecessors(block), isInRun))
+      runs.emplace_back();
+    if (!isa<llvm::ReturnInst>(block->getTerminator()))
+      runs.back().insert(block);
+  }
+  llvm::CodeExtractorAnalysisCache cache(function);
+  for (const auto &run : runs)
+    if (run.size() >= kShortest)
+      if (llvm::Function *part =
+              llvm::CodeExtractor(run.getArrayRef()).extractCodeRegion(cache))
+        splitLongRuns(*part);
+}
+
 FailureOr<std::string>
 mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
                             ArrayRef<std::pair<StringRef, StringRef>> symbols) {
@@ -55,6 +87,13 @@ mlir::commfuse::linkProgram(ModuleOp host, StringRef hostCpu,
   std::unique_ptr<llvm::Module> module = translate(host, context);
   if (!module)
     return failure();
+  for (llvm::Function *function :
+       llvm::to_vector(llvm::make_pointer_range(*module)))
+    if (!function->hasLocalLinkage())
+      splitLongRuns(*function);
+  for (llvm::Function &function : *module)
+    if (function.hasLocalLinkage())
+      function.addFnAttr(llvm::Attribute::NoInline);
   defineBFloat16Rounding(*module);
   for (auto [name, bytes] : symbols) {
     if (bytes.empty())

@@ -2,6 +2,7 @@
 
 #include "commfuse/Pipelines/Pipelines.h"
 #include "CheckInlinedSize.h"
+#include "OutlineLoops.h"
 
 #include "commfuse/Conversion/Passes.h"
 
@@ -92,7 +93,8 @@ void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
   pm.addPass(createConvertCommFuseToLaunches({forGpu}));
   if (forGpu)
     pm.addPass(createFuseEpilogues());
-  pm.addNestedPass<func::FuncOp>(createPrepareBufferization());
+  pm.addPass(createWidenSums());
+  pm.addPass(createPrepareBufferization());
   pm.addPass(bufferization::createEmptyTensorEliminationPass());
   bufferization::OneShotBufferizePassOptions bufferize;
   bufferize.allowReturnAllocsFromLoops = true;
@@ -132,6 +134,7 @@ void mlir::commfuse::buildKernelPipeline(OpPassManager &pm) {
 }
 
 void mlir::commfuse::buildHostLoopsPipeline(OpPassManager &pm) {
+  pm.addPass(createOutlineLoops());
   pm.addPass(createConvertLinalgToLoopsPass());
   addScalarLowering(pm, /*hasBFloat16=*/false);
 }

@@ -178,6 +178,7 @@ namespace {
 struct BoundSizesPass : mlir::commfuse::impl::BoundSizesBase<BoundSizesPass> {
   void runOnOperation() override {
     func::FuncOp function = getOperation();
+    anchorBounds(function);
     function.walk(replaceDimByExtent);
     auto check = [](Operation *op) { return WalkResult(checkSizesAgree(op)); };
     if (failed(verifyBounds(function)) || function.walk(check).wasInterrupted())

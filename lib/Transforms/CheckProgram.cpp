@@ -166,6 +166,7 @@ struct CheckProgramPass
     : mlir::commfuse::impl::CheckProgramBase<CheckProgramPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
+    anchorBounds(module);
     int64_t ranks = getNumRanks(module);
     auto check = [&](Operation *op) { return WalkResult(checkOp(op, ranks)); };
     if (module.getBody()->walk<WalkOrder::PreOrder>(check).wasInterrupted())

@@ -12,6 +12,19 @@ inline bool isExchange(Operation *op) {
   return isa<AllToAllOp, AllToAllVOp>(op);
 }
 
+/// Whether collectives may move in `block`: it has an end, and no schedule.
+inline bool isOpenToRewrites(Block &block) {
+  return !isa<ModuleOp, StartOp>(block.getParentOp()) &&
+         block.mightHaveTerminator() && block.getOps<StartOp>().empty();
+}
+
+/// The op of `block` that is or holds `user`. What another block uses must be
+/// ready by this one's last op.
+inline Operation *getReader(Block &block, Operation *user) {
+  Operation *reader = block.findAncestorOpInBlock(*user);
+  return reader ? reader : &block.back();
+}
+
 /// Its operands, and what its regions take from outside.
 inline SetVector<Value> getInputs(Operation *op) {
   SetVector<Value> inputs(op->operand_begin(), op->operand_end());

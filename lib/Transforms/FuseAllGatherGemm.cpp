@@ -1,5 +1,6 @@
 //===- FuseAllGatherGemm.cpp ----------------------------------------------===//
 
+#include "Dependences.h"
 #include "FusionPolicy.h"
 #include "Parts.h"
 
@@ -17,7 +18,7 @@ using namespace mlir::commfuse;
 static SmallVector<Operation *> getReaders(AllGatherOp gather) {
   SetVector<Operation *> readers;
   for (Operation *user : gather->getUsers())
-    readers.insert(gather->getBlock()->findAncestorOpInBlock(*user));
+    readers.insert(getReader(*gather->getBlock(), user));
   SmallVector<Operation *> sorted(readers.begin(), readers.end());
   llvm::sort(sorted, std::mem_fn(&Operation::isBeforeInBlock));
   return sorted;

@@ -1,6 +1,7 @@
 //===- FuseNorm.cpp - All-reduce, residual and RMSNorm --------------------===//
 
 #include "AllReduceRewrites.h"
+#include "Dependences.h"
 #include "ScalarTrace.h"
 
 #include "commfuse/Dialect/LinalgMatchers.h"
@@ -232,6 +233,10 @@ void mlir::commfuse::fuseNorm(AllReduceOp op, const CostModel &model,
   if (!region.normalized || !llvm::is_contained(replaced, op))
     return;
 
+  for (Value operand : {matcher.residual, matcher.weight})
+    if (operand && llvm::is_contained(replaced, operand.getDefiningOp()))
+      return;
+
   // The fused op goes after its operands, which must be before its users.
   Operation *last = op;
   for (Value operand : {matcher.residual, matcher.weight})
@@ -242,7 +247,7 @@ void mlir::commfuse::fuseNorm(AllReduceOp op, const CostModel &model,
   for (Value sum : region.sums)
     for (Operation *user : sum.getUsers())
       if (!llvm::is_contained(replaced, user) &&
-          !last->isBeforeInBlock(op->getBlock()->findAncestorOpInBlock(*user)))
+          !last->isBeforeInBlock(getReader(*op->getBlock(), user)))
         return;
 
   rewriter.setInsertionPointAfter(last);

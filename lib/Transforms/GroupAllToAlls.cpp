@@ -63,7 +63,8 @@ class Candidates {
 public:
   Candidates(func::FuncOp function, const CostModel &model) {
     function.walk([&](Block *block) {
-      if (llvm::any_of(llvm::make_pointer_range(*block), isExchange))
+      if (block->mightHaveTerminator() &&
+          llvm::any_of(llvm::make_pointer_range(*block), isExchange))
         addBlock(*block, model);
     });
   }

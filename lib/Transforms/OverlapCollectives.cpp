@@ -1,5 +1,6 @@
 //===- OverlapCollectives.cpp ---------------------------------------------===//
 
+#include "Dependences.h"
 #include "FusionPolicy.h"
 #include "Schedule.h"
 
@@ -45,8 +46,7 @@ struct OverlapCollectivesPass
     }
     SmallVector<Block *> blocks;
     getOperation().walk([&](Block *block) {
-      if (!isa<ModuleOp, StartOp>(block->getParentOp()) &&
-          block->getOps<StartOp>().empty() &&
+      if (isOpenToRewrites(*block) &&
           llvm::any_of(llvm::make_pointer_range(*block), StartOp::takes))
         blocks.push_back(block);
     });

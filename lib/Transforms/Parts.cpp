@@ -120,3 +120,10 @@ SmallVector<GemmOp> mlir::commfuse::findTerms(ReduceScatterOp scatter) {
                value.getParentBlock() == scatter->getBlock();
       });
 }
+
+bool mlir::commfuse::mayAddFirst(Value first, Value second) {
+  Type element = getElementTypeOrSelf(first);
+  if (element.isBF16())
+    return isProduct(first) && isProduct(second);
+  return element.isF32() || element.isF64() || element.isInteger();
+}

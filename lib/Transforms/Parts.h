@@ -83,6 +83,11 @@ bool isProduct(Value value);
 /// there are none, or if something else needs one.
 SmallVector<GemmOp> findTerms(ReduceScatterOp scatter);
 
+/// Whether two tensors that the ranks sum may be added before that, rather than
+/// after. This reorders a sum, which is harmless in f32. A sum of GEMMs in bf16
+/// has the range of f32, and its terms are no more exact than it is.
+bool mayAddFirst(Value first, Value second);
+
 } // namespace mlir::commfuse
 
 #endif // COMMFUSE_LIB_TRANSFORMS_PARTS_H

@@ -8,6 +8,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Dependences.h"
 #include "Elementwise.h"
 #include "Parts.h"
 #include "Rearrangement.h"
@@ -313,8 +314,7 @@ static bool reorder(const RowRegion &region, Parts parts,
   auto copyFor = [&](ArrayRef<OpOperand *> uses, Count first, Count second) {
     DenseMap<Value, Value> copied;
     for (OpOperand *use : uses) {
-      Operation *reader =
-          trial.getBlock()->findAncestorOpInBlock(*use->getOwner());
+      Operation *reader = getReader(*trial.getBlock(), use->getOwner());
       Value whole = skipReshapes(use->get());
       Value &copy = copied[whole];
       if (!copy) {

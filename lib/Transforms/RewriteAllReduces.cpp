@@ -1,8 +1,9 @@
 //===- RewriteAllReduces.cpp ----------------------------------------------===//
 
 #include "AllReduceRewrites.h"
+#include "Dependences.h"
 #include "FusionPolicy.h"
-#include "ScalarTrace.h"
+#include "Parts.h"
 
 #include "commfuse/Dialect/LinalgMatchers.h"
 #include "commfuse/Transforms/Decision.h"
@@ -47,16 +48,22 @@ static void reduceTheSum(linalg::LinalgOp add, const CostModel &model,
   if (add->getNumResults() != 1 || add.getNumDpsInputs() != 2)
     return;
   Value result = add->getResult(0);
-  Element general = getGeneralElement(result);
-  Scalar sum = Scalar::of(general);
-  if (!isa_and_present<arith::AddFOp, arith::AddIOp>(sum.getOp()))
+  // A cast or any other op in between would then see partial sums.
+  Operation *sum =
+      add.getBlock()->getTerminator()->getOperand(0).getDefiningOp();
+  if (!isa_and_present<arith::AddFOp, arith::AddIOp>(sum) ||
+      sum->getBlock() != add.getBlock() || add.getNumReductionLoops() != 0 ||
+      !llvm::all_equal(add.getIndexingMapsArray()))
+    return;
+  if (auto whole = dyn_cast<arith::AddIOp>(sum);
+      whole && whole.getOverflowFlags() != arith::IntegerOverflowFlags::none)
     return;
   AllReduceOp terms[2];
   for (unsigned side : {0, 1}) {
-    Element source = sum.getOperand(side).getSource();
-    terms[side] =
-        source.tensor ? source.tensor.getDefiningOp<AllReduceOp>() : nullptr;
-    if (!terms[side] || source.axes != general.axes ||
+    terms[side] = add.getDpsInputs()[side].getDefiningOp<AllReduceOp>();
+    if (!terms[side] ||
+        !llvm::is_contained(sum->getOperands(),
+                            add.getBlock()->getArgument(side)) ||
         terms[side].getType() != result.getType() ||
         getOnlyUser(terms[side]) != add ||
         terms[side]->getBlock() != add->getBlock())
@@ -66,6 +73,7 @@ static void reduceTheSum(linalg::LinalgOp add, const CostModel &model,
   double eachUs = predictUs(first, model);
   if (first == second || !areAlike(first, second) ||
       first.getReduction() != Reduction::Sum ||
+      !mayAddFirst(first.getInput(), second.getInput()) ||
       !judgeRewrite(second, "sum",
                     "adding before one all-reduce, rather than after two,",
                     2 * eachUs, eachUs))
@@ -185,8 +193,7 @@ static void splitAfterGemm(AllReduceOp op, const CostModel &model,
 static Operation *getFirstUser(Operation *op) {
   Operation *first = op->getBlock()->getTerminator();
   for (Operation *user : op->getUsers())
-    if (user = op->getBlock()->findAncestorOpInBlock(*user);
-        user->isBeforeInBlock(first))
+    if (user = getReader(*op->getBlock(), user); user->isBeforeInBlock(first))
       first = user;
   return first;
 }
@@ -249,12 +256,10 @@ struct RewriteAllReducesPass
     : mlir::commfuse::impl::RewriteAllReducesBase<RewriteAllReducesPass> {
   using Base::Base;
 
-  /// In blocks that have not been scheduled, where they may move.
   SmallVector<AllReduceOp> findAllReduces() {
     SmallVector<AllReduceOp> found;
     getOperation().walk([&](Block *block) {
-      if (!isa<StartOp>(block->getParentOp()) &&
-          block->getOps<StartOp>().empty())
+      if (isOpenToRewrites(*block))
         llvm::append_range(found, block->getOps<AllReduceOp>());
     });
     return found;

@@ -1,5 +1,6 @@
 //===- RewriteGathersAndScatters.cpp --------------------------------------===//
 
+#include "Dependences.h"
 #include "Elementwise.h"
 #include "Parts.h"
 #include "Rearrangement.h"
@@ -53,7 +54,8 @@ static bool scatterTheSum(Operation *add, const FusionPolicy &policy) {
   if (!isTerm(first) || !isTerm(second) || first == second ||
       first.getGroups() != second.getGroups() ||
       Parts::of(first) != Parts::of(second) ||
-      isProduct(first.getInput()) != isProduct(second.getInput()))
+      isProduct(first.getInput()) != isProduct(second.getInput()) ||
+      !mayAddFirst(first.getInput(), second.getInput()))
     return false;
   Rearrangement trial(second, policy);
   OpBuilder &builder = trial.builder;
@@ -122,16 +124,13 @@ struct RewriteGathersAndScattersPass
           RewriteGathersAndScattersPass> {
   using Base::Base;
 
-  /// Those that have not been scheduled, where collectives may move.
   SetVector<Block *> findBlocks() {
     SetVector<Block *> blocks;
     getOperation().walk([&](Operation *op) {
-      if (isa<AllGatherOp, ReduceScatterOp>(op) &&
-          !isa<StartOp>(op->getParentOp()))
+      if (isa<AllGatherOp, ReduceScatterOp>(op))
         blocks.insert(op->getBlock());
     });
-    blocks.remove_if(
-        [](Block *block) { return !block->getOps<StartOp>().empty(); });
+    blocks.remove_if([](Block *block) { return !isOpenToRewrites(*block); });
     return blocks;
   }
 

@@ -57,9 +57,20 @@ static FailureOr<SmallVector<unsigned>> getLoops(linalg::LinalgOp op,
   return loops;
 }
 
+/// Computing in f32 instead then only rounds less often.
+static bool isCastWithinF32(Operation *op) {
+  auto truncation = dyn_cast_if_present<arith::TruncFOp>(op);
+  if (truncation ? truncation.getRoundingmode().has_value()
+                 : !isa_and_present<arith::ExtFOp>(op))
+    return false;
+  return llvm::all_of(
+      ArrayRef{op->getOperand(0).getType(), op->getResult(0).getType()},
+      llvm::IsaPred<Float32Type, BFloat16Type, Float16Type>);
+}
+
 Scalar::Scalar(Value scalar, SmallVector<int> loopAxes)
     : value(scalar), loopAxes(std::move(loopAxes)) {
-  while (isa_and_present<arith::ExtFOp, arith::TruncFOp>(getOp()))
+  while (isCastWithinF32(getOp()))
     value = getOp()->getOperand(0);
 }
 

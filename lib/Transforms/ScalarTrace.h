@@ -1,7 +1,7 @@
 //===- ScalarTrace.h - One element's way through linalg ops -----*- C++ -*-===//
 //
 // Lets a matcher read a formula however it is cut into ops. Casts between
-// floating-point types and dimensions of size 1 are passed over.
+// f32, bf16 and f16, and dimensions of size 1 are passed over.
 //
 //===----------------------------------------------------------------------===//
 

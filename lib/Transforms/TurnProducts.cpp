@@ -7,6 +7,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "Dependences.h"
 #include "Elementwise.h"
 #include "Parts.h"
 #include "Rearrangement.h"
@@ -205,7 +206,7 @@ bool mlir::commfuse::turnProducts(AllGatherOp gather,
     llvm::erase(others, factor.use);
   Operation *firstOther = block->getTerminator();
   for (OpOperand *use : others)
-    if (Operation *reader = block->findAncestorOpInBlock(*use->getOwner());
+    if (Operation *reader = getReader(*block, use->getOwner());
         reader->isBeforeInBlock(firstOther))
       firstOther = reader;
   if (!existsBefore(first.getOther(), firstOther))

@@ -7,6 +7,7 @@
 
 #include "commfuse-rt/Runtime.h"
 
+#include <atomic>
 #include <bit>
 #include <cstring>
 #include <memory>
@@ -16,6 +17,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 #include <span>
+#include <thread>
 
 namespace nb = nanobind;
 using Code = nb::dlpack::dtype_code;
@@ -133,7 +135,9 @@ struct Program {
                    function->argumentCount),
           describe(function->results, function->resultBatchDimensions,
                    function->resultCount),
-          function->maxBatch));
+          function->maxBatch,
+          std::vector(function->resultUpdates,
+                      function->resultUpdates + function->resultCount)));
     return list;
   }
 
@@ -146,7 +150,7 @@ public:
   Connection(int32_t ranks, CommfuseDevice device, int32_t rank,
              nb::object allGather, int64_t timeoutMs, int32_t gpu,
              bool shareGpu, int32_t cpuThreads, bool trapOnTimeout,
-             bool simulatesNccl)
+             bool simulatesNccl, uint64_t earlierUpdates)
       : options{.structSize = sizeof(options),
                 .device = device,
                 .rank = rank,
@@ -158,7 +162,10 @@ public:
                 .cpuThreads = cpuThreads,
                 .simCollectives =
                     simulatesNccl ? COMMFUSE_SIM_NCCL : COMMFUSE_SIM_COPIES,
-                .trapOnTimeout = trapOnTimeout},
+                .trapOnTimeout = trapOnTimeout,
+                .isInterrupted = runSignalHandlers,
+                .interruptContext = this,
+                .earlierUpdates = earlierUpdates},
         allGather(std::move(allGather)), ranks(ranks) {}
   Connection(const Connection &) = delete;
 
@@ -175,11 +182,17 @@ public:
     CommfuseStatus status;
     {
       nb::gil_scoped_release unlocked;
+      if (worker == std::this_thread::get_id())
+        throw Error("a rank cannot be used while its own call waits");
       std::scoped_lock oneThread(mutex);
+      worker = std::this_thread::get_id();
+      // Also if it throws.
+      std::unique_ptr<Connection, void (*)(Connection *)> finish(
+          this, [](Connection *self) { self->worker = std::thread::id(); });
       status = work();
     }
-    if (gatherError)
-      std::rethrow_exception(std::exchange(gatherError, nullptr));
+    if (callbackError)
+      std::rethrow_exception(std::exchange(callbackError, nullptr));
     check(status);
   }
 
@@ -210,14 +223,26 @@ private:
       std::memcpy(all, joined.data(), joined.size());
       return 0;
     } catch (...) {
-      self.gatherError = std::current_exception();
+      self.callbackError = std::current_exception();
       return 1;
     }
   }
 
+  static int32_t runSignalHandlers(void *context) {
+    Connection &self = *static_cast<Connection *>(context);
+    if (self.worker != std::this_thread::get_id())
+      return 0;
+    nb::gil_scoped_acquire locked;
+    if (!self.callbackError && PyErr_CheckSignals() != 0)
+      self.callbackError = std::make_exception_ptr(nb::python_error());
+    return self.callbackError != nullptr;
+  }
+
   nb::object allGather;
   /// Exceptions cannot pass through C, so they wait here.
-  std::exception_ptr gatherError;
+  std::exception_ptr callbackError;
+  /// The thread that holds `mutex`. A destructor has nobody to raise errors to.
+  std::atomic<std::thread::id> worker;
   int32_t ranks;
   std::mutex mutex;
   CommfuseContext *context = nullptr;
@@ -370,6 +395,12 @@ NB_MODULE(_runtime, module) {
     return nb::make_tuple(kTypes[tensor.type].name,
                           getShape(tensor.describe()));
   });
+  module.def("hash_bytes", [](nb::handle object) {
+    Tensor tensor = Tensor::from(object, false);
+    tensor.checkOnHost();
+    return std::hash<std::string_view>()(
+        {static_cast<const char *>(tensor.data), tensor.array.nbytes()});
+  });
   module.def("find_gpu_target", [] { return check(commfuseFindGpuTarget()); });
   module.def("count_gpus", [] {
     int32_t count;
@@ -387,10 +418,11 @@ NB_MODULE(_runtime, module) {
   using namespace nb::literals;
   nb::class_<Connection>(module, "Connection")
       .def(nb::init<int32_t, CommfuseDevice, int32_t, nb::object, int64_t,
-                    int32_t, bool, int32_t, bool, bool>(),
+                    int32_t, bool, int32_t, bool, bool, uint64_t>(),
            "ranks"_a, "device"_a, "rank"_a, "all_gather"_a, "timeout_ms"_a,
            "gpu"_a = 0, "share_gpu"_a = false, "cpu_threads"_a = 0,
-           "trap_on_timeout"_a = false, "simulates_nccl"_a = false);
+           "trap_on_timeout"_a = false, "simulates_nccl"_a = false,
+           "earlier_updates"_a = 0);
 
   nb::class_<Rank>(module, "Rank")
       .def(nb::init<const Program &, Connection &, bool>(), "program"_a,

@@ -1,8 +1,9 @@
 """A compiled program, and the ways to run it."""
 
+import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -44,6 +45,10 @@ def _make_dense(tensor: object) -> object:
     return tensor
 
 
+def _digest(tensors: Sequence[Sequence[object]], places: Collection[int]) -> list[int]:
+    return [_runtime.hash_bytes(_make_dense(own[place])) for own in tensors for place in places]
+
+
 class Program:
     """Made by `compile` or `load`."""
 
@@ -56,8 +61,12 @@ class Program:
         self.target = self._native.target
         self.functions = {
             name: Function(name, _make_types(arguments), _make_types(results), max_batch)
-            for name, arguments, results, max_batch in self._native.list_functions()
+            for name, arguments, results, max_batch, _ in self._native.list_functions()
         }
+        # By function and result, the argument that it is the update of, or -1.
+        self._updated = {name: places for name, *_, places in self._native.list_functions()}
+        # A digest of the tables that `run` has last returned, and their updates so far.
+        self._trained: tuple[list[int], int] = [], 0
 
     def join(
         self,
@@ -68,14 +77,24 @@ class Program:
         share_gpu: bool = False,
         cpu_threads: int = 0,
         timeout_s: float = 60,
+        earlier_updates: int = 0,
     ) -> Rank:
         """Makes the caller one of the ranks. Collective.
 
         `all_gather` returns every rank's bytes in order. It serves only to connect and to close.
+        `earlier_updates` is the count of updates that the embedding tables go on from.
         """
         device, timeout_ms = DEVICES.index(self.device), math.ceil(timeout_s * 1000)
         connection = _runtime.Connection(
-            self.ranks, device, rank, all_gather, timeout_ms, gpu, share_gpu, cpu_threads
+            self.ranks,
+            device,
+            rank,
+            all_gather,
+            timeout_ms,
+            gpu,
+            share_gpu,
+            cpu_threads,
+            earlier_updates=earlier_updates,
         )
         return Rank(_runtime.Rank(self._native, connection, is_shared=False))
 
@@ -103,9 +122,16 @@ class Program:
         if shared:
             _gpus.prepare_virtual_ranks()
 
-        def run_rank(index: int, all_gather: AllGather) -> None:
+        # With the same random numbers at each step, a 16-bit table would stop learning.
+        tables = {r: a for r, a in enumerate(self._updated[signature.name]) if a >= 0}
+        known, updates = self._trained
+        updates *= _digest(arguments, tables.values()) == known
+
+        def run_rank(index: int, all_gather: AllGather) -> int:
             gpu = index if self.device == "cuda" and not shared else 0
-            rank = self.join(index, all_gather, gpu=gpu, share_gpu=shared)._native
+            rank = self.join(
+                index, all_gather, gpu=gpu, share_gpu=shared, earlier_updates=updates
+            )._native
             sources = [rank.upload(tensor) for tensor in inputs[index]]
             results = [rank.upload(export(tensor)) for tensor in outputs[index]]
             # On a shared GPU, an allocation would wait for a kernel that waits for this rank.
@@ -113,9 +139,13 @@ class Program:
             rank.call(signature.name, sources, results)
             for result in results:
                 rank.download(result)
+            counts = json.loads(rank.report()).get("table_updates", []) if tables else []
             rank.close()
+            return max([updates, *(table["updates"] for table in counts)])
 
-        run_ranks(self.ranks, run_rank)
+        total = max(run_ranks(self.ranks, run_rank))
+        if tables:
+            self._trained = _digest(outputs, tables), total
         return outputs
 
     def _find(self, name: str | None) -> Function:

@@ -7,6 +7,8 @@
 #include "cuda/GpuDevice.h"
 #include "sim/doubles/SimPlatform.h"
 
+#include <pthread.h>
+
 namespace commfuse::runtime {
 
 static int countRunningRanks(const CommfuseRankOptions &options, int ranks) {
@@ -15,8 +17,16 @@ static int countRunningRanks(const CommfuseRankOptions &options, int ranks) {
   return options.emulatedLinkGbPerS != 0 ? 1 : ranks;
 }
 
+/// Between the first process and this one. It is faster than getpid.
+static uint64_t countForks() {
+  static uint64_t forks = 0;
+  [[maybe_unused]] static int registered =
+      pthread_atfork(nullptr, nullptr, [] { ++forks; });
+  return forks;
+}
+
 Context::Context(const CommfuseRankOptions &given, int ranks)
-    : options(given), ranks(ranks),
+    : options(given), ranks(ranks), forksAtStart(countForks()),
       connection(options, countRunningRanks(options, ranks)),
       bootstrap(options.rank, countRunningRanks(options, ranks),
                 connection.allGather) {
@@ -28,6 +38,13 @@ Context::Context(const CommfuseRankOptions &given, int ranks)
 Context::~Context() {
   for (const auto &entry : entries)
     unload(*entry);
+}
+
+bool Context::isInherited() const { return forksAtStart != countForks(); }
+
+void Context::checkNotInherited() const {
+  if (isInherited())
+    fail("this rank belongs to the process that this one was forked from");
 }
 
 ContextSetup Context::getSetup() {
@@ -63,6 +80,8 @@ void Context::dropUnloadedPrograms() {
 auto Context::load(std::shared_ptr<const Program> program,
                    const std::function<void(Entry &)> &finish)
     -> std::shared_ptr<Entry> {
+  checkNotInherited();
+  Interruption interruption(options);
   if (loadFailure)
     fail("the context takes no more programs, since one has failed to load: ",
          *loadFailure);

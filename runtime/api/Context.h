@@ -6,6 +6,7 @@
 #include "api/Connection.h"
 #include "core/Device.h"
 #include "core/Faults.h"
+#include "core/Interruption.h"
 
 #include <set>
 
@@ -38,9 +39,11 @@ public:
   /// Runs `work` on the device. If it throws, the context has failed for good.
   template <typename Work>
   void runOrFail(Work work) {
+    checkNotInherited();
     if (failure)
       fail("the rank has already failed: ", *failure);
     DeviceScope scope(*device);
+    Interruption interruption(options);
     try {
       work();
     } catch (const std::exception &error) {
@@ -56,6 +59,11 @@ public:
   /// If so it has failed, but its memory can still be read.
   bool hadBadInput() const { return failedOnInput; }
 
+  /// Whether this is a forked child's copy, which must leave the shared state
+  /// and the threads of the original alone.
+  bool isInherited() const;
+  void checkNotInherited() const;
+
   /// There is one from the first load on.
   Device &getDevice() const { return *device; }
   const CommfuseRankOptions &getOptions() const { return options; }
@@ -69,6 +77,7 @@ private:
 
   CommfuseRankOptions options;
   int ranks;
+  uint64_t forksAtStart;
   Connection connection;
   Bootstrap bootstrap;
   std::optional<Hosts> hosts;

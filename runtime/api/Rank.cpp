@@ -32,6 +32,7 @@ Rank::~Rank() {
 }
 
 Executable &Rank::getExecutable() const {
+  context->checkNotInherited();
   if (!entry->executable)
     fail("this program, or its context, has been destroyed on some rank");
   return *entry->executable;
@@ -236,9 +237,10 @@ void Rank::copyToHost(void *to, Address from, size_t bytes) {
 }
 
 const std::string &Rank::report() {
+  Executable &executable = getExecutable();
   DeviceScope scope(device);
   nlohmann::json object;
-  getExecutable().report(object);
+  executable.report(object);
   object["async"] = {{"starts", overlap.starts},
                      {"waits", overlap.waits},
                      {"ops_between", overlap.opsBetween}};

@@ -30,6 +30,7 @@ public:
   void *stream() const { return device.stream(); }
   void setStream(void *stream);
   void setGemmOptions(GemmOptions given);
+  bool isInherited() const { return context->isInherited(); }
   /// Waits for its calls, unless it has failed.
   void close();
 

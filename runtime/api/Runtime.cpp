@@ -29,7 +29,8 @@ struct CommfuseProgram {
             static_cast<int32_t>(functions.size()),
             functions.data(),
             manifest.target.c_str(),
-            loaded->source};
+            loaded->source,
+            manifest.planHash.c_str()};
   }
 
   const CommfuseTensor *addTensors(const std::vector<VaryingType> &types) {
@@ -161,6 +162,8 @@ CommfuseStatus commfuseCreateRank(const CommfuseProgram *program,
 }
 
 CommfuseStatus commfuseDestroyRank(CommfuseRank *rank) {
+  if (rank && rank->isInherited())
+    return COMMFUSE_OK;
   return guard([&] {
     if (std::unique_ptr<CommfuseRank> owned{rank})
       owned->ownContext ? owned->ownContext->disconnect() : owned->close();
@@ -188,6 +191,8 @@ CommfuseStatus commfuseCreateRankInContext(CommfuseContext *context,
 }
 
 CommfuseStatus commfuseDestroyContext(CommfuseContext *context) {
+  if (context && context->shared->isInherited())
+    return COMMFUSE_OK;
   return guard([&] {
     if (std::unique_ptr<CommfuseContext> owned{context})
       owned->shared->disconnect();

@@ -303,7 +303,10 @@ void parseTableOp(const Field &field, const Manifest &manifest, Op &op) {
   (exchanges ? op.groups : op.shards) =
       parseGroups(field[exchanges ? "groups" : "shards"], manifest.ranks,
                   /*mayBeAlone=*/true);
-  (exchanges ? parseExchange : parseEmbeddings)(field, op);
+  if (exchanges)
+    parseExchange(field, op);
+  else
+    parseEmbeddings(field, op, manifest.abiVersion);
   op.isAsync = field.flagOrFalse("async");
   if (!manifest.forGpu)
     return;

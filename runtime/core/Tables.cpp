@@ -137,7 +137,7 @@ abi::EmbeddingTable EmbeddingSpec::describeFor(int member) const {
   return table;
 }
 
-void parseEmbeddings(const Field &field, Op &op) {
+void parseEmbeddings(const Field &field, Op &op, int abiVersion) {
   size_t indexBytes = 0;
   for (const Field &table : listTables(field)) {
     ElementType type = table["type"].elementType();
@@ -152,7 +152,9 @@ void parseEmbeddings(const Field &field, Op &op) {
                    .bags = table["bags"].number(0, INT32_MAX),
                    .lengthBytes = parseIndexBytes(table["length_type"]),
                    .indexOffset = indexBytes};
-    indexBytes += (spec.common.ids + 1) * sizeof(uint32_t);
+    size_t ids = spec.common.ids;
+    indexBytes += (abiVersion == 1 ? ids + 1 : abi::countIndexWords(ids)) *
+                  sizeof(uint32_t);
     for (const Field &shard : table["shards"].list())
       spec.shards.push_back({shard["name"].text(), shard["rows"].number(0),
                              shard["first_row"].number(0),

@@ -47,7 +47,7 @@ struct EmbeddingSpec {
 
 /// These read the op's `tables`. Its groups or shards must be in place.
 void parseExchange(const Field &field, Op &op);
-void parseEmbeddings(const Field &field, Op &op);
+void parseEmbeddings(const Field &field, Op &op, int abiVersion);
 
 } // namespace commfuse::runtime
 

@@ -32,7 +32,7 @@ void Channel::announce(const OpCall &call) {
   Announcement &own = slots.announcements[group.index];
   own.op[slot] = setup.idOf(call.op);
   own.batch[slot] = call.batch;
-  own.epoch.store(slots.epoch, std::memory_order_release);
+  roster.arrive(own.epoch, slots.epoch, call.op);
 }
 
 void Channel::await(const OpCall &call) {
@@ -41,7 +41,7 @@ void Channel::await(const OpCall &call) {
     if (member == group.index)
       continue;
     int peer = group.members[member];
-    const Announcement &other = slots.announcements[member];
+    Announcement &other = slots.announcements[member];
     roster.await(other.epoch, slots.epoch, peer, call.op);
     checkInStep(setup, call.op, call.batch, peer, other.op[slot],
                 other.batch[slot]);

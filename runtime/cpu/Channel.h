@@ -22,7 +22,7 @@ void checkInStep(const RankSetup &setup, const Op &op, int64_t batch, int peer,
 class Channel {
   /// Two cache lines, which the hardware prefetches as a pair.
   struct alignas(128) Announcement {
-    std::atomic<uint32_t> epoch;
+    Roster::Counter epoch;
     /// The number of the op that wrote each slot, and its batch.
     int op[2], batch[2];
   };

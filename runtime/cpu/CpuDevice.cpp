@@ -108,6 +108,8 @@ class CpuProgram final : public Executable {
 public:
   CpuProgram(CpuDevice &device, const RankSetup &setup)
       : device(device), manifest(setup.program.manifest),
+        updated(manifest, setup.bootstrap.rank),
+        updateCounts(updated.size(), setup.options.earlierUpdates),
         gemms(device.gemms.lock()) {
     if (!gemms)
       device.gemms = gemms = std::make_shared<Gemms>(device.threads);
@@ -126,6 +128,7 @@ public:
               {"threads", device.threads},
               {"reads_remotely", device.remote.has_value()},
               {"workspace_bytes", device.workspace.bytes()}};
+    updated.report(object, [&](size_t number) { return updateCounts[number]; });
     if (usesNetwork)
       object["mpi_in_background"] =
           device.setup.network->progressesInBackground();
@@ -138,7 +141,7 @@ private:
     if (op.communicates())
       return std::bind_front(&GroupOps::run, channels.at(op.groups).get());
     if (op.isTableOp())
-      return prepareEmbeddings(op, rank, fault);
+      return prepareEmbeddings(op, rank, fault, updated, updateCounts);
     if (op.kind == OpKind::Wait) {
       const Op &awaited = manifest.ops[op.awaited];
       if (!awaited.communicates())
@@ -207,6 +210,8 @@ private:
   bool usesNetwork = false;
   /// The word of TablesAbi.h.
   uint64_t fault = 0;
+  UpdatedTables updated;
+  std::vector<uint64_t> updateCounts;
   std::shared_ptr<Gemms> gemms;
   Lease lease;
   std::map<Groups, std::unique_ptr<GroupOps>> channels;

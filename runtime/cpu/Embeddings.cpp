@@ -6,6 +6,7 @@
 #include "cpu/Vectorized.h"
 
 #include <algorithm>
+#include <cmath>
 
 namespace commfuse::runtime::cpu {
 namespace {
@@ -36,21 +37,14 @@ struct Bags {
     return Fault::None;
   }
 
-  /// Visits this rank's rows of the bag at `place`, and moves that past it.
-  template <typename Visit>
-  void forEachRow(Address rows, size_t bag, size_t &place, Visit visit) const {
-    // Rows are far apart, so each is a cache miss that is best started early.
-    constexpr size_t kAhead = 8, kLineBytes = 64, kMostLines = 8;
-    for (size_t end = place + length(bag); place < end; ++place) {
-      uint64_t coming = id(std::min(place + kAhead, table.ids - 1));
-      if (uint64_t row = coming - table.firstRow; row < table.ownRows)
-        for (size_t at = 0;
-             at < std::min(table.rowBytes, kMostLines * kLineBytes);
-             at += kLineBytes)
-          __builtin_prefetch(toPointer(rows + row * table.rowBytes + at));
-      if (uint64_t row = id(place) - table.firstRow; row < table.ownRows)
-        visit(rows + row * table.rowBytes);
-    }
+  /// Rows are far apart, so each is a cache miss that is best started early.
+  void prefetchRow(Address rows, size_t place) const {
+    constexpr size_t kLineBytes = 64, kMostLines = 8;
+    if (uint64_t row = id(place) - table.firstRow; row < table.ownRows)
+      for (size_t at = 0;
+           at < std::min(table.rowBytes, kMostLines * kLineBytes);
+           at += kLineBytes)
+        __builtin_prefetch(toPointer(rows + row * table.rowBytes + at));
   }
 
   float divisor(size_t bag) const {
@@ -61,34 +55,139 @@ struct Bags {
   Address ids, lengths;
 };
 
-template <typename T>
-void lookUp(const Bags &bags, Address rows, T *pooled, float *sum) {
-  size_t columns = bags.table.rowBytes / sizeof(T);
-  for (size_t bag = 0, place = 0; bag < bags.table.bags; ++bag) {
-    std::fill_n(sum, columns, 0.0F);
-    bags.forEachRow(rows, bag, place, [&](Address row) {
+constexpr size_t kRowsAhead = 8;
+
+/// Adds up rows in f32, in two levels.
+class RowSum {
+public:
+  void start(size_t width) {
+    columns = width;
+    terms = 0;
+    partial.assign(columns, 0);
+  }
+
+  /// A null row counts as a term of zeros.
+  template <typename T>
+  void add(const T *row, float weight) {
+    if (terms != 0 && terms % abi::kRowsPerPartialSum == 0) {
+      if (terms == abi::kRowsPerPartialSum)
+        total.assign(columns, 0);
       for (size_t i = 0; i < columns; ++i)
-        sum[i] += static_cast<float>(toPointer<T>(row)[i]);
-    });
+        total[i] += std::exchange(partial[i], 0);
+    }
+    ++terms;
+    float *__restrict sums = partial.data();
+    for (size_t i = 0, end = row ? columns : 0; i < end; ++i)
+      sums[i] += weight * static_cast<float>(row[i]);
+  }
+
+  const float *finish() {
+    for (size_t i = 0; terms > abi::kRowsPerPartialSum && i < columns; ++i)
+      partial[i] += total[i];
+    return partial.data();
+  }
+
+private:
+  std::vector<float> partial, total;
+  size_t columns = 0, terms = 0;
+};
+
+template <typename T>
+void lookUp(const Bags &bags, Address rows, T *pooled, RowSum &sum) {
+  const abi::EmbeddingTable &table = bags.table;
+  size_t columns = table.rowBytes / sizeof(T);
+  for (size_t bag = 0, place = 0; bag < table.bags; ++bag) {
+    sum.start(columns);
+    for (size_t end = place + bags.length(bag); place < end; ++place) {
+      bags.prefetchRow(rows, std::min(place + kRowsAhead, table.ids - 1));
+      uint64_t row = bags.id(place) - table.firstRow;
+      sum.add(row < table.ownRows ? toPointer<T>(rows) + row * columns
+                                  : nullptr,
+              1);
+    }
+    const float *sums = sum.finish();
     float divisor = bags.divisor(bag);
     for (size_t i = 0; i < columns; ++i)
-      *pooled++ = static_cast<T>(divisor == 1 ? sum[i] : sum[i] / divisor);
+      *pooled++ = static_cast<T>(divisor == 1 ? sums[i] : sums[i] / divisor);
   }
 }
 
+/// Rounds away from zero with a chance that keeps the expected value.
 template <typename T>
-void update(const Bags &bags, Address rows, const T *gradient, float rate) {
-  size_t columns = bags.table.rowBytes / sizeof(T);
-  for (size_t bag = 0, place = 0; bag < bags.table.bags; ++bag) {
-    float scale = rate / bags.divisor(bag);
-    bags.forEachRow(rows, bag, place, [&](Address address) {
-      T *row = toPointer<T>(address);
-      for (size_t i = 0; i < columns; ++i) {
-        float step = scale * static_cast<float>(gradient[i]);
-        row[i] = static_cast<T>(static_cast<float>(row[i]) - step);
+T roundStochastically(float value, uint32_t random) {
+  constexpr bool isF16 = std::is_same_v<T, Float16>;
+  constexpr uint32_t kDropped = isF16 ? 0x1FFF : 0xFFFF;
+  // This gives the subnormal numbers of f16 one exponent.
+  float magnitude = std::abs(value);
+  float lift = isF16 && magnitude < 0x1p-14F ? 0x1p-14F : 0;
+  uint32_t bits = std::bit_cast<uint32_t>(magnitude + lift);
+  float rounded =
+      std::bit_cast<float>((bits + (random & kDropped)) & ~kDropped) - lift;
+  return static_cast<T>(std::isfinite(value) ? std::copysign(rounded, value)
+                                             : value);
+}
+
+/// The chains of TablesAbi.h.
+class Chains {
+public:
+  void build(const Bags &bags) {
+    const abi::EmbeddingTable &table = bags.table;
+    heads.assign(abi::countBuckets(table.ids), 0);
+    entries.clear();
+    for (size_t bag = 0, place = 0; bag < table.bags; ++bag)
+      for (size_t end = place + bags.length(bag); place < end; ++place) {
+        uint64_t row = bags.id(place) - table.firstRow;
+        if (row >= table.ownRows)
+          continue;
+        uint32_t &head =
+            heads[abi::scramble<uint32_t>(row) & (heads.size() - 1)];
+        entries.push_back({row, static_cast<uint32_t>(place),
+                           static_cast<uint32_t>(bag), head});
+        head = entries.size();
       }
-    });
-    gradient += columns;
+  }
+
+  struct Entry {
+    uint64_t row;
+    uint32_t place, bag, link;
+    bool isDone = false;
+  };
+
+  std::vector<Entry> entries;
+
+private:
+  std::vector<uint32_t> heads;
+};
+
+template <typename T>
+void update(const Bags &bags, Address rows, const T *gradient, float rate,
+            uint32_t seed, Chains &chains, RowSum &sum) {
+  size_t columns = bags.table.rowBytes / sizeof(T);
+  chains.build(bags);
+  std::span entries = chains.entries;
+  for (size_t last = entries.size(); last > 0; --last) {
+    if (last > kRowsAhead)
+      bags.prefetchRow(rows, entries[last - 1 - kRowsAhead].place);
+    if (entries[last - 1].isDone)
+      continue;
+    uint64_t number = entries[last - 1].row;
+    sum.start(columns);
+    for (size_t link = last; link != 0; link = entries[link - 1].link)
+      if (Chains::Entry &entry = entries[link - 1]; entry.row == number) {
+        entry.isDone = true;
+        sum.add(gradient + entry.bag * columns, 1 / bags.divisor(entry.bag));
+      }
+    const float *slopes = sum.finish();
+    T *row = toPointer<T>(rows) + number * columns;
+    uint32_t key = abi::mixIn<uint32_t>(seed, number + bags.table.firstRow);
+    for (uint32_t i = 0; i < columns; ++i) {
+      float step = rate * slopes[i];
+      float value = static_cast<float>(row[i]) - step;
+      if constexpr (std::is_same_v<T, float>)
+        row[i] = value;
+      else
+        row[i] = roundStochastically<T>(value, abi::mixIn(key, i));
+    }
   }
 }
 
@@ -102,12 +201,14 @@ void withTableType(const abi::EmbeddingTable &table, Fn fn) {
 
 class EmbeddingOp {
 public:
-  EmbeddingOp(const Op &op, int rank, uint64_t &fault)
-      : rank(rank), fault(fault) {
+  EmbeddingOp(const Op &op, int rank, uint64_t &fault,
+              const UpdatedTables &updated, std::span<uint64_t> counts)
+      : rank(rank), fault(fault), counts(counts) {
     int member = Membership(op.shards, rank).index;
     for (const EmbeddingSpec &spec : op.embeddings) {
+      if (op.kind == OpKind::EmbeddingUpdate)
+        numbers.push_back(updated.numberOf(op, tables.size()));
       tables.push_back(spec.describeFor(member));
-      sum.resize(std::max(sum.size(), spec.common.rowBytes / sizeof(Float16)));
     }
   }
 
@@ -133,7 +234,7 @@ private:
       return;
     }
     withTableType(bags.table, [&]<typename T>(T) {
-      lookUp(bags, call.peek(3 * index), toPointer<T>(pooled), sum.data());
+      lookUp(bags, call.peek(3 * index), toPointer<T>(pooled), sum);
     });
   }
 
@@ -142,23 +243,31 @@ private:
       return;
     Bags bags{tables[index], call.peek(3 * index), call.peek(3 * index + 1)};
     size_t rest = 3 * tables.size();
+    uint32_t seed =
+        abi::mixIn<uint32_t>(numbers[index], counts[numbers[index]]++);
     withTableType(bags.table, [&]<typename T>(T) {
       update(bags, call.peek(rest + 2 + index),
              toPointer<T>(call.peek(3 * index + 2)),
-             *toPointer<float>(call.peek(rest + 1)));
+             *toPointer<float>(call.peek(rest + 1)), seed, chains, sum);
     });
   }
 
   int rank;
   uint64_t &fault;
   std::vector<abi::EmbeddingTable> tables;
-  std::vector<float> sum;
+  std::span<uint64_t> counts;
+  /// Of an update's tables, among all that are updated.
+  std::vector<size_t> numbers;
+  RowSum sum;
+  Chains chains;
 };
 
 } // namespace
 
-PreparedOp prepareEmbeddings(const Op &op, int rank, uint64_t &fault) {
-  return EmbeddingOp(op, rank, fault);
+PreparedOp prepareEmbeddings(const Op &op, int rank, uint64_t &fault,
+                             const UpdatedTables &updated,
+                             std::span<uint64_t> counts) {
+  return EmbeddingOp(op, rank, fault, updated, counts);
 }
 
 } // namespace commfuse::runtime::cpu

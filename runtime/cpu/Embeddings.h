@@ -4,11 +4,15 @@
 #define COMMFUSE_RUNTIME_CPU_EMBEDDINGS_H
 
 #include "core/Device.h"
+#include "core/UpdatedTables.h"
 
 namespace commfuse::runtime::cpu {
 
-/// `fault` is the rank's word. The results have the bits of the GPU's.
-PreparedOp prepareEmbeddings(const Op &op, int rank, uint64_t &fault);
+/// `fault` is the rank's word, and `counts` has the updates so far of each of
+/// `updated`. The results have the bits of the GPU's.
+PreparedOp prepareEmbeddings(const Op &op, int rank, uint64_t &fault,
+                             const UpdatedTables &updated,
+                             std::span<uint64_t> counts);
 
 } // namespace commfuse::runtime::cpu
 

@@ -205,6 +205,15 @@ void NetworkOps::startTables(const OpCall &call) {
 
 void NetworkOps::finishTables(const OpCall &call) {
   channel.awaitAll(tablesMoved, call.op);
+  // A late rank finds the first round's messages of one that has given up. It
+  // must not go on to update its tables.
+  if (call.op.exchange.parts.empty()) {
+    channel.open(call);
+    channel.sendToAll(0);
+    for (int member = 0; member < channel.group.size(); ++member)
+      channel.receive(member);
+    channel.close();
+  }
   tables.unpack(call, channel.group, tableSlot);
 }
 

@@ -2,10 +2,30 @@
 
 #include "cpu/Roster.h"
 
+#include "core/Interruption.h"
+
 #include <csignal>
+#include <fstream>
 
 namespace commfuse::runtime::cpu {
 namespace {
+
+constexpr int kEpochBits = 32;
+
+/// A process that its parent has yet to reap still takes signals.
+bool hasEnded(pid_t process) {
+  if (kill(process, 0) != 0)
+    return errno == ESRCH;
+  std::ifstream status(concat("/proc/", process, "/status"));
+  bool isZombie = false;
+  for (std::string line; std::getline(status, line);) {
+    isZombie |= line.starts_with("State:\tZ");
+    // The first thread may end before the others.
+    if (line.starts_with("Threads:"))
+      return isZombie && std::stoi(line.substr(line.find(':') + 1)) <= 1;
+  }
+  return false;
+}
 
 void relax() {
 #ifdef __x86_64__
@@ -23,11 +43,18 @@ Roster::Roster(const ContextSetup &setup, Entry *entries, bool hasOwnCore)
   entries[rank].process = getpid();
 }
 
-void Roster::await(const std::atomic<uint32_t> &counter, uint32_t epoch,
-                   int peer, const Op &op) {
+void Roster::arrive(Counter &counter, uint32_t epoch, const Op &op) const {
+  uint64_t previous = epoch - 1;
+  if (!counter.compare_exchange_strong(previous, epoch))
+    fail(op.describe(), " comes too late: rank ", (previous >> kEpochBits) - 1,
+         " has given up waiting for this one");
+}
+
+void Roster::await(Counter &counter, uint32_t epoch, int peer, const Op &op) {
+  uint64_t seen = 0;
   auto arrived = [&] {
-    uint32_t lead = counter.load(std::memory_order_acquire) - epoch;
-    return static_cast<int32_t>(lead) >= 0;
+    seen = counter.load(std::memory_order_acquire);
+    return static_cast<int32_t>(static_cast<uint32_t>(seen) - epoch) >= 0;
   };
   for (int spin = 0; spin < spins; ++spin) {
     if (arrived())
@@ -35,15 +62,20 @@ void Roster::await(const std::atomic<uint32_t> &counter, uint32_t epoch,
     relax();
   }
 
+  auto giveUp = [&] {
+    uint64_t mark = static_cast<uint64_t>(rank + 1) << kEpochBits;
+    return seen >> kEpochBits != 0 ||
+           counter.compare_exchange_strong(seen, seen | mark);
+  };
   entries[rank].awaited = peer + 1;
   for (Backoff backoff; !arrived(); backoff.pause()) {
-    // Each check looks again: the peer may have arrived just before it went,
-    // or while this process was stopped.
-    if (backoff.elapsed() > timeout && !arrived())
+    if (backoff.elapsed() > timeout && giveUp())
       fail(op.describe(), " timed out after ", timeout.count(),
            " ms, waiting for ", describeChain(peer));
-    if (backoff.elapsed() > Milliseconds(1) && isGone(peer) && !arrived())
+    if (backoff.elapsed() > Milliseconds(1) && isGone(peer) && giveUp())
       fail(op.describe(), " cannot finish without ", describeChain(peer));
+    if (Interruption::isRequested() && giveUp())
+      Interruption::check();
   }
   entries[rank].awaited = 0;
 }
@@ -51,8 +83,7 @@ void Roster::await(const std::atomic<uint32_t> &counter, uint32_t epoch,
 void Roster::leave() { entries[rank].left = true; }
 
 bool Roster::isGone(int peer) const {
-  return entries[peer].left ||
-         (kill(entries[peer].process, 0) != 0 && errno == ESRCH);
+  return entries[peer].left || hasEnded(entries[peer].process);
 }
 
 std::string Roster::describeChain(int peer) const {

@@ -22,10 +22,17 @@ public:
 
   Roster(const ContextSetup &setup, Entry *entries, bool hasOwnCore);
 
-  /// Waits until `peer` has raised `counter` to `epoch`, with acquire order.
-  /// Throws if it takes too long, or if the peer is gone.
-  void await(const std::atomic<uint32_t> &counter, uint32_t epoch, int peer,
-             const Op &op);
+  /// A rank's epoch, and above it the rank plus one that has given up on it.
+  /// Giving up and arriving exclude each other, so all members pass an epoch or
+  /// none does.
+  using Counter = std::atomic<uint64_t>;
+
+  /// Raises this rank's `counter` to `epoch`, with release order. Throws if it
+  /// comes too late.
+  void arrive(Counter &counter, uint32_t epoch, const Op &op) const;
+  /// Waits until `peer` has done that. Throws if it takes too long, or if the
+  /// peer is gone.
+  void await(Counter &counter, uint32_t epoch, int peer, const Op &op);
 
   /// Ends the others' waits for this rank.
   void leave();

@@ -3,6 +3,7 @@
 #include "cuda/CallersCommunicator.h"
 
 #include "core/Error.h"
+#include "core/Interruption.h"
 
 namespace commfuse::runtime::cuda {
 
@@ -34,6 +35,7 @@ void CallersCommunicator::await() const {
       if (cu::Result result = gpu->driver.streamQuery(gpu->stream());
           result != cu::Result::NotReady)
         return gpu->check(result, "wait for the GPU");
+    Interruption::check();
     if (backoff.elapsed() > patience)
       fail("not every rank of the NCCL communicator has come within ",
            patience.count(), " ms");

@@ -6,6 +6,7 @@
 #include "cuda/StandIns.h"
 #include "cuda/TableOps.h"
 #include "cuda/Tracing.h"
+#include "sim/race/HistoryMemory.h"
 
 #include <cstdio>
 #include <nlohmann/json.hpp>
@@ -95,12 +96,16 @@ public:
               {"workspace_bytes", workspace.bytes()}};
     for (const auto &[key, reason] : fallbacks)
       object[key] = reason;
+    if (tableOps)
+      tableOps->report(object);
     if (uint64_t pieces = libraryOps.countPieces())
       object["fused_pieces"] = pieces;
     if (setup.emulatesPeers())
       object["collectives"] = "emulated";
-    if (platform.simulator)
-      object["sim_counters"] = nlohmann::json::parse(platform.countersAsJson());
+    if (!platform.simulator)
+      return;
+    object["sim_counters"] = nlohmann::json::parse(platform.countersAsJson());
+    object["sim_history_bytes"] = sim::historyBytes.load();
   }
 
 private:

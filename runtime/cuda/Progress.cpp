@@ -2,6 +2,8 @@
 
 #include "cuda/Progress.h"
 
+#include "core/Interruption.h"
+
 namespace commfuse::runtime::cuda {
 
 Progress::Progress(const Gpu &gpu, bool simulated,
@@ -68,6 +70,8 @@ bool Progress::wait(Milliseconds patience, size_t marksLeft) {
     if (simulated)
       backoff.discount(Clock::now() - asked);
     checkHealth();
+    if (!idle)
+      Interruption::check();
     std::scoped_lock lock(mutex);
     if (retire(idle))
       backoff = {};

@@ -121,17 +121,42 @@ void PackedExchange::finish() {
 TableOps::TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup,
                    const Alarm &alarm)
     : gpu(gpu), kernels(kernels), setup(setup), fault(alarm.faultState()),
-      memory(gpu) {}
+      memory(gpu), updated(setup.program.manifest, setup.bootstrap.rank),
+      updateCounts(memory.upload(
+          std::vector(updated.size() + 1, setup.options.earlierUpdates))),
+      hostCounts(gpu, updated.size() + 1) {
+  for (size_t number = 0; number < updated.size(); ++number)
+    hostCounts[number] = setup.options.earlierUpdates;
+}
+
+void TableOps::report(nlohmann::json &object) const {
+  // Older kernels do not count.
+  if (setup.program.manifest.abiVersion > 1)
+    updated.report(object,
+                   [&](size_t number) { return hostCounts[number].load(); });
+}
 
 PreparedOp TableOps::prepareEmbeddings(const Op &op) {
   int rank = setup.bootstrap.rank, member = Membership(op.shards, rank).index;
   std::vector<abi::EmbeddingTable> tables;
   for (const EmbeddingSpec &spec : op.embeddings)
     tables.push_back(spec.describeFor(member));
+  std::vector<std::byte> arrays;
+  auto append = [&](const auto &entry) {
+    std::ranges::copy(std::as_bytes(std::span(&entry, 1)),
+                      std::back_inserter(arrays));
+  };
+  std::ranges::for_each(tables, append);
+  for (size_t table = 0;
+       op.kind != OpKind::EmbeddingLookup && table < tables.size(); ++table) {
+    size_t number = updated.numberOf(op, table);
+    append(abi::UpdateCounter{updateCounts + number * sizeof(uint64_t),
+                              hostCounts.onGpu(number), number});
+  }
   abi::EmbeddingParameters parameters{.op = setup.idOf(op),
                                       .rank = static_cast<uint64_t>(rank),
                                       .fault = fault,
-                                      .tables = memory.upload(tables),
+                                      .tables = memory.upload(arrays),
                                       .tableCount = tables.size(),
                                       .blocksPerTable =
                                           op.kernel->grid[0] / tables.size()};

@@ -3,6 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_CUDA_TABLEOPS_H
 #define COMMFUSE_RUNTIME_CUDA_TABLEOPS_H
 
+#include "core/UpdatedTables.h"
 #include "cuda/Channels.h"
 #include "cuda/Communicator.h"
 #include "cuda/TableKernel.h"
@@ -60,6 +61,7 @@ public:
 
   /// Collective.
   void warmUp();
+  void report(nlohmann::json &object) const;
 
 private:
   abi::ExchangeParameters describeExchange(const Op &op);
@@ -69,6 +71,10 @@ private:
   RankSetup setup;
   Address fault;
   Allocations memory;
+  UpdatedTables updated;
+  /// Of each of those, in the GPU's memory and in the host's.
+  Address updateCounts;
+  PinnedWords hostCounts;
   std::map<int, PackedExchange> packed;
 };
 

@@ -2,6 +2,7 @@
 
 #include "mpi/Network.h"
 
+#include "core/Interruption.h"
 #include "core/Sizes.h"
 
 namespace commfuse::runtime::mpi {
@@ -121,6 +122,7 @@ bool Network::await(Request &request, const Backoff &since,
     }
     if (isLate)
       return false;
+    Interruption::check();
   }
   return true;
 }

@@ -42,6 +42,9 @@ def main() -> None:
     parser.add_argument("-o", "--output", type=Path, required=True)
     options = parser.parse_args()
     try:
+        for path in (options.results, options.profile):
+            if options.output.exists() and options.output.samefile(path):
+                raise ValueError(f"the output would overwrite the input, {path}")
         merged = merge(read(options.results), read(options.profile))
         options.output.write_text(json.dumps(merged, indent=2) + "\n")
     except (KeyError, TypeError) as error:

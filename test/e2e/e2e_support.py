@@ -20,6 +20,11 @@ DEVICES = {"cpu": ["--device", "cpu"]} | {
 EPSILON = {"f32": 2.0**-24, "f16": 2.0**-11, "bf16": 2.0**-8}
 
 
+def seeds(default):
+    """COMMFUSE_SEEDS=2000, or 500:600, makes a longer run of a random test."""
+    return range(*map(int, os.environ.get("COMMFUSE_SEEDS", str(default)).split(":")))
+
+
 def tensor(dtype, *shape):
     return f"tensor<{''.join(f'{size}x' for size in shape)}{dtype}>"
 

@@ -1,5 +1,6 @@
 """Programs of all_to_all_v and embedding ops, and what NumPy says that they give."""
 
+import functools
 from dataclasses import dataclass
 
 import commfuse
@@ -145,23 +146,61 @@ def bags_of(ids, lengths):
     return np.split(ids[: lengths.sum()], np.cumsum(lengths)[:-1]) if lengths.size else []
 
 
+def add_rows(terms, width):
+    """In f32, 256 at a time, and then those sums."""
+
+    def add(rows):
+        return functools.reduce(np.add, rows, np.zeros(width, np.float32))
+
+    return add(add(terms[first : first + 256]) for first in range(0, len(terms), 256))
+
+
 def pool(table, ids, lengths, pooling, first=0):
-    """`table` has the rows from `first` on. Sums in f32, in the order of the ids."""
-    pooled = np.zeros((lengths.size, table.shape[1]), np.float32)
+    """`table` has the rows from `first` on. Sums in the order of the ids."""
+    width = table.shape[1]
+    pooled = np.zeros((lengths.size, width), np.float32)
     for total, bag in zip(pooled, bags_of(ids, lengths), strict=True):
-        for row in bag[(first <= bag) & (bag < first + len(table))]:
-            total += table[row - first].astype(np.float32)
-        total /= np.float32(max(len(bag), 1) if pooling == "mean" else 1)
-    return pooled.astype(table.dtype).reshape(*lengths.shape, table.shape[1])
+        terms = [
+            table[row].astype(np.float32) if 0 <= row < len(table) else 0 for row in bag - first
+        ]
+        total += add_rows(terms, width) / np.float32(max(len(bag), 1) if pooling == "mean" else 1)
+    return pooled.astype(table.dtype).reshape(*lengths.shape, width)
 
 
-def descend(table, ids, lengths, gradient, rate, pooling, first=0):
-    table = table.copy()
+def mix_in(state, value):
+    def scramble(x):
+        for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35), (16, 1):
+            x = (x ^ x >> shift) * factor % 2**32
+        return x
+
+    return scramble(scramble((state + 0x9E3779B9) % 2**32) ^ value)
+
+
+def round_by_chance(values, dtype, key):
+    """To the neighbour further from zero, with a chance of the way to it that is gone."""
+    if dtype == np.float32:
+        return values
+    digits, lowest = (10, -14) if dtype == np.float16 else (7, -126)
+    steps = 2 ** (23 - digits)
+    unit = 2.0 ** (np.maximum(np.frexp(values)[1] - 1, lowest) - digits)
+    way = np.rint(np.abs(values) / unit * steps)
+    chances = [mix_in(key, column) % steps for column in range(len(values))]
+    return np.copysign((way + chances) // steps * unit, values).astype(dtype)
+
+
+def descend(table, ids, lengths, gradient, rate, pooling, first=0, number=0, earlier=0):
+    """For the program's table of that number, which has had `earlier` updates."""
+    table, terms = table.copy(), {}
     slopes = gradient.reshape(-1, table.shape[1]).astype(np.float32)
     for slope, bag in zip(slopes, bags_of(ids, lengths), strict=True):
-        scale = np.float32(rate) / np.float32(max(len(bag), 1) if pooling == "mean" else 1)
+        weight = 1 / np.float32(max(len(bag), 1) if pooling == "mean" else 1)
         for row in bag[(first <= bag) & (bag < first + len(table))]:
-            table[row - first] = table[row - first].astype(np.float32) - scale * slope
+            terms.setdefault(int(row), []).append(weight * slope)
+    for row, own in terms.items():
+        step = np.float32(rate) * add_rows(own[::-1], table.shape[1])
+        values = table[row - first].astype(np.float32) - step
+        key = mix_in(mix_in(number, earlier), row)
+        table[row - first] = round_by_chance(values, table.dtype, key)
     return table
 
 

@@ -1,15 +1,12 @@
-"""Random programs against NumPy. COMMFUSE_SEEDS=2000, or 500:600, makes a longer run."""
-
-import os
+"""Random programs against NumPy."""
 
 import numpy as np
 import pytest
 from e2e_random import MAX_BATCH, RandomProgram, function_of, module_of
-from e2e_support import DEVICES, GPU_TARGETS, assert_equal, execute
+from e2e_support import DEVICES, GPU_TARGETS, assert_equal, execute, seeds
 
 # Programs that share a function, so that they share the cost of starting the tools.
 TOGETHER = 5
-SEEDS = range(*map(int, os.environ.get("COMMFUSE_SEEDS", "60").split(":")))
 CHOICES = {
     "--fuse": ["always", "always", "auto", "never"],
     "--overlap": ["always", "auto", "never"],
@@ -33,7 +30,7 @@ def check(directory, programs, options):
 
 
 @pytest.mark.parametrize("device", ["cpu", "sim"])
-@pytest.mark.parametrize("first", SEEDS[::TOGETHER])
+@pytest.mark.parametrize("first", seeds(60)[::TOGETHER])
 def test_random_programs(tmp_path, first, device):
     rng = np.random.default_rng([first, 1])
     ranks, batch = int(rng.choice([1, 2, 2, 2, 3, 4, 4, 6])), int(rng.integers(MAX_BATCH)) + 1

@@ -105,13 +105,15 @@ def flatten(drawn):
 
 def check(directory, tables, drawn, *options):
     pooled, updated = [], []
-    for table, by_rank in zip(tables, drawn, strict=True):
+    for number, (table, by_rank) in enumerate(zip(tables, drawn, strict=True)):
         pooled.append([])
         updated.append([])
         for rank, (rows, ids, lengths, slope) in enumerate(by_rank):
             first = table.first_row(rank)
             pooled[-1].append(pool(rows, ids, lengths, table.pooling, first))
-            updated[-1].append(descend(rows, ids, lengths, slope, RATE, table.pooling, first))
+            updated[-1].append(
+                descend(rows, ids, lengths, slope, RATE, table.pooling, first, number)
+            )
     actual = execute(directory, program(tables, len(drawn[0])), flatten(drawn), *options)
     assert_same_bits(actual, pooled + updated)
     return actual
@@ -142,12 +144,12 @@ def test_more_tables_than_a_kernel_has_parameters(tmp_path, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_frequent_id_takes_its_steps_in_order(tmp_path, device):
-    """One block's queue fills up, runs empty and fills again. In f16, any other order shows."""
-    tables = [Table("mean", 40, 2, 300, 6500, "f16")]
+def test_a_frequent_id_sums_its_gradient_in_one_order(tmp_path, device):
+    """In f32, any other order shows."""
+    tables = [Table("mean", 40, 2, 300, 6500, dtype) for dtype in ("f16", "f32")]
     drawn = draw(tables, 1)
-    ids = drawn[0][0][1]
-    ids[:4800][np.arange(4800) % 7 != 0] = 5
+    for ((_, ids, _, _),) in drawn:
+        ids[:4800][np.arange(4800) % 7 != 0] = 5
     check(tmp_path, tables, drawn, "--device", device)
 
 

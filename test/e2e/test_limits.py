@@ -4,8 +4,19 @@ import re
 import struct
 
 import commfuse
+import numpy as np
 import pytest
-from e2e_support import EXAMPLES, ROOT, function, one_group, output_of, tensor, tool
+from e2e_support import (
+    EXAMPLES,
+    ROOT,
+    assert_equal,
+    execute,
+    function,
+    one_group,
+    output_of,
+    tensor,
+    tool,
+)
 from runtime_support import refuse
 
 SUM = EXAMPLES / "reshard.mlir"
@@ -166,3 +177,15 @@ def test_stablehlo_beyond_a_limit():
     ]:
         with pytest.raises(commfuse.Error, match=message):
             commfuse.compile(commfuse.stablehlo.convert(beyond))
+
+
+def test_a_long_program_is_right_once_its_host_code_is_split(tmp_path):
+    kind, layers = tensor("i32", 4), 700
+    body = "\n".join(
+        f"%a{i} = commfuse.all_reduce max %x{i} over [[0, 1]] : {kind}\n"
+        f"%x{i + 1} = arith.addi %a{i}, %x0 : {kind}"
+        for i in range(layers)
+    )
+    x = np.array([[1, 5, -2, 0], [3, 4, -7, 0]], np.int32)
+    text = function({"x0": kind}, body, {f"x{layers}": kind})
+    assert_equal(execute(tmp_path, text, [x])[0], layers * x.max(axis=0) + x)

@@ -115,8 +115,15 @@ def reports(request, tmp_path_factory):
         write_program(directory, 16388)
     write_cases(directory / "cases", sizes)
     command = [BUILD / "bin/commfuse-soak", "program.so", "cases", str(calls), mode]
+    # What glibc keeps at hand for each thread would count as in use.
+    variables = os.environ | {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
     done = subprocess.run(
-        command, cwd=directory, capture_output=True, text=True, timeout=300 + CALLS / 20
+        command,
+        cwd=directory,
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=300 + CALLS / 20,
     )
     assert done.returncode == 0, done.stderr
     print(done.stdout)
@@ -133,9 +140,8 @@ def test_memory_does_not_grow(reports):
     allowed = {"heap": 16 << 10, "mapped": 256 << 10, "resident": 1 << 20, "files": 0}
     mode, _, ranks = reports
     if mode == "sim":
-        # The race detector's bounded histories fill as calls meet in new orders, and the
-        # simulator's short-lived memory lands on other pages from call to call.
-        allowed = {"heap": 2 << 20, "files": 0}
+        # The simulator's short-lived memory lands on other pages of its heap from call to call.
+        del allowed["resident"]
     for rank in ranks:
         for kind, most in allowed.items():
             assert rank["last"][kind] - rank["warm"][kind] <= most, rank

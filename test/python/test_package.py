@@ -203,6 +203,15 @@ def test_the_cache_tells_options_and_profiles_apart(cache, tmp_path):
     assert commfuse.compile(SUM).path != commfuse.compile(SUM, all_reduce="two-shot").path
 
 
+def test_the_cache_drops_what_was_used_longest_ago(cache, monkeypatch):
+    first, second = (commfuse.compile(SUM, all_reduce=name) for name in ("one-shot", "two-shot"))
+    monkeypatch.setenv("COMMFUSE_CACHE_BYTES", str(first.path.stat().st_size * 5 // 2))
+    commfuse.compile(SUM, all_reduce="one-shot")
+    third = commfuse.compile(SUM, all_reduce="library")
+    assert set(cache.rglob("*.so")) == {first.path, third.path}
+    assert second.run([[ONES]] * 2)[0][0].tolist() == [2] * 4
+
+
 def test_a_damaged_or_unusable_cache_does_no_harm(cache, monkeypatch):
     path = commfuse.compile(SUM).path
     path.write_bytes(path.read_bytes().replace(b'"sum"', b'"max"'))

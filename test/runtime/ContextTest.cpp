@@ -159,7 +159,8 @@ TEST(Context, GemmOptionsReachTheLibrary) {
 
 TEST(Context, MachinesThatDisagreeOnABatchGetAnError) {
   doubles::defaultNcclModel = {.refusesMismatches = false};
-  TinyRank::forEach(COMMFUSE_SIM, [](TinyRank &rank) {
+  std::atomic<int> explained = 0;
+  TinyRank::forEach(COMMFUSE_SIM, [&](TinyRank &rank) {
     rank.options.simCollectives = COMMFUSE_SIM_NCCL;
     rank.options.simRanksPerNode = 2;
     ASSERT_EQ(rank.create(), "");
@@ -168,13 +169,20 @@ TEST(Context, MachinesThatDisagreeOnABatchGetAnError) {
       rank.expectRightResult();
     }
     rank.setBatch(rank.index < 2 ? 2 : 3);
-    EXPECT_THAT(rank.call(),
+    rank.barrier();
+    std::string error = rank.call();
+    // The first rank to find out aborts NCCL, which the others may hear first.
+    if (error.find("has aborted") != std::string::npos)
+      return;
+    ++explained;
+    EXPECT_THAT(error,
                 HasSubstr(rank.index < 2
                               ? "batch of 2 on this rank, and of project with "
                                 "a batch of 3 on another machine"
                               : "batch of 3 on this rank, and of project with "
                                 "a batch of 2 on another machine"));
   });
+  EXPECT_GT(explained, 0);
   doubles::defaultNcclModel = {};
 }
 

@@ -126,7 +126,6 @@ def check_against(directory, dtype, actual, expected, source=None):
     [
         ("f32", [1.00001, np.nan, np.inf, 1e-6], [1, np.nan, np.inf, 0], None),
         ("bf16", [1.0078125, 1], [1, 1], None),
-        ("f32", [1.01, 1], [1, 1], "tensor<4xbf16> to tensor<4xf32>"),
         ("i64", [2**60 + 1], [2**60 + 1], None),
     ],
 )
@@ -140,6 +139,7 @@ def test_check_passes(tmp_path, dtype, actual, expected, source):
     [
         ("f32", [1, 1.001], [1, 1], None),
         ("f32", [1, 1.01], [1, 1], "// bf16\nfunc.func @not_bf16(%f16: f32)"),
+        ("f32", [1, 1.01], [1, 1], "tensor<4xbf16> to tensor<4xf32>"),
         ("f16", [1, 1.02], [1, 1], None),
         ("bf16", [1, 1.125], [1, 1], None),
         ("f32", [1, np.nan], [1, 1], None),

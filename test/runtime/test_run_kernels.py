@@ -101,9 +101,10 @@ PROFILER = r"""
 #define NVTX_NO_IMPL
 #include <nvtx3/nvToolsExt.h>
 #include <stdio.h>
+#include <pthread.h>
 
-static int push(const char *name) { return fprintf(stderr, "push %s\n", name); }
-static int pop(void) { return fprintf(stderr, "pop\n"); }
+static int push(const char *name) { return fprintf(stderr, "%lx push %s\n", pthread_self(), name); }
+static int pop(void) { return fprintf(stderr, "%lx pop\n", pthread_self()); }
 
 int InitializeInjectionNvtx2(NvtxGetExportTableFunc_t getTable) {
   const NvtxExportTableCallbacks *callbacks = getTable(NVTX_ETID_CALLBACKS);
@@ -125,6 +126,7 @@ def test_a_profiler_sees_a_range_for_each_op(tmp_path):
     program = all_reduce_program(device="cuda").build(tmp_path / "p.so")
     variables = os.environ | {"NVTX_INJECTION64_PATH": str(tmp_path / "profiler.so")}
     done = succeed(program, "--device", "sim", "--sim-collectives", "nccl", env=variables)
-    # The two ranks' threads interleave.
-    push = "push all_reduce at made.mlir:1:1"
-    assert sorted(done.stderr.splitlines()) == ["pop", "pop", push, push]
+    by_thread = {}
+    for thread, event in (line.split(" ", 1) for line in done.stderr.splitlines()):
+        by_thread.setdefault(thread, []).append(event)
+    assert [*by_thread.values()] == [["push all_reduce at made.mlir:1:1", "pop"]] * 2

@@ -16,6 +16,7 @@
 #include <filesystem>
 #include <list>
 #include <malloc.h>
+#include <nlohmann/json.hpp>
 #include <random>
 #include <set>
 #include <thread>
@@ -86,17 +87,20 @@ struct Holdings {
 };
 
 /// Threads share all of these, so every rank stands still meanwhile.
-Holdings measure(Rendezvous::Member &member, int index, int ranks) {
+Holdings measure(CommfuseRank *rank, Rendezvous::Member &member, int index,
+                 int ranks) {
   Holdings held{};
   for (int turn = 0; turn <= ranks; ++turn) {
     member.barrier();
     if (turn != index)
       continue;
+    size_t histories = nlohmann::json::parse(commfuseGetReport(rank))
+                           .value("sim_history_bytes", size_t{0});
     std::ifstream("/proc/self/statm") >> held.mapped >> held.resident;
     held.mapped *= getpagesize();
     held.resident *= getpagesize();
     held.files = std::ranges::distance(fs::directory_iterator("/proc/self/fd"));
-    held.heap = mallinfo2().uordblks + mallinfo2().hblkhd;
+    held.heap = mallinfo2().uordblks + mallinfo2().hblkhd - histories;
   }
   return held;
 }
@@ -143,9 +147,11 @@ void soak(const CommfuseProgram *program, CommfuseRankOptions options,
   };
   int ranks = commfuseGetProgramInfo(program)->rankCount;
   callUntil(std::min(calls, std::max(calls / 10, 4 * order.size())));
-  Holdings warm = measure(member, options.rank, ranks);
+  // The first time, each rank's report comes to stay.
+  measure(rank, member, options.rank, ranks);
+  Holdings warm = measure(rank, member, options.rank, ranks);
   callUntil(calls);
-  Holdings last = measure(member, options.rank, ranks);
+  Holdings last = measure(rank, member, options.rank, ranks);
   dprintf(STDOUT_FILENO, "{\"calls\": %zu, \"warm\": %s, \"last\": %s}\n", made,
           warm.json().c_str(), last.json().c_str());
   check(commfuseDestroyRank(rank));

@@ -4,12 +4,26 @@
 
 #include "commfuse/Pipelines/Pipelines.h"
 #include "commfuse/Pipelines/Source.h"
+#include "commfuse/Support/Input.h"
 
 #include "mlir/Tools/mlir-opt/MlirOptMain.h"
 #include "llvm/Support/InitLLVM.h"
 #include "llvm/Support/MemoryBuffer.h"
 
 using namespace mlir;
+
+/// The files that the options of passes may name.
+static std::vector<std::string> findTargets(ArrayRef<char *> arguments) {
+  std::vector<std::string> targets;
+  for (StringRef rest : arguments)
+    while (!(rest = rest.split("target=").second).empty()) {
+      StringRef ends = rest.consume_front("\"")  ? "\""
+                       : rest.consume_front("'") ? "'"
+                                                 : " }";
+      targets.emplace_back(rest.substr(0, rest.find_first_of(ends)));
+    }
+  return targets;
+}
 
 extern "C" int commfuseOptMain(int argc, char **argv) {
   DialectRegistry registry;
@@ -24,6 +38,8 @@ extern "C" int commfuseOptMain(int argc, char **argv) {
 
   llvm::InitLLVM llvmScope(argc, argv);
   llvm::ExitOnError check("error: ");
+  check(commfuse::checkSparesInputs(output, input));
+  check(commfuse::checkSparesInputs(output, findTargets(ArrayRef(argv, argc))));
   auto source = check(commfuse::readSource(input));
   std::string text;
   llvm::raw_string_ostream stream(text);

@@ -4,43 +4,29 @@
 
 #include "Children.h"
 
+#include <algorithm>
 #include <cmath>
 #include <iomanip>
 
 namespace commfuse::run {
 namespace {
 
-/// Whether MLIR text names `type`, alone or after a shape, outside comments.
-bool mentionsType(std::string_view source, std::string_view type) {
-  auto continuesName = [](char c) {
-    return std::isalnum(static_cast<unsigned char>(c)) ||
-           std::strchr("_%@#$", c);
-  };
-  for (size_t at = source.find(type); at != source.npos;
-       at = source.find(type, at + 1)) {
-    std::string_view before = source.substr(0, at);
-    std::string_view line = before.substr(before.rfind('\n') + 1);
-    std::string_view after = source.substr(at + type.size());
-    bool afterShape =
-        line.size() >= 2 && line.back() == 'x' &&
-        std::isdigit(static_cast<unsigned char>(line[line.size() - 2]));
-    bool starts = line.empty() || afterShape || !continuesName(line.back());
-    bool ends = after.empty() || !continuesName(after.front());
-    if (starts && ends && line.find("//") == line.npos)
-      return true;
-  }
-  return false;
-}
-
 /// The 16-bit types get four units in the last place: a different order of
 /// summation can flip each rounding on the way. The wide types' error comes
 /// from the sums themselves, and grows with their length.
-double chooseTolerance(std::string_view source) {
-  if (mentionsType(source, "bf16"))
+double chooseTolerance(ElementType type) {
+  switch (type) {
+  case ElementType::BF16:
     return 0x1p-5;
-  if (mentionsType(source, "f16"))
+  case ElementType::F16:
     return 0x1p-8;
-  return mentionsType(source, "f32") ? 1e-4 : 1e-12;
+  case ElementType::F32:
+    return 1e-4;
+  case ElementType::F64:
+    return 1e-12;
+  default:
+    return 0;
+  }
 }
 
 template <typename T>
@@ -53,13 +39,22 @@ auto toNumber(T value) {
     return static_cast<double>(value);
 }
 
+/// For normal data, four times the lower quartile of the magnitudes is a little
+/// above their root mean square. But a mask or an outlier does not move it.
 template <typename T>
-double findRootMeanSquare(std::span<const T> values) {
-  long double sum = 0;
+double findScale(std::span<const T> values) {
+  std::vector<double> magnitudes;
+  long double squares = 0;
   for (T value : values)
-    if (long double number = toNumber(value); std::isfinite(number))
-      sum += number * number;
-  return std::sqrt(sum / std::max<size_t>(values.size(), 1));
+    if (double number = toNumber(value); std::isfinite(number) && number != 0) {
+      magnitudes.push_back(std::abs(number));
+      squares += static_cast<long double>(number) * number;
+    }
+  if (magnitudes.empty())
+    return 0;
+  auto quartile = magnitudes.begin() + (magnitudes.size() - 1) / 4;
+  std::ranges::nth_element(magnitudes, quartile);
+  return std::min<double>(4 * *quartile, std::sqrt(squares / values.size()));
 }
 
 double findError(int64_t actual, int64_t expected, double) {
@@ -97,18 +92,23 @@ std::span<const T> elementsOf(const TensorView &tensor, std::vector<T> &space) {
 
 template <typename T>
 void compareTensor(const std::string &key, const TensorView &actualTensor,
-                   const TensorView &expectedTensor, Comparison &comparison) {
+                   const TensorView &expectedTensor, double tolerance,
+                   Comparison &comparison) {
   std::vector<T> spaces[2];
   std::span<const T> actual = elementsOf(actualTensor, spaces[0]),
                      expected = elementsOf(expectedTensor, spaces[1]);
-  double scale = findRootMeanSquare(expected);
+  double scale = findScale(expected);
+  double worst = 0;
   size_t mismatches = 0, first = 0;
   for (size_t i = 0; i < actual.size(); ++i) {
     double error = findError(toNumber(actual[i]), toNumber(expected[i]), scale);
-    comparison.worstError = std::max(comparison.worstError, error);
-    if (error > comparison.tolerance && mismatches++ == 0)
+    worst = std::max(worst, error);
+    if (error > tolerance && mismatches++ == 0)
       first = i;
   }
+  if (comparison.tolerance == 0 ||
+      worst * comparison.tolerance > comparison.worstError * tolerance)
+    comparison = {tolerance, worst};
   if (mismatches != 0)
     fail("check failed: ", key, describeIndex(first, actualTensor.type.shape),
          " is ", std::setprecision(std::is_same_v<T, double> ? 17 : 8),
@@ -120,8 +120,8 @@ void compareTensor(const std::string &key, const TensorView &actualTensor,
 } // namespace
 
 Comparison compare(const TensorMap &actual, const TensorMap &expected,
-                   std::string_view source) {
-  Comparison comparison{chooseTolerance(source)};
+                   std::optional<double> tolerance) {
+  Comparison comparison;
   for (const auto &named : actual) {
     checkInterrupted();
     auto found = expected.find(named.first);
@@ -129,7 +129,10 @@ Comparison compare(const TensorMap &actual, const TensorMap &expected,
       fail("check failed: the reference has no ", named.first, " of type ",
            named.second.type.str());
     withElementType(named.second.type.element, [&]<typename T>(T) {
-      compareTensor<T>(named.first, named.second, found->second, comparison);
+      compareTensor<T>(
+          named.first, named.second, found->second,
+          tolerance.value_or(chooseTolerance(named.second.type.element)),
+          comparison);
     });
   }
   return comparison;

@@ -5,21 +5,24 @@
 
 #include "Safetensors.h"
 
+#include <optional>
+
 namespace commfuse::run {
 
-/// An element passes if |actual - expected| <= tolerance * (|expected| + the
-/// root mean square of the expected tensor). The second term allows for sums
+/// An element passes if |actual - expected| <= tolerance * (|expected| + a
+/// typical magnitude of the expected tensor). The second term allows for sums
 /// that cancel. Integers must be equal.
 struct Comparison {
-  double tolerance;
-  /// The least tolerance that would have passed.
-  double worstError = 0;
+  /// These are of the tensor that came nearest to failing. Its error is the
+  /// least tolerance that would have passed.
+  double tolerance = 0, worstError = 0;
+  /// If so, nothing but the runtime's repeatability was checked.
+  bool isWithItself = false;
 };
 
-/// The tolerance suits the narrowest floating-point type in `source`. Throws on
-/// a mismatch.
+/// By default, each tensor's type sets its tolerance. Throws on a mismatch.
 Comparison compare(const TensorMap &actual, const TensorMap &expected,
-                   std::string_view source);
+                   std::optional<double> tolerance);
 
 } // namespace commfuse::run
 

@@ -83,6 +83,9 @@ void addBasics(CLI::App &app, Options &options) {
                  "random data)");
   app.add_option("--outputs", options.outputs,
                  "A safetensors file to write, with keys like out0.1");
+  addNumber(app, "--earlier-updates", options.rank.earlierUpdates, 0,
+            UINT64_MAX,
+            "That the embedding tables have had, which seeds their rounding");
   addNumber(app, "--seed", options.seed, 0, UINT64_MAX, "Of the random data");
   auto addBatches = [&](const std::string &list) {
     for (const std::string &text : CLI::detail::split(list, ','))
@@ -101,6 +104,9 @@ void addBasics(CLI::App &app, Options &options) {
   app.add_option("--expect", options.expected,
                  "Compare with this safetensors file, from --outputs")
       ->excludes(check);
+  app.add_option("--tolerance", options.tolerance,
+                 "For those comparisons (default: by each result's type)")
+      ->type_name("T");
   app.add_flag("--bench", options.bench, "Time a call in the steady state");
   app.add_option("--trace", options.trace,
                  "A file to write every rank's calls and ops to, for Perfetto");
@@ -185,6 +191,10 @@ std::optional<Options> parseOptions(int argc, char **argv) {
     return std::nullopt;
   }
 
+  if (options.tolerance && !(*options.tolerance >= 0 && *options.tolerance < 1))
+    fail("--tolerance takes a number from 0 to below 1");
+  if (options.tolerance && !options.check && options.expected.empty())
+    fail("--tolerance needs --check or --expect");
   options.numberCalls = app.count("--calls") != 0;
   for (CLI::Option *option : simOptions)
     if (*option && options.rank.device != COMMFUSE_SIM)

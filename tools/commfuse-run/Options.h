@@ -20,6 +20,7 @@ struct Options {
   /// The choices, as arguments for commfuse-compile.
   std::vector<std::string> choices;
   std::string inputs, outputs, reference, expected, trace, simCounters;
+  std::optional<double> tolerance;
   bool check = false, bench = false, json = false, graph = false;
   /// Whether all ranks use GPU 0, and NCCL takes each for another machine.
   bool virtualHosts = false;

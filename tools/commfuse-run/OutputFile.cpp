@@ -8,6 +8,15 @@ namespace commfuse::run {
 
 namespace fs = std::filesystem;
 
+bool isSameFile(const std::string &first, const std::string &second) {
+  std::error_code error;
+  if (fs::equivalent(first, second, error))
+    return true;
+  fs::path resolved = fs::weakly_canonical(fs::absolute(first), error);
+  return !error &&
+         resolved == fs::weakly_canonical(fs::absolute(second), error);
+}
+
 OutputFile::OutputFile(std::string given) : path(std::move(given)) {
   std::error_code error;
   fs::path resolved = fs::weakly_canonical(fs::absolute(path), error);

@@ -7,6 +7,9 @@
 
 namespace commfuse::run {
 
+/// Also through links, and if neither exists yet.
+bool isSameFile(const std::string &first, const std::string &second);
+
 class OutputFile {
 public:
   /// Throws at once if the file could not be written. Creates nothing yet.

@@ -7,7 +7,9 @@
 #include "Ranks.h"
 #include "Summary.h"
 
+#include <algorithm>
 #include <cstdio>
+#include <filesystem>
 
 namespace commfuse::run {
 namespace {
@@ -18,6 +20,7 @@ Outcome launchReference(const Options &options, const Entry &reference,
   Options plain;
   plain.calls = options.calls;
   plain.numberCalls = options.numberCalls;
+  plain.rank.earlierUpdates = options.rank.earlierUpdates;
   plain.rank.cpuThreads = options.rank.cpuThreads;
   // The CPU can need far longer than the device did.
   constexpr int64_t kHourMs = 3'600'000;
@@ -29,9 +32,30 @@ Outcome launchReference(const Options &options, const Entry &reference,
   }
 }
 
+void checkOutputsAreApart(const Options &options) {
+  std::vector<std::pair<std::string, std::string>> files = {
+      {"the program", options.file},
+      {"--inputs", options.inputs},
+      {"--reference", options.reference},
+      {"--expect", options.expected}};
+  if (auto target = std::ranges::find(options.choices, "--target");
+      target != options.choices.end() && std::filesystem::exists(target[1]))
+    files.emplace_back("--target", target[1]);
+  for (const auto &[flag, path] :
+       {std::pair("--outputs", options.outputs),
+        std::pair("--trace", options.trace),
+        std::pair("--sim-counters", options.simCounters)}) {
+    for (const auto &[other, otherPath] : files)
+      if (!path.empty() && !otherPath.empty() && isSameFile(path, otherPath))
+        fail(flag, " would overwrite ", path, ", which is also ", other);
+    files.emplace_back(flag, path);
+  }
+}
+
 } // namespace
 
 void run(Options options) {
+  checkOutputsAreApart(options);
   std::optional<Launcher> launcher = Launcher::find();
   // Only rank 0 compares, writes and prints.
   bool isSilent = launcher && launcher->rank != 0;
@@ -72,12 +96,16 @@ void run(Options options) {
   Outcome outcome = launcher ? join(*launcher, gpus, options, entry, inputs)
                              : launch(options, entry, inputs);
   std::optional<Comparison> comparison;
-  if (reference)
+  if (reference) {
     comparison = compare(outcome.tensors(),
                          launchReference(options, *reference, inputs).tensors(),
-                         entry.info().source);
-  else if (!options.expected.empty())
-    comparison = compare(outcome.tensors(), expected, entry.info().source);
+                         options.tolerance);
+    comparison->isWithItself =
+        entry.info().device == COMMFUSE_CPU &&
+        std::string_view(entry.info().planHash) == reference->info().planHash;
+  } else if (!options.expected.empty()) {
+    comparison = compare(outcome.tensors(), expected, options.tolerance);
+  }
 
   std::string summary = summarize(options, entry, outcome, comparison);
   if (outputs)

@@ -31,6 +31,9 @@ std::string toText(const Json &summary) {
         << summary.value("expected", "the unfused program on the CPU")
         << ": worst error " << summary["worst_error"].get<double>()
         << ", tolerance " << summary["tolerance"].get<double>() << "\n";
+  if (summary.value("reference_is_the_program", false))
+    out << "but the reference is the very same program, so this does not show "
+           "that the results are right\n";
   if (summary.contains("median_us"))
     out << std::fixed << std::setprecision(1)
         << summary["median_us"].get<double>()
@@ -58,7 +61,8 @@ std::string summarize(const Options &options, const Entry &entry,
   if (comparison)
     summary.update({{"check", "passed"},
                     {"worst_error", comparison->worstError},
-                    {"tolerance", comparison->tolerance}});
+                    {"tolerance", comparison->tolerance},
+                    {"reference_is_the_program", comparison->isWithItself}});
   if (!options.expected.empty())
     summary["expected"] = "the expected outputs";
   if (options.bench)

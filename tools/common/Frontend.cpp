@@ -3,8 +3,8 @@
 #include "Frontend.h"
 
 #include "commfuse/Pipelines/Source.h"
+#include "commfuse/Support/Input.h"
 
-#include "llvm/Support/FileSystem.h"
 #include "llvm/Support/InitLLVM.h"
 
 using namespace mlir;
@@ -62,8 +62,8 @@ int mlir::commfuse::runFrontend(
   llvm::InitLLVM llvmScope(argc, argv);
   cl::HideUnrelatedOptions(getToolCategory());
   cl::ParseCommandLineOptions(argc, argv, overview);
-  if (llvm::sys::fs::equivalent(inputPath, outputPath))
-    return fail("the output would overwrite the input, " + inputPath);
+  if (llvm::Error error = checkSparesInputs(outputPath, {inputPath, target}))
+    return fail(toString(std::move(error)));
   auto file = readSource(inputPath);
   if (!file)
     return fail(toString(file.takeError()));

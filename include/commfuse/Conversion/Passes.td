@@ -57,11 +57,24 @@ def FuseEpilogues : Pass<"commfuse-fuse-epilogues", "ModuleOp"> {
                            "LLVM::LLVMDialect", "tensor::TensorDialect"];
 }
 
-def PrepareBufferization : Pass<"commfuse-prepare-bufferization", "func::FuncOp"> {
+def WidenSums : Pass<"commfuse-widen-sums"> {
+  let summary = "Keep each running sum in a type in which its length does not show";
+  let description = [{
+    Reductions of bf16 and f16 accumulate in f32, and so does their softmax.
+    Those of more than 4096 terms, and f32 reductions of more than 256, accumulate
+    in f64. That is more exact than a tree of f32 sums, and keeps the loops as
+    they are. The result is rounded once.
+  }];
+  let dependentDialects = ["CommFuseDialect", "arith::ArithDialect",
+                           "linalg::LinalgDialect", "math::MathDialect",
+                           "tensor::TensorDialect"];
+}
+
+def PrepareBufferization : Pass<"commfuse-prepare-bufferization", "ModuleOp"> {
   let summary = "Pass arguments and results in the caller's buffers";
   let description = [{
     Arguments become read-only buffers, and each result is computed into a
-    buffer argument marked `bufferize.result`. Also expands softmax, and turns
+    buffer argument marked `bufferize.result`. Also turns
     splat constants into fills so that they take no room in the program.
   }];
   let dependentDialects = ["bufferization::BufferizationDialect",

@@ -77,7 +77,7 @@ def CommFuse_AllReduceNormOp : CommFuse_AllReduceOpBase<"all_reduce_norm", [
   let description = [{
     `sum` is the all-reduced input plus `residual`. `normalized` is
     `sum * rsqrt(mean(sum * sum) + epsilon) * weight`, with the mean along the
-    last dimension, computed in f32 and rounded once.
+    last dimension, computed in f32 from the sum before it is rounded.
 
     ```mlir
     %sum, %normalized = commfuse.all_reduce_norm %x residual %r weight %w

@@ -17,6 +17,9 @@ namespace mlir::commfuse {
 constexpr StringLiteral kMaxSizeAttr = "commfuse.max_size";
 /// On a function: the largest batch, which divides all of its bounds.
 constexpr StringLiteral kMaxBatchAttr = "commfuse.max_batch";
+/// On an op with one result: its elements, or its value if it is an index, at
+/// the largest batch. Unlike a bound, that survives a reshape of the op.
+constexpr StringLiteral kMaxElementsAttr = "commfuse.max_elements";
 
 /// Whether `value` is a tensor or buffer with a dynamic dimension.
 bool varies(Value value);
@@ -27,6 +30,10 @@ int64_t getDynamicDim(ShapedType type);
 /// The bound of an index, or of the dynamic dimension of a tensor or buffer.
 /// Nothing unless it is proportional to the arguments' sizes.
 std::optional<int64_t> findBound(Value value);
+
+/// Renews kMaxElementsAttr on just enough ops under `root` that finding any
+/// bound takes a few steps, however long the program is.
+void anchorBounds(Operation *root);
 
 /// Reports the first varying value under `op` that has no bound. The functions
 /// below rely on there being none.

@@ -140,9 +140,10 @@ def CommFuse_EmbeddingUpdateOp : CommFuse_Op<"embedding_update", [
   let summary = "A step of SGD on the rows that a lookup has read";
   let description = [{
     Takes the operands of a lookup and the gradient of its result, for each
-    table. For each id in order, its row loses `rate` times its bag's gradient,
-    which `mean` divides by the bag's length. The table is updated in place
-    unless its old value is still needed.
+    table. A row's gradient is the f32 sum, over its ids, of their bags'
+    gradients, which `mean` divides by the bag's length. The row loses `rate`
+    times that once, and a 16-bit row is then rounded stochastically. The table
+    is updated in place unless its old value is still needed.
 
     All ranks first agree that none has met bad input, so it is a collective.
 

@@ -61,7 +61,7 @@ def RewriteGathersAndScatters
     | Name | From | To |
     |---|---|---|
     | `merged` | several gathers of one value | the first |
-    | `sum` | a sum of two scatters | a scatter of the sum |
+    | `sum` | a sum of two scatters of f32, f64, or bf16 that GEMMs have made | a scatter of the sum |
     | `widened` | a cast to f32 between the collective and the GEMM | a cast of the shard, or an f32 product |
     | `transposed` | parts that are the product's columns | the transposed product |
     | `resharded` | a gather of the summed dimension | an all-to-all and a gather of the other |
@@ -85,7 +85,8 @@ def RewriteAllReduces : Pass<"commfuse-rewrite-all-reduces", "ModuleOp"> {
     | `norm` | all-reduce, residual and RMSNorm, on a GPU | `all_reduce_norm` |
     | `joined` | independent all-reduces of up to 1 MiB | `all_reduce_many` |
 
-    `sum` and `norm` may move a rounding.
+    `sum` takes f32, f64, integers, and bf16 that GEMMs have made. Other terms
+    could overflow or cancel. `norm` rounds less often than the ops as written.
   }];
   let options = [TargetOption, FuseOption,
     Option<"keepsAllReduces", "keep-all-reduces", "bool", "false",

@@ -60,12 +60,12 @@ static Value normalize(ImplicitLocOpBuilder &builder, AllReduceNormOp op,
   AffineMap whole = builder.getMultiDimIdentityMap(type.getRank());
   SmallVector<utils::IteratorType> loops(type.getRank(),
                                          utils::IteratorType::parallel);
-  return linalg::GenericOp::create(builder, type,
-                                   ValueRange{sum, squares, op.getWeight()},
-                                   createEmptyLike(builder, op.getLoc(), sum),
-                                   {whole, whole.dropResult(type.getRank() - 1),
-                                    whole.getMinorSubMap(1), whole},
-                                   loops, scale)
+  return linalg::GenericOp::create(
+             builder, type, ValueRange{sum, squares, op.getWeight()},
+             createEmptyLike(builder, op.getLoc(), op.getInput()),
+             {whole, whole.dropResult(type.getRank() - 1),
+              whole.getMinorSubMap(1), whole},
+             loops, scale)
       .getResult(0);
 }
 
@@ -74,11 +74,24 @@ static void separateNorm(AllReduceNormOp op, PatternRewriter &rewriter) {
   Value reduced = AllReduceOp::create(builder, Reduction::Sum, op.getInput(),
                                       op.getGroups(), op.getAlgorithmsAttr(),
                                       op.getRequired());
-  Value init = createEmptyLike(builder, op.getLoc(), reduced);
-  Value sum = linalg::AddOp::create(builder,
-                                    ValueRange{reduced, op.getResidual()}, init)
-                  .getResult(0);
-  rewriter.replaceOp(op, {sum, normalize(builder, op, sum)});
+  auto add = [&](Type element) {
+    Value init = createEmpty(builder, op.getLoc(),
+                             op.getInput().getType().clone(element),
+                             getLargestType(reduced).getNumElements());
+    auto body = [&](OpBuilder &inner, Location loc, ValueRange scalars) {
+      Value lhs = convertFloat(inner, loc, scalars[0], element);
+      Value rhs = convertFloat(inner, loc, scalars[1], element);
+      linalg::YieldOp::create(
+          inner, loc, arith::AddFOp::create(inner, loc, lhs, rhs).getResult());
+    };
+    return linalg::MapOp::create(builder, ValueRange{reduced, op.getResidual()},
+                                 init, body)
+        ->getResult(0);
+  };
+  Value sum = add(op.getInput().getType().getElementType());
+  Value wide =
+      getElementTypeOrSelf(sum).isF32() ? sum : add(builder.getF32Type());
+  rewriter.replaceOp(op, {sum, normalize(builder, op, wide)});
 }
 
 namespace {

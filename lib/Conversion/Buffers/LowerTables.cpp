@@ -2,6 +2,7 @@
 
 #include "Launches.h"
 
+#include "commfuse-rt/TablesAbi.h"
 #include "commfuse/Dialect/Tables.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -61,7 +62,8 @@ static LaunchOp lowerUpdate(OpBuilder &builder, EmbeddingUpdateOp op,
     checked.append({embedding.table, embedding.ids, embedding.lengths});
     inputs.append({embedding.ids, embedding.lengths, embedding.pooled});
     tables.push_back(embedding.table);
-    entries += getLargestType(embedding.ids).getNumElements() + 1;
+    entries +=
+        abi::countIndexWords(getLargestType(embedding.ids).getNumElements());
   }
   Value room = tensor::EmptyOp::create(builder, op.getLoc(), ArrayRef(entries),
                                        builder.getI32Type());
@@ -125,8 +127,15 @@ int64_t mlir::commfuse::lowerTableOps(Operation *root, bool forGpu) {
   bool votesOverPeers = false;
   root->walk([&](AllToAllVOp op) { votesOverPeers |= forGpu && op.getPeer(); });
   root->walk([&](func::FuncOp function) {
-    if (Operation *last = findUnshared(function.front(), nullptr)) {
-      rewriter.setInsertionPoint(function.front().getTerminator());
+    // With several blocks, any of them may precede a return.
+    Operation *last = nullptr;
+    for (Block &block : function.getBody())
+      if (Operation *found = findUnshared(block, nullptr))
+        last = found;
+    for (Block &block : function.getBody()) {
+      if (!last || !isa<func::ReturnOp>(block.getTerminator()))
+        continue;
+      rewriter.setInsertionPoint(block.getTerminator());
       createVote(rewriter, last->getLoc(), findGroups(last).getNumRanks(),
                  votesOverPeers);
     }

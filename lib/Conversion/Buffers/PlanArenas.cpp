@@ -1,5 +1,6 @@
 //===- PlanArenas.cpp -----------------------------------------------------===//
 
+#include "Stages.h"
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse.h"
 
@@ -149,7 +150,14 @@ namespace {
 struct PlanArenasPass : mlir::commfuse::impl::PlanArenasBase<PlanArenasPass> {
   void runOnOperation() override {
     ModuleOp module = getOperation();
-    if (failed(verifyBounds(module)))
+    if (failed(verifyInlined(module)) || failed(verifyBounds(module)))
+      return signalPassFailure();
+    WalkResult walk = module.walk([&](memref::GetGlobalOp op) -> WalkResult {
+      if (op->getParentOfType<func::FuncOp>())
+        return success();
+      return emitError(op.getLoc()) << "a constant must be inside a function";
+    });
+    if (walk.wasInterrupted())
       return signalPassFailure();
     SmallVector<char, 0> constants;
     llvm::StringMap<int64_t> constantOffsets;
@@ -165,6 +173,8 @@ struct PlanArenasPass : mlir::commfuse::impl::PlanArenasBase<PlanArenasPass> {
       createConstantsGlobal(module, constants);
 
     for (auto function : module.getOps<func::FuncOp>()) {
+      if (function.isExternal())
+        continue;
       SmallVector<Temporary> temporaries = findTemporaries(function);
       Value scratch = appendArena(function, placeTemporaries(temporaries));
       for (Temporary &temporary : temporaries)

@@ -1,5 +1,6 @@
 //===- PrepareBufferization.cpp -------------------------------------------===//
 
+#include "Stages.h"
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse.h"
 
@@ -11,6 +12,7 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/IRMapping.h"
 
 namespace mlir::commfuse {
 #define GEN_PASS_DEF_PREPAREBUFFERIZATION
@@ -169,6 +171,29 @@ static void replaceSplatByFill(arith::ConstantOp op, IRRewriter &rewriter) {
   rewriter.replaceOpWithNewOp<linalg::FillOp>(op, scalar, init);
 }
 
+/// CSE has given all ops of one shape the same destination. Bufferization would
+/// compare each with all the others, and copy a filled one for each.
+static void unshareDestinations(func::FuncOp function) {
+  auto isBlank = [](Operation *op) {
+    return isa_and_present<tensor::EmptyOp>(op) ||
+           (isa_and_present<linalg::FillOp>(op) && op->getNumResults() == 1 &&
+            op->getOperand(1).getDefiningOp<tensor::EmptyOp>());
+  };
+  auto unshare = [&](OpOperand &use) {
+    Operation *blank = use.get().getDefiningOp();
+    if (!isBlank(blank) || use.get().hasOneUse())
+      return;
+    OpBuilder builder(use.getOwner());
+    IRMapping mapping;
+    if (isa<linalg::FillOp>(blank))
+      builder.clone(*blank->getOperand(1).getDefiningOp(), mapping);
+    use.set(builder.clone(*blank, mapping)->getResult(0));
+  };
+  function.walk([&](DestinationStyleOpInterface op) {
+    llvm::for_each(op.getDpsInitsMutable(), unshare);
+  });
+}
+
 static bool hasNoElements(Value value) {
   auto type = dyn_cast<RankedTensorType>(value.getType());
   return type && llvm::is_contained(type.getShape(), 0);
@@ -207,7 +232,14 @@ struct PrepareBufferizationPass
   }
 
   void runOnOperation() override {
-    func::FuncOp function = getOperation();
+    if (failed(verifyInlined(getOperation())))
+      return signalPassFailure();
+    for (auto function : getOperation().getOps<func::FuncOp>())
+      if (!function.isExternal())
+        prepare(function);
+  }
+
+  void prepare(func::FuncOp function) {
     if (!function.getBody().hasOneBlock() ||
         !llvm::all_of(llvm::concat<const Type>(function.getArgumentTypes(),
                                                function.getResultTypes()),
@@ -219,13 +251,10 @@ struct PrepareBufferizationPass
     if (failed(verifyBounds(function)))
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
-    function.walk([&](linalg::SoftmaxOp op) {
-      rewriter.setInsertionPoint(op);
-      rewriter.replaceOp(op, *op.decomposeOperation(rewriter));
-    });
     function.walk(
         [&](arith::ConstantOp op) { replaceSplatByFill(op, rewriter); });
     function.walk([&](Operation *op) { dropEmptyParts(op, rewriter); });
+    unshareDestinations(function);
     passInBuffers(function, rewriter);
   }
 };

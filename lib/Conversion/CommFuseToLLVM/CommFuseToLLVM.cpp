@@ -1,5 +1,6 @@
 //===- CommFuseToLLVM.cpp - Functions as abi::Entry -----------------------===//
 
+#include "../Buffers/Stages.h"
 #include "HostCode.h"
 
 #include "commfuse/Conversion/Passes.h"
@@ -37,6 +38,24 @@ static SmallVector<Value> getRuntimeOperands(LaunchOp launch) {
   }
   llvm::append_range(operands, outputs);
   return operands;
+}
+
+static LogicalResult verifyEntry(func::FuncOp function,
+                                 const DenseSet<StringRef> &called) {
+  if (function.getNumResults() != 0 ||
+      !llvm::all_of(function.getArgumentTypes(), llvm::IsaPred<MemRefType>))
+    return emitError(function.getLoc())
+           << "a public function must take buffers, and return nothing";
+  if (failed(verifyBufferized(function)))
+    return failure();
+  if (called.contains(function.getName()))
+    return emitError(function.getLoc()) << "a public function cannot be called";
+  return success(llvm::all_of(function.getArguments(), [](Value buffer) {
+    if (!varies(buffer) || findBound(buffer))
+      return true;
+    emitError(buffer.getLoc()) << "this buffer's size has no bound";
+    return false;
+  }));
 }
 
 namespace {
@@ -84,13 +103,16 @@ private:
     Value rank = entry.addArgument(word, loc);
     batch = entry.addArgument(word, loc);
 
+    // At each use: addresses that all stayed live would be slow to compile.
+    for (BlockArgument buffer : buffers)
+      for (OpOperand &use : llvm::make_early_inc_range(buffer.getUses())) {
+        builder.setInsertionPoint(use.getOwner());
+        Value address = LLVM::LoadOp::create(
+            builder, pointer, createSlot(table, buffer.getArgNumber()));
+        use.set(
+            createCast(buffer.getType(), createDescriptor(buffer, address)));
+      }
     builder.setInsertionPointToStart(&entry);
-    for (BlockArgument buffer : buffers) {
-      Value address = LLVM::LoadOp::create(
-          builder, pointer, createSlot(table, buffer.getArgNumber()));
-      buffer.replaceAllUsesWith(
-          createCast(buffer.getType(), createDescriptor(buffer, address)));
-    }
     entry.eraseArguments(0, buffers.size());
     function.removeArgAttrsAttr();
     function.setFunctionType(
@@ -201,10 +223,21 @@ struct ConvertCommFuseToLLVMPass
       }
       indices[launch] = index;
     }
+    DenseSet<StringRef> called;
+    getOperation().walk(
+        [&](func::CallOp call) { called.insert(call.getCallee()); });
     LLVMTypeConverter types(&getContext());
-    for (auto [index, function] :
-         llvm::enumerate(getOperation().getOps<func::FuncOp>())) {
-      function.setName(getEntrySymbol(index));
+    size_t index = 0;
+    for (auto function : getOperation().getOps<func::FuncOp>()) {
+      if (function.isPrivate()) {
+        function->setAttr(
+            "llvm.linkage",
+            LLVM::LinkageAttr::get(&getContext(), LLVM::Linkage::Internal));
+        continue;
+      }
+      if (failed(verifyEntry(function, called)))
+        return signalPassFailure();
+      function.setName(getEntrySymbol(index++));
       EntryConverter(function, types).convert(indices);
     }
   }

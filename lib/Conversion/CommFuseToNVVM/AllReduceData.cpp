@@ -129,14 +129,14 @@ void AllReduceData::normalizeRow(Int row, function_ref<Value(Int)> getReduced) {
   Value squares = real(0);
   for (int64_t first = 0; first < perRow; first += b.numThreads()) {
     Int column = b.thread().wide() + first;
-    Value sum = widen(b, b.emitIfOrZero(column < perRow, type, [&] {
-      Value residual = widen(b, b.load(type, inRow(Residual, column)));
-      Value reduced = widen(b, getReduced(row * perRow + column));
-      Value rounded =
-          narrow(b, LLVM::FAddOp::create(b, reduced, residual), type);
-      b.store(rounded, inRow(Sum, column));
-      return rounded;
-    }));
+    Value sum =
+        b.emitIfOrZero(column < perRow, type.clone(b.getF32Type()), [&] {
+          Value residual = widen(b, b.load(type, inRow(Residual, column)));
+          Value reduced = widen(b, getReduced(row * perRow + column));
+          Value wide = LLVM::FAddOp::create(b, reduced, residual);
+          b.store(narrow(b, wide, type), inRow(Sum, column));
+          return wide;
+        });
     held.emplace_back(column, sum);
     squares = LLVM::vector_reduce_fadd::create(
         b, b.getF32Type(), squares, LLVM::FMulOp::create(b, sum, sum));

@@ -35,7 +35,8 @@ static Operation *findCombiner(linalg::GenericOp op) {
       combiners.size() != 1 || !arith::getNeutralElement(combiners.front()))
     return nullptr;
   Type type = combiners.front()->getResult(0).getType();
-  return type.isF32() || type.isInteger(32) ? combiners.front() : nullptr;
+  return type.isF32() || type.isF64() || type.isInteger(32) ? combiners.front()
+                                                            : nullptr;
 }
 
 Distribution Distribution::choose(linalg::GenericOp op) {

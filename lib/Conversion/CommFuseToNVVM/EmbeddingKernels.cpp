@@ -1,10 +1,10 @@
 //===- EmbeddingKernels.cpp - Lookups and updates of many tables ----------===//
 //
-// A block of a lookup or an index takes a range of one table's bags. In an
-// update every row has one warp as its owner, which applies the row's steps in
-// the order of the ids. So the bits are the same on every run, with no sort. A
-// block first queues the ids of all its warps, so that each finds several of
-// its own at a time.
+// A block of a lookup or an index takes a range of one table's bags. An index
+// also links the ids into the chains of TablesAbi.h. Each bucket has one warp
+// as its owner, which takes its ids in order, so the chains need no sort and no
+// atomics. In an update, the threads of a row's last id sum its gradient along
+// the chain, and change the row once.
 //
 //===----------------------------------------------------------------------===//
 
@@ -22,12 +22,13 @@ using namespace mlir::commfuse::kernel;
 using ::commfuse::abi::EmbeddingParameters;
 using ::commfuse::abi::EmbeddingTable;
 using ::commfuse::abi::Fault;
+using ::commfuse::abi::UpdateCounter;
 
 static constexpr int64_t kThreads = 256, kWarps = kThreads / kWarpSize;
 static constexpr int64_t kIndexBytes = sizeof(uint32_t);
 /// The rows that a thread loads before it uses the first.
-static constexpr int64_t kRowsAtOnce = 4;
-/// The ids that a thread and a block of an update sift at a time.
+static constexpr int64_t kRowsAtOnce = 4, kPart = abi::kRowsPerPartialSum;
+/// The ids that a thread and a block of an index sift at a time.
 static constexpr int64_t kIdsPerThread = 8, kChunk = kThreads * kIdsPerThread;
 
 namespace {
@@ -60,6 +61,7 @@ public:
     int64_t firstOfBags = kind == LaunchKind::EmbeddingUpdate ? 0 : 1;
     ids = getOperand(number * 3 + firstOfBags);
     lengths = getOperand(number * 3 + firstOfBags + 1);
+    bucketMask = getBucketMask();
     if (kind == LaunchKind::EmbeddingLookup)
       lookUp();
     else if (kind == LaunchKind::EmbeddingIndex)
@@ -181,9 +183,15 @@ private:
       return {sum, isBad};
     };
     Value zero = LLVM::ZeroOp::create(b, piece.clone(b.getF32Type()));
+    auto addPart = [&](Int first,
+                       ValueRange carried) -> KernelBuilder::Carried {
+      auto part = b.emitFor(first, (first + kPart).min(bag.end),
+                            b.i64(kRowsAtOnce), {zero, carried[1]}, add);
+      return {LLVM::FAddOp::create(b, carried[0], part[0]), part[1]};
+    };
     Value no = b.i1(false);
     auto results =
-        b.emitFor(bag.begin, bag.end, b.i64(kRowsAtOnce), {zero, no}, add);
+        b.emitFor(bag.begin, bag.end, b.i64(kPart), {zero, no}, addPart);
     raiseFault(encode(b.wrap(results[1]), Fault::BadId));
     return results[0];
   }
@@ -210,126 +218,110 @@ private:
     });
   }
 
-  Ptr getIndexEntry(Int place) {
+  /// The words of the table's part of the index.
+  Ptr getIndexWord(Int number) {
     Int start = getOperand(afterInputs);
     return b.toGlobal(start + get(offsetof(EmbeddingTable, indexOffset)) +
-                      place * kIndexBytes);
+                      number * kIndexBytes);
   }
+  Int getRoom() { return get(offsetof(EmbeddingTable, ids)); }
+  Ptr getBagOf(Int place) { return getIndexWord(place.wide()); }
+  Ptr getIdCount() { return getIndexWord(getRoom()); }
+  Ptr getSeed() { return getIndexWord(getRoom() + 1); }
+  Ptr getLink(Int place) { return getIndexWord(getRoom() + 2 + place.wide()); }
+  Ptr getHead(Int bucket) {
+    return getIndexWord(getRoom() * 2 + 2 + bucket.wide());
+  }
+  Int loadWord(Ptr word) { return b.wrap(b.load(b.getI32Type(), word)); }
 
-  Ptr getIdCount() { return getIndexEntry(get(offsetof(EmbeddingTable, ids))); }
+  /// One less than the number of buckets.
+  Int getBucketMask() {
+    Int mask = max(getRoom(), b.i64(1)).narrow() - 1;
+    for (int64_t shift : {1, 2, 4, 8, 16})
+      mask = mask | mask / (int64_t{1} << shift);
+    return mask;
+  }
+  Int findBucket(Int row) { return abi::scramble(row.narrow()) & bucketMask; }
+  /// Of the warps of a table.
+  Int findOwner(Int bucket) { return bucket & (blocks * kWarps - 1); }
+
+  Int getCounter(size_t field) {
+    Int all = b.parameter(offsetof(EmbeddingParameters, tableCount));
+    return loadField(b.pointerParameter(offsetof(EmbeddingParameters, tables)) +
+                         all * sizeof(EmbeddingTable) +
+                         number * sizeof(UpdateCounter),
+                     field);
+  }
+  Ptr getUpdateCount() {
+    return b.toGlobal(getCounter(offsetof(UpdateCounter, count)));
+  }
+  Int isFirstOfTable() { return block.equals(0) & b.thread().equals(0); }
 
   void writeIndex() {
     constexpr int64_t kThreadsPerBag = 4;
     ends = reserveShared((kThreads + 1) * kIndexBytes);
+    queue = reserveShared(2 * kChunk * kIndexBytes);
     forEachPiece(b.i64(kThreadsPerBag), [&](Bag bag, Int part) {
       b.emitFor(bag.begin + part, bag.end, b.i64(kThreadsPerBag),
                 [&](Int place) {
                   raiseFault(encode(isOutside(loadId(place)), Fault::BadId));
-                  b.store(bag.number.narrow(), getIndexEntry(place));
+                  b.store(bag.number.narrow(), getBagOf(place));
                 });
-      Int isLast = (bag.number + 1).equals(get(offsetof(EmbeddingTable, bags)));
-      b.emitIf(isLast & part.equals(0),
-               [&] { b.store(bag.end.narrow(), getIdCount()); });
     });
+    Int own = sumStrided(b.thread(), get(offsetof(EmbeddingTable, bags)),
+                         kThreads, [&](Int bag) { return loadLength(bag); });
+    Int used = sumInBlock(own).total.min(getRoom().narrow());
+    b.emitIf(isFirstOfTable(), [&] {
+      b.store(used, getIdCount());
+      Int count = b.wrap(b.load(b.getI64Type(), getUpdateCount()));
+      Int salt = getCounter(offsetof(UpdateCounter, salt));
+      b.store(abi::mixIn(salt.narrow(), count.narrow()), getSeed());
+    });
+    linkIds(used);
   }
 
-  /// Of the warps of a table. Ids with a common stride must not meet.
-  Int findOwner(Int row) {
-    constexpr int64_t kGoldenRatio = 0x9E3779B1;
-    return row.narrow() * kGoldenRatio / (1 << 20) & (blocks * kWarps - 1);
-  }
-
-  Value broadcast(Value value, Int lane) {
+  Int broadcast(Int value, Int lane) {
     Int all = b.i32(-1), lastLane = b.i32(kWarpSize - 1);
-    return NVVM::ShflOp::create(b, value.getType(), all, value, lane, lastLane,
-                                NVVM::ShflKind::idx, UnitAttr());
+    return b.wrap(NVVM::ShflOp::create(b, b.getI32Type(), all, value, lane,
+                                       lastLane, NVVM::ShflKind::idx,
+                                       UnitAttr()));
   }
 
-  struct Step {
-    Int isValid, row, bag;
-    Value scale;
-  };
-
-  /// Steps on one row follow each other in registers.
-  void apply(VectorType piece, ArrayRef<Step> steps) {
-    int64_t bytes = getSizeInBytes(piece);
-    Int rows = getOperand(afterInputs + 2 + number);
-    Int gradients = getOperand(number * 3 + 2);
-    Int first = b.lane().wide() * bytes;
-    b.emitFor(first, rowBytes, b.i64(kWarpSize * bytes), [&](Int column) {
-      auto locate = [&](Int start, Int row) {
-        return b.toGlobal(start + row * rowBytes + column);
-      };
-      SmallVector<Value> values, slopes;
-      for (const Step &step : steps) {
-        values.push_back(
-            b.loadOrZero(piece, locate(rows, step.row), step.isValid));
-        slopes.push_back(
-            b.loadOrZero(piece, locate(gradients, step.bag), step.isValid));
-      }
-      for (size_t i : llvm::seq(steps.size())) {
-        const Step &step = steps[i];
-        Value value = values[i];
-        for (size_t earlier : llvm::seq(i))
-          value = LLVM::SelectOp::create(
-              b, Value(steps[earlier].row.equals(step.row)), values[earlier],
-              value);
-        Value scale = splat(step.scale, piece);
-        Value change = LLVM::FMulOp::create(b, scale, widen(b, slopes[i]));
-        values[i] =
-            narrow(b, LLVM::FSubOp::create(b, widen(b, value), change), piece);
-        b.emitIf(step.isValid,
-                 [&] { b.store(values[i], locate(rows, step.row)); });
-      }
-    });
-  }
-
-  /// For the lanes whose id, at `place`, is this warp's.
-  void applyMatches(VectorType piece, Int place, Int isMatch, Int matches,
-                    Value rate) {
-    Int bag = b.wrap(
-        b.loadOrZero(b.getI32Type(), getIndexEntry(place.wide()), isMatch));
-    Value scale = b.emitChoice(
-        isMatch & isMean(), b.getF32Type(),
-        [&]() -> Value {
-          return LLVM::FDivOp::create(b, rate, toFloat(loadLength(bag)));
-        },
-        [&] { return rate; });
+  /// Puts the ids of the lanes in `matches` at the heads of their chains.
+  void push(Int place, Int bucket, Int isMatch, Int matches) {
     auto countBits = [&](Int bits) {
       return b.wrap(LLVM::CtPopOp::create(b, Value(bits)));
     };
-    auto takeSome = [&](Int, ValueRange carried) -> KernelBuilder::Carried {
-      Int left = b.wrap(carried.front());
-      SmallVector<Step> steps;
-      while (steps.size() < kRowsAtOnce) {
-        Int isValid = left.differs(0);
-        Int lane = isValid.select(countBits((left - 1) & !left), 0);
-        Int row = getOwnRow(loadId(b.wrap(broadcast(place, lane))));
-        Int itsBag = b.wrap(broadcast(bag, lane)).wide();
-        steps.push_back({isValid, row, itsBag, broadcast(scale, lane)});
-        left = left & (left - 1);
-      }
-      apply(piece, steps);
-      return {left};
+    auto compare = [&](Int, ValueRange carried) -> KernelBuilder::Carried {
+      Int left = b.wrap(carried[0]), lane = countBits((left - 1) & !left);
+      Int isSame = broadcast(bucket, lane).equals(bucket);
+      Int theirs = broadcast(place, lane) + 1;
+      return {left & (left - 1),
+              (isSame & (lane < b.lane())).select(theirs, b.wrap(carried[1])),
+              b.wrap(carried[2]) | (isSame & (b.lane() < lane))};
     };
-    Int count = countBits(matches);
-    b.emitFor(b.i32(0), count, b.i32(kRowsAtOnce), Value(matches), takeSome);
+    Value head = b.loadOrZero(b.getI32Type(), getHead(bucket), isMatch);
+    Value no = b.i1(false);
+    auto found = b.emitFor(b.i32(0), countBits(matches), b.i32(1),
+                           {Value(matches), head, no}, compare);
+    b.syncWarp();
+    b.emitIf(isMatch, [&] { b.store(found[1], getLink(place)); });
+    b.emitIf(isMatch & !b.wrap(found[2]),
+             [&] { b.store(place + 1, getHead(bucket)); });
+    b.syncWarp();
   }
 
-  void applyQueued(VectorType piece, Int queued) {
-    Value rate =
-        b.load(b.getF32Type(), b.toGlobal(getOperand(afterInputs + 1)));
+  void pushQueued(Int queued) {
     b.emitFor(b.i32(0), queued, b.i32(kWarpSize), [&](Int first) {
       Int entry = first + b.lane();
-      Int place = b.wrap(
-          b.load(b.getI32Type(), queue + entry.min(queued - 1) * kIndexBytes));
-      Int owner = findOwner(getOwnRow(loadId(place)));
-      Int isMatch = (entry < queued) & (owner % kWarps).equals(b.warp());
+      Int place = loadWord(queue + entry.min(queued - 1) * kIndexBytes);
+      Int bucket = findBucket(getOwnRow(loadId(place)));
+      Int isMatch = (entry < queued) & (bucket % kWarps).equals(b.warp());
       Int all = b.i32(-1);
       Int matches = b.wrap(NVVM::VoteSyncOp::create(
           b, b.getI32Type(), all, isMatch, NVVM::VoteSyncKind::ballot));
       b.emitIf(matches.differs(0),
-               [&] { applyMatches(piece, place, isMatch, matches, rate); });
+               [&] { push(place, bucket, isMatch, matches); });
     });
   }
 
@@ -345,7 +337,7 @@ private:
     for (int64_t i : llvm::seq(kIdsPerThread)) {
       Int row = getOwnRow(loadId((first + i).min(used - 1)));
       isKept.push_back((first + i < used) & isOwn(row) &
-                       (findOwner(row) / kWarps).equals(block));
+                       (findOwner(findBucket(row)) / kWarps).equals(block));
       count = isKept.back().select(count + 1, count);
     }
     Sums sums = sumInBlock(count);
@@ -358,10 +350,13 @@ private:
     return queued + sums.total;
   }
 
-  void update() {
-    queue = reserveShared(2 * kChunk * kIndexBytes);
-    Int hasBags = get(offsetof(EmbeddingTable, bags)).differs(0);
-    Int used = b.wrap(b.loadOrZero(b.getI32Type(), getIdCount(), hasBags));
+  /// A block first queues the ids of all its warps, so that each finds several
+  /// of its own at a time.
+  void linkIds(Int used) {
+    Int owners = (blocks * kWarps).wide();
+    b.emitFor((block * kWarps + b.warp()).wide() + b.lane().wide() * owners,
+              bucketMask.wide() + 1, owners * kWarpSize,
+              [&](Int bucket) { b.store(b.i32(0), getHead(bucket)); });
     auto takeChunk = [&](Int step,
                          ValueRange carried) -> KernelBuilder::Carried {
       Int chunk = step * kChunk;
@@ -369,7 +364,7 @@ private:
       Int canWait = (queued < kChunk) & (chunk + kChunk < used);
       b.emitIf(!canWait, [&] {
         b.syncTeam();
-        forAccess([&](VectorType piece) { applyQueued(piece, queued); });
+        pushQueued(queued);
       });
       return {canWait.select(queued, 0)};
     };
@@ -377,22 +372,144 @@ private:
     b.emitFor(zero, chunks, b.i32(1), Value(zero), takeChunk);
   }
 
+  /// The first link from `start` on that leads to `id`, or zero.
+  Int findInChain(Int start, Int id) {
+    auto isOther = [&](Int link) {
+      return b.wrap(
+          b.emitIfOrZero(link.differs(0), b.getI1Type(), [&]() -> Value {
+            return loadId(link - 1).differs(id);
+          }));
+    };
+    auto found = b.emitWhile(
+        Value(start),
+        [&](ValueRange links) { return isOther(b.wrap(links[0])); },
+        [&](ValueRange links) -> KernelBuilder::Carried {
+          return {loadWord(getLink(b.wrap(links[0]) - 1))};
+        });
+    return b.wrap(found.front());
+  }
+
+  /// One piece of the gradient of the row whose last id is at `place`.
+  Value sumGradients(VectorType piece, Int columns, Int place, Int id) {
+    Value zero = LLVM::ZeroOp::create(b, piece.clone(b.getF32Type()));
+    Value one = LLVM::ConstantOp::create(b, b.getF32FloatAttr(1));
+    auto addTerm = [&](ValueRange carried) -> KernelBuilder::Carried {
+      Int link = b.wrap(carried[0]), terms = b.wrap(carried[1]);
+      Value total = carried[2], part = carried[3];
+      Int bag = loadWord(getBagOf(link - 1)).wide();
+      Value weight = b.emitChoice(
+          isMean(), b.getF32Type(),
+          [&]() -> Value {
+            return LLVM::FDivOp::create(b, one, toFloat(loadLength(bag)));
+          },
+          [&] { return one; });
+      Value slope =
+          widen(b, b.load(piece, b.toGlobal(columns + bag * rowBytes)));
+      Value isFull = (terms % kPart).equals(0);
+      total = LLVM::SelectOp::create(
+          b, isFull, LLVM::FAddOp::create(b, total, part), total);
+      part = LLVM::FAddOp::create(
+          b, LLVM::SelectOp::create(b, isFull, zero, part),
+          LLVM::FMulOp::create(b, splat(weight, piece), slope));
+      return {findInChain(loadWord(getLink(link - 1)), id), terms + 1, total,
+              part};
+    };
+    Value first = place + 1, none = b.i32(0);
+    auto sums = b.emitWhile(
+        {first, none, zero, zero},
+        [&](ValueRange carried) { return b.wrap(carried[0]).differs(0); },
+        addTerm);
+    return LLVM::FAddOp::create(b, sums[2], sums[3]);
+  }
+
+  /// Rounds away from zero with a chance that keeps the expected value. The
+  /// result is an f32 that `element` holds exactly.
+  Value roundStochastically(Value value, Int random, Type element) {
+    constexpr int64_t kSign = 0x80000000, kInfinity = 0x7F800000,
+                      kLeastNormalF16 = 0x38800000;
+    int64_t dropped = element.isF16() ? 0x1FFF : 0xFFFF;
+    auto toBits = [&](Value real) {
+      return b.wrap(LLVM::BitcastOp::create(b, b.getI32Type(), real));
+    };
+    auto toReal = [&](Int bits) -> Value {
+      return LLVM::BitcastOp::create(b, b.getF32Type(), Value(bits));
+    };
+    Int bits = toBits(value), magnitude = bits & (kSign - 1),
+        rounded = magnitude;
+    // This gives the subnormal numbers of f16 one exponent.
+    Value lift =
+        toReal((magnitude < kLeastNormalF16).select(b.i32(kLeastNormalF16), 0));
+    if (element.isF16())
+      rounded = toBits(LLVM::FAddOp::create(b, toReal(rounded), lift));
+    rounded = (rounded + (random & dropped)) & ~dropped;
+    if (element.isF16())
+      rounded = toBits(LLVM::FSubOp::create(b, toReal(rounded), lift));
+    return toReal(
+        (magnitude < kInfinity).select(rounded | (bits & kSign), bits));
+  }
+
+  void updatePiece(VectorType piece, Int place, Int id, Int column) {
+    int64_t bytes = getSizeInBytes(piece), width = piece.getNumElements();
+    Value slope = sumGradients(
+        piece, getOperand(number * 3 + 2) + column * bytes, place, id);
+    Value rate =
+        b.load(b.getF32Type(), b.toGlobal(getOperand(afterInputs + 1)));
+    Ptr at = b.toGlobal(getOperand(afterInputs + 2 + number) +
+                        getOwnRow(id) * rowBytes + column * bytes);
+    Value step = LLVM::FMulOp::create(b, splat(rate, piece), slope);
+    Value value = LLVM::FSubOp::create(b, widen(b, b.load(piece, at)), step);
+    if (Type element = piece.getElementType(); !element.isF32()) {
+      Int key = abi::mixIn(loadWord(getSeed()), id.narrow());
+      SmallVector<Value> rounded;
+      for (int64_t i : llvm::seq(width))
+        rounded.push_back(roundStochastically(
+            LLVM::ExtractElementOp::create(b, value, Value(b.i32(i))),
+            abi::mixIn(key, column.narrow() * width + i), element));
+      value = b.createVector(rounded);
+    }
+    b.store(narrow(b, value, piece), at);
+  }
+
+  void update() {
+    b.emitIf(isFirstOfTable(), [&] {
+      Int count = b.wrap(b.load(b.getI64Type(), getUpdateCount())) + 1;
+      b.store(count, getUpdateCount());
+      b.store(count,
+              b.toGlobal(getCounter(offsetof(UpdateCounter, hostCount))));
+    });
+    Int used = loadWord(getIdCount()).wide();
+    forAccess([&](VectorType piece) {
+      Int pieces = rowBytes / getSizeInBytes(piece);
+      b.emitFor((block * kThreads + b.thread()).wide(), used * pieces,
+                blocks.wide() * kThreads, [&](Int item) {
+                  Int place = (item / pieces).narrow(), id = loadId(place);
+                  b.emitIf(isOwn(getOwnRow(id)), [&] {
+                    Int head = loadWord(getHead(findBucket(getOwnRow(id))));
+                    b.emitIf(findInChain(head, id).equals(place + 1), [&] {
+                      updatePiece(piece, place, id,
+                                  item - place.wide() * pieces);
+                    });
+                  });
+                });
+    });
+  }
+
   const std::set<Access> &accesses;
   /// The table's number and entry, its blocks, and which of them this is.
   Int number, blocks, block;
   Ptr table;
-  Int rowBytes, ids, lengths;
+  Int rowBytes, ids, lengths, bucketMask;
   /// The operand after the three of each table.
   Int afterInputs;
   /// Where the bags of a tile begin and end.
   Ptr ends;
-  /// The places of ids whose rows this block has yet to update.
+  /// The places of ids that this block has yet to link.
   Ptr queue;
 };
 } // namespace
 
 void kernel::addEmbeddingKernel(LaunchOp launch, KernelCache cache) {
-  // Each block sums the lengths before its own, and each of an update reads all
+  // Each block sums the lengths before its own, and each of an index reads all
   // ids. So more blocks than fill a GPU would only add work.
   constexpr int64_t kMostBlocks = 2048, kMostOfOneTable = 256, kIdsPerWarp = 16;
   LaunchKind kind = launch.getKind();
@@ -412,14 +529,16 @@ void kernel::addEmbeddingKernel(LaunchOp launch, KernelCache cache) {
                   getWidestAccess(rowBytes)};
     if (kind != LaunchKind::EmbeddingIndex)
       accesses.insert(access);
-    int64_t pieces =
-        kind == LaunchKind::EmbeddingLookup ? rowBytes / access.bytes : 1;
+    int64_t items = inputType(updates ? 0 : 2).getNumElements();
     blocks = std::max(
-        blocks, updates ? inputType(0).getNumElements() / (kWarps * kIdsPerWarp)
-                        : inputType(2).getNumElements() * pieces / kThreads);
+        blocks, kind == LaunchKind::EmbeddingIndex
+                    ? std::max(items / kThreads, inputType(1).getNumElements() /
+                                                     (kWarps * kIdsPerWarp))
+                    : items * (rowBytes / access.bytes) / kThreads);
   }
-  blocks = llvm::bit_floor<uint64_t>(std::min(
-      {blocks, kMostOfOneTable, std::max<int64_t>(kMostBlocks / tables, 1)}));
+  blocks = llvm::bit_floor<uint64_t>(
+      std::min({blocks, updates ? kMostBlocks : kMostOfOneTable,
+                std::max<int64_t>(kMostBlocks / tables, 1)}));
 
   int64_t inlineOperands = abi::countInlineOperands(launch.getNumOperands());
   std::string name =

@@ -294,6 +294,22 @@ KernelBuilder::emitFor(Int from, Int to, Int step, ValueRange initial,
       .getResults();
 }
 
+KernelBuilder::Carried
+KernelBuilder::emitWhile(ValueRange initial,
+                         function_ref<Int(ValueRange)> condition,
+                         function_ref<Carried(ValueRange)> body) {
+  auto loop = scf::WhileOp::create(*this, initial.getTypes(), initial, nullptr,
+                                   nullptr);
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(loop.getBeforeBody());
+  Value goesOn = condition(loop.getBeforeArguments());
+  scf::ConditionOp::create(*this, goesOn, loop.getBeforeArguments());
+  setInsertionPointToStart(loop.getAfterBody());
+  Carried next = body(loop.getAfterArguments());
+  scf::YieldOp::create(*this, next);
+  return loop.getResults();
+}
+
 KernelBuilder::Carried KernelBuilder::emitUntil(TypeRange types,
                                                 function_ref<Carried()> body) {
   auto before = [&](OpBuilder &nested, Location, ValueRange) {

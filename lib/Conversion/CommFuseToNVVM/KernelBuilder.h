@@ -170,6 +170,8 @@ public:
   using Carried = SmallVector<Value>;
   Carried emitFor(Int from, Int to, Int step, ValueRange initial,
                   function_ref<Carried(Int, ValueRange)> body);
+  Carried emitWhile(ValueRange initial, function_ref<Int(ValueRange)> condition,
+                    function_ref<Carried(ValueRange)> body);
   /// Runs `body` until its first value is true, and returns its other values.
   Carried emitUntil(TypeRange types, function_ref<Carried()> body);
 

@@ -1,6 +1,7 @@
 //===- OutlineKernels.cpp -------------------------------------------------===//
 
 #include "../Buffers/HostLoads.h"
+#include "../Buffers/Stages.h"
 #include "../Buffers/Views.h"
 #include "Distribution.h"
 
@@ -56,6 +57,18 @@ static bool suitsCopyEngine(linalg::CopyOp copy) {
          getElementTypeOrSelf(from) == getElementTypeOrSelf(to) &&
          isDense(from) && isDense(to) && getStorage(from) && getStorage(to) &&
          getStorage(from) != getStorage(to);
+}
+
+/// An op shares a wrapper with nothing but the loads that it needs.
+static LogicalResult verifyAccess(Operation *op) {
+  auto wrapper = dyn_cast<scf::ExecuteRegionOp>(op->getParentOp());
+  if (wrapper &&
+      (wrapper.getNumResults() != 0 || !wrapper.getRegion().hasOneBlock() ||
+       llvm::any_of(*op->getBlock(), [&](Operation &other) {
+         return &other != op && isa<linalg::LinalgOp, memref::StoreOp>(other);
+       })))
+    return emitError(wrapper.getLoc()) << "this region must be inlined first";
+  return verifyBufferized(op);
 }
 
 static void unwrap(scf::ExecuteRegionOp wrapper) {
@@ -249,6 +262,11 @@ struct OutlineKernelsPass
         accesses.push_back(op);
         return WalkResult::skip();
       });
+
+    if (!llvm::all_of(accesses, [](Operation *op) {
+          return succeeded(verifyAccess(op));
+        }))
+      return signalPassFailure();
 
     KernelOutliner outliner(getOperation());
     for (Operation *op : accesses) {

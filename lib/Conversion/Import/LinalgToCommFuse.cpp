@@ -190,14 +190,20 @@ static void convertContraction(linalg::LinalgOp op) {
     left.tensor = widen(builder, left.tensor, element);
     right.tensor = widen(builder, right.tensor, element);
   }
-  Indexed product{createProducts(builder, left, right, element),
+  // The initial value is a term of the sum, and so joins it in f32.
+  bool accumulates = !isZero(init.tensor);
+  Type sumType = accumulates ? builder.getF32Type() : element;
+  Indexed product{createProducts(builder, left, right, sumType),
                   join(batch, m, n)};
   auto shape = llvm::map_to_vector(
       product.loops, [&](int64_t loop) { return init.count({loop}); });
   product.tensor = createReshape(builder, op.getLoc(), product.tensor, shape);
   Value result = arrange(builder, product, init.loops).tensor;
-  if (!isZero(init.tensor))
-    result = arith::AddFOp::create(builder, result, init.tensor);
+  if (accumulates)
+    result = arith::AddFOp::create(builder, result,
+                                   widen(builder, init.tensor, sumType));
+  if (sumType != element)
+    result = arith::TruncFOp::create(builder, init.tensor.getType(), result);
   op->replaceAllUsesWith(ValueRange(result));
   op->erase();
 }

@@ -24,7 +24,7 @@ def run(
 
     `choices` are those of `commfuse.compile`, such as `fuse="always"`.
     """
-    imported = import_program(text)
+    imported = import_program(text, is_for_cpu=device == "cpu")
     if len(global_arrays) != len(imported.arguments):
         raise commfuse.Error(
             f"the program takes {len(imported.arguments)} arrays, not {len(global_arrays)}; "

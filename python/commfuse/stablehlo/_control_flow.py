@@ -17,6 +17,7 @@ from ._ir import (
     element_of,
     find_ops,
     integer,
+    name_of,
     producer_of,
     refusal,
     replace,
@@ -25,6 +26,11 @@ from ._ir import (
     to_scalar,
     to_tensor,
 )
+
+_COLLECTIVES = [
+    f"stablehlo.{name}"
+    for name in ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
+]
 
 # Takes the counter as an i64 tensor, the carried values and the op to insert before.
 Body = Callable[[Value, Sequence[Value], ir.OpView], Sequence[Value]]
@@ -100,21 +106,82 @@ def _convert_while(loop: Any) -> None:
     replace(loop, results)
 
 
-def _convert_branches(op: Any) -> None:
+def _depends_on_data(value: Value) -> bool:
+    """As opposed to constants and loops' counters, which the host knows."""
+    pending, seen = [value], {value}
+    while pending:
+        value = pending.pop()
+        if isinstance(value.owner, ir.OpView):
+            if value.owner.regions:
+                return True
+            sources = list(value.owner.operands)
+        else:
+            loop: Any = value.owner.owner
+            counted = name_of(loop) == "stablehlo.while" and _match_counter(loop)
+            if not counted:
+                return True
+            place = ir.BlockArgument(value).arg_number
+            block = body_of(loop, 1)
+            if (
+                place != counted[0]
+                and terminator_of(block).operands[place] != block.arguments[place]
+            ):
+                return True
+            sources = [loop.operands[place]]
+        pending += set(sources) - seen
+        seen.update(sources)
+    return False
+
+
+def _may_communicate(loop: Any, ranks: int) -> bool:
+    """Outside of a manual region, any op may come to need a collective."""
+    parent = loop.operation.parent
+    while parent and parent.name != "sdy.manual_computation":
+        parent = parent.parent
+    return ranks > 1 and (not parent or bool(find_ops(loop, *_COLLECTIVES)))
+
+
+def _skip_loops(branch: list[Any], is_taken: Value, ranks: int, is_for_cpu: bool) -> None:
+    """Unless the branch is taken, its loops start at their ends, where a host can decide that."""
+    for loop in branch:
+        if not (counted := _match_counter(loop)):
+            continue
+        place, end, _ = counted
+        start = loop.operands[place]
+        follows_data = _depends_on_data(start) or _depends_on_data(end)
+        if follows_data or (is_for_cpu and not _may_communicate(loop, ranks)):
+            with before(loop):
+                loop.operands[place] = hlo.select(is_taken, start, end)
+
+
+def _convert_branches(op: Any, ranks: int, is_for_cpu: bool) -> None:
     """Every branch runs, as a GPU's host cannot see the data, and ranks must not disagree."""
-    *branches, results = (splice(region.blocks[0], [], op) for region in op.regions)
     with before(op):
-        for number, values in enumerate(branches):
-            is_taken = op.operands[0]
-            if isinstance(op, hlo.CaseOp):
-                is_taken = compare(cast(is_taken, integer(64)), "EQ", constant(number))
-            results = [hlo.select(is_taken, *pair) for pair in zip(values, results, strict=True)]
+        if isinstance(op, hlo.CaseOp):
+            index, last = cast(op.operands[0], integer(64)), constant(len(op.regions) - 1)
+            index = hlo.select(compare(index, "LT", constant(0)), last, hlo.minimum(index, last))
+            conditions = [compare(index, "EQ", constant(n)) for n in range(len(op.regions))]
+        else:
+            conditions = [op.operands[0], hlo.not_(op.operands[0])]
+    results: list[Value] = []
+    for region, is_taken in zip(op.regions, conditions, strict=True):
+        loops = [
+            loop
+            for each in region.blocks[0]
+            for loop in [*find_ops(each, "stablehlo.while"), each]
+            if name_of(loop) == "stablehlo.while"
+        ]
+        values = splice(region.blocks[0], [], op)
+        _skip_loops(loops, is_taken, ranks, is_for_cpu)
+        with before(op):
+            pairs = zip(values, results, strict=False)
+            results = [hlo.select(is_taken, *pair) for pair in pairs] or values
     replace(op, results)
 
 
-def convert_branches(main: ir.OpView) -> None:
+def convert_branches(main: ir.OpView, ranks: int, is_for_cpu: bool) -> None:
     for op in find_ops(main, "stablehlo.case", "stablehlo.if"):
-        _convert_branches(op)
+        _convert_branches(op, ranks, is_for_cpu)
 
 
 def convert_loops(main: ir.OpView) -> None:

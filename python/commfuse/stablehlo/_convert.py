@@ -13,6 +13,7 @@ from . import (
     _linalg,
     _parse,
     _partition,
+    _pooling,
     _scatter,
     _semantics,
     _sort,
@@ -28,7 +29,8 @@ class Imported:
     results: list[Layout]
 
 
-def import_program(source: str | bytes) -> Imported:
+def import_program(source: str | bytes, is_for_cpu: bool = False) -> Imported:
+    """A program that is not for CPUs alone suits every device."""
     with _parse.make_context(), ir.Location.unknown():
         try:
             module = _parse.parse(source)
@@ -36,11 +38,12 @@ def import_program(source: str | bytes) -> Imported:
             _gspmd.convert_to_shardy(module, ranks)
             main = _parse.inline_into_main(module)
             _parse.check(main)
-            _control_flow.convert_branches(main)
+            _control_flow.convert_branches(main, ranks, is_for_cpu)
             arguments, results = _partition.partition(module, main, ranks)
             _semantics.fold_empty_tensors(main)
-            _semantics.round_as_xla_does(main)
+            _semantics.follow_xla(main)
             _scatter.expand_scatters(main)
+            _pooling.expand_pooling_gradients(main)
             _sort.expand_sorts(main)
             _control_flow.convert_loops(main)
             _collectives.convert_collectives(main, ranks)

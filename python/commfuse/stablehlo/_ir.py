@@ -159,9 +159,9 @@ def take(tensor: Value, index: Value) -> Value:
     return reshape(hlo.dynamic_slice(tensor, offsets, [1, *rest]), rest)
 
 
-def combiner_of(op: ir.OpView) -> str:
+def combiner_of(op: ir.OpView, region: int = 0) -> str:
     """The name of the one op that the region applies to its two arguments, or else ""."""
-    block = body_of(op)
+    block = body_of(op, region)
     ops = list(block.operations)
     if len(ops) != 2 or len(block.arguments) != 2:
         return ""

@@ -37,19 +37,35 @@ def fold_empty_tensors(main: ir.OpView) -> None:
                 replace(op, [hlo.broadcast_in_dim(old.type, value, []) for old, value in values])
 
 
-def _sum_in_f32(op: Any) -> None:
-    """The conversion would round each partial sum to the result's type."""
+def _widen_integer_operands(op: Any) -> None:
+    """The conversion would extend unsigned operands and booleans by their sign."""
+    with before(op):
+        for index, operand in enumerate(op.operands):
+            if isinstance(element_of(operand), ir.IntegerType):
+                op.operands[index] = cast(operand, element_of(op.result))
+
+
+def _widen_indices(op: Any, first: int) -> None:
+    """The same for the operands from `first` on."""
+    with before(op):
+        for index, operand in [*enumerate(op.operands)][first:]:
+            if not ir.IntegerType(element_of(operand)).is_unsigned:
+                continue
+            if ir.IntegerType(element_of(operand)).width == 64:
+                operand = hlo.minimum(operand, fill(operand, 2**63 - 1))
+            op.operands[index] = cast(operand, integer(64))
+
+
+def _scatter_in_f32(op: Any) -> None:
+    """It would round the result after each term."""
     narrow, wide = element_of(op.results[0]), ir.F32Type.get()
-    if str(narrow) not in ("bf16", "f16"):
+    if str(narrow) not in ("bf16", "f16") or combiner_of(op) != "stablehlo.add":
         return
-    if isinstance(op, hlo.ReduceOp):
-        if combiner_of(op) != "stablehlo.add":
-            return
-        with before(op):
-            for index, operand in enumerate(op.operands):
-                op.operands[index] = cast(operand, wide)
-        for scalar in [*body_of(op).arguments, body_of(op).operations[0].result]:
-            scalar.set_type(tensor_type([], wide))
+    with before(op):
+        for index in (0, 2):
+            op.operands[index] = cast(op.operands[index], wide)
+    for scalar in [*body_of(op).arguments, body_of(op).operations[0].result]:
+        scalar.set_type(tensor_type([], wide))
     result = op.results[0]
     result.set_type(tensor_type(shape_of(result), wide))
     with ir.InsertionPoint.after(op), op.location:
@@ -81,8 +97,13 @@ def _saturate(op: Any) -> None:
         replace(op, [hlo.select(compare(wide, "NE", wide), fill(result, 0), result)])
 
 
-def round_as_xla_does(main: ir.OpView) -> None:
+def follow_xla(main: ir.OpView) -> None:
     for op in find_ops(main, "stablehlo.convert"):
         _saturate(op)
-    for op in find_ops(main, "stablehlo.dot_general", "stablehlo.reduce"):
-        _sum_in_f32(op)
+    for op in find_ops(main, "stablehlo.dot_general", "stablehlo.dot", "stablehlo.convolution"):
+        _widen_integer_operands(op)
+    for name, first in (("gather", 1), ("dynamic_slice", 1), ("dynamic_update_slice", 2)):
+        for op in find_ops(main, f"stablehlo.{name}"):
+            _widen_indices(op, first)
+    for op in find_ops(main, "stablehlo.scatter"):
+        _scatter_in_f32(op)

@@ -8,6 +8,9 @@
 // ranks, is used by one thread at a time. No function keeps a pointer that it
 // is given, unless it says so.
 //
+// A forked child cannot use its parent's ranks and contexts. Destroying them
+// there does nothing.
+//
 //===----------------------------------------------------------------------===//
 
 #ifndef COMMFUSE_RT_RUNTIME_H
@@ -90,6 +93,8 @@ typedef struct CommfuseProgramInfo {
   const char *target;
   /// The text that was compiled.
   const char *source;
+  /// Equal for programs that were compiled to the same ops.
+  const char *planHash;
 } CommfuseProgramInfo;
 
 typedef struct CommfuseProgram CommfuseProgram;
@@ -170,6 +175,14 @@ typedef struct CommfuseRankOptions {
   int64_t trapOnTimeout;
   /// Not 0 for simulated nodes of this many GPUs. Needs the double of NCCL.
   int64_t simRanksPerNode;
+  /// If not null, a long wait for another rank calls this about every 20 ms, on
+  /// the waiting thread. A result other than 0 ends the wait, and the rank has
+  /// then failed. Kept like `allGather`.
+  int32_t (*isInterrupted)(void *context);
+  void *interruptContext;
+  /// How many updates the embedding tables have had before. It starts the
+  /// report's counts, and the random numbers that round 16-bit tables.
+  uint64_t earlierUpdates;
 } CommfuseRankOptions;
 
 typedef struct CommfuseRank CommfuseRank;
@@ -254,8 +267,8 @@ CommfuseStatus commfuseSetGemmOptions(CommfuseRank *rank, int32_t allowTf32,
 CommfuseStatus commfuseWait(CommfuseRank *rank);
 
 /// A JSON object that says what the rank runs on and how, with the simulator's
-/// counters if it is simulated. Valid until the next report on this rank. Null
-/// on failure.
+/// counters if it is simulated. A rank that has failed still gives one.
+/// Valid until the next report on this rank. Null on failure.
 const char *commfuseGetReport(CommfuseRank *rank);
 
 /// Waits as commfuseWait does, and then times each call and op of this rank.

@@ -9,6 +9,7 @@
 #ifndef COMMFUSE_RT_TABLESABI_H
 #define COMMFUSE_RT_TABLESABI_H
 
+#include <bit>
 #include <cstdint>
 
 namespace commfuse::abi {
@@ -150,10 +151,46 @@ struct EmbeddingTable {
   uint64_t rows, firstRow, ownRows;
   uint64_t isMean;
   uint64_t ids, idBytes, bags, lengthBytes;
-  /// Where in the index it has a uint32_t for each id, which is its bag, and
-  /// then the number of ids in use.
+  /// Where its part of the index starts, in bytes.
   uint64_t indexOffset;
 };
+
+/// A table's part of the index is made of uint32_t: each id's bag, the number
+/// of ids in use, and from version 2 on the update's seed, a link for each id
+/// and the heads of the buckets. A hash puts each of the rank's rows in a
+/// bucket, whose chain leads through its ids from the last to the first. A link
+/// is an id's place plus one, or zero at the end.
+constexpr uint64_t countBuckets(uint64_t ids) { return std::bit_ceil(ids); }
+constexpr uint64_t countIndexWords(uint64_t ids) {
+  return 2 * ids + 2 + countBuckets(ids);
+}
+
+/// From version 2 on, one for each table follows the array `tables`.
+struct UpdateCounter {
+  /// The uint64_t count of the table's updates, and its copy on the host.
+  uint64_t count, hostCount;
+  /// Tells the table's random numbers from other tables'.
+  uint64_t salt;
+};
+
+/// A lookup and an update add up this many rows at a time, and then those sums.
+constexpr uint64_t kRowsPerPartialSum = 256;
+
+/// These two serve the host's integers and the kernel generator's alike. The
+/// first is MurmurHash3's finalizer.
+template <typename Word>
+constexpr Word scramble(Word x) {
+  x = (x ^ x / 0x10000) * 0x85EBCA6B;
+  x = (x ^ x / 0x2000) * 0xC2B2AE35;
+  return x ^ x / 0x10000;
+}
+
+/// An update's seed is mixIn(salt, count), and an element's random bits are
+/// mixIn(mixIn(seed, id), column).
+template <typename Word>
+constexpr Word mixIn(Word state, Word value) {
+  return scramble(scramble(state + 0x9E3779B9) ^ value);
+}
 
 /// The grid has `blocksPerTable` blocks for each table, a power of two.
 struct EmbeddingParameters {

@@ -45,8 +45,9 @@ void Clock::assign(const std::vector<Fact> &sorted) {
     else if (fact.agent == fact.agent.warp())
       warp = merged;
   }
-  if (!kept.empty() && (!facts || *facts != kept))
-    facts = std::make_shared<const std::vector<Fact>>(std::move(kept));
+  if (!kept.empty() && (!facts || !std::ranges::equal(*facts, kept)))
+    facts = std::allocate_shared<Facts>(HistoryAllocator<Facts>(), kept.begin(),
+                                        kept.end());
 }
 
 void Clock::join(const Clock &other) {
@@ -70,7 +71,7 @@ void Clock::add(Agent agent, Tick tick, Guarantee guarantee) {
 void Clock::fence(Guarantee guarantee) {
   if (empty())
     return;
-  std::vector<Fact> fenced = *facts;
+  std::vector<Fact> fenced(facts->begin(), facts->end());
   for (Fact &fact : fenced)
     fact.upTo[guarantee] = std::max(fact.upTo[guarantee], fact.upTo[Ordered]);
   assign(fenced);

@@ -11,6 +11,8 @@
 #ifndef COMMFUSE_RUNTIME_SIM_RACE_CLOCK_H
 #define COMMFUSE_RUNTIME_SIM_RACE_CLOCK_H
 
+#include "sim/race/HistoryMemory.h"
+
 #include <array>
 #include <compare>
 #include <cstdint>
@@ -115,7 +117,8 @@ public:
 private:
   void assign(const std::vector<Fact> &sorted);
 
-  std::shared_ptr<const std::vector<Fact>> facts;
+  using Facts = std::vector<Fact, HistoryAllocator<Fact>>;
+  std::shared_ptr<const Facts> facts;
 };
 
 class Ticker {

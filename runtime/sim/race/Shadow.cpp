@@ -9,6 +9,7 @@
 #include "sim/race/Shadow.h"
 
 #include <algorithm>
+#include <span>
 
 namespace commfuse::runtime::sim {
 
@@ -51,7 +52,7 @@ static bool precedes(const Access &earlier, const Access &access,
 }
 
 /// A strong write precedes whatever follows a strong read of it.
-static bool wasObserved(const std::vector<Access> &history, const Access &write,
+static bool wasObserved(std::span<const Access> history, const Access &write,
                         const Access &access, const Clock &known) {
   return write.writes() &&
          std::any_of(&write + 1, history.data() + history.size(),

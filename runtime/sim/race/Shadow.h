@@ -4,6 +4,7 @@
 #define COMMFUSE_RUNTIME_SIM_RACE_SHADOW_H
 
 #include "sim/race/Access.h"
+#include "sim/race/HistoryMemory.h"
 
 #include <optional>
 
@@ -34,12 +35,12 @@ public:
 private:
   static constexpr uint64_t kGranuleBytes = 16, kPageBytes = 4096;
 
-  using History = std::vector<Access>;
+  using History = std::vector<Access, HistoryAllocator<Access>>;
 
   /// Large copies touch whole pages, which then need just one history.
   struct Page {
     History whole;
-    std::vector<History> granules;
+    std::vector<History, HistoryAllocator<History>> granules;
   };
 
   /// Calls `fn(history, offset, byte mask)` until it returns false.

@@ -42,13 +42,17 @@ public:
   void clear(uint64_t offset, uint64_t bytes);
 
 private:
+  template <typename T>
+  using Map = std::map<uint64_t, T, std::less<uint64_t>,
+                       HistoryAllocator<std::pair<const uint64_t, T>>>;
+
   struct Flag {
     /// By the block, cluster, GPU or system that may acquire it.
-    std::map<uint64_t, Clock> released;
+    Map<Clock> released;
     Access writer = {};
   };
 
-  std::map<uint64_t, Flag> flags;
+  Map<Flag> flags;
 };
 
 } // namespace commfuse::runtime::sim
