@@ -52,7 +52,7 @@ public:
     if (isInCallersGraph && tableOps)
       monitor.alarm.trapIfSet(monitor.alarm.faultState());
     if (firstNcclOp)
-      monitor.mark(nullptr);
+      mark(nullptr);
     return workspace.scratch();
   }
 
@@ -65,6 +65,8 @@ public:
       if (gpu.callTraps && monitor.failureWord)
         monitor.alarm.trapIfSet(monitor.failureWord);
     }
+    if (isInCallersGraph && firstNcclOp)
+      monitor.pulse.endCall();
     monitor.mark(nullptr);
   }
 
@@ -109,6 +111,12 @@ public:
   }
 
 private:
+  void mark(const Op *op) {
+    if (isInCallersGraph)
+      return monitor.pulse.beat();
+    monitor.mark(op);
+  }
+
   void findFallbacks() {
     bool hasChannels = false;
     std::string withoutPeers, withoutMulticast;
@@ -186,7 +194,7 @@ private:
       return run;
     return [this, run](OpCall call) {
       run(call);
-      monitor.mark(&call.op);
+      mark(&call.op);
     };
   }
 
@@ -210,7 +218,7 @@ private:
       if (event == lastLookup)
         lastLookup = nullptr;
       if (marks)
-        monitor.mark(&op);
+        mark(&op);
     };
   }
 

@@ -21,7 +21,7 @@ static const std::atomic<bool> &isProcessEnding() {
 
 Monitor::Monitor(Gpu &gpu, const Platform &platform, const ContextSetup &setup,
                  Communicators &communicators)
-    : alarm(gpu), gpu(gpu), platform(platform), setup(setup),
+    : alarm(gpu), pulse(gpu), gpu(gpu), platform(platform), setup(setup),
       communicators(communicators), callLog(setup),
       progress(gpu, platform.simulator != nullptr,
                [this] {
@@ -235,9 +235,13 @@ void Monitor::stopWatching() { watchdog = {}; }
 void Monitor::inspect() {
   checkTimeOut(alarm.failure(), alarm.fault());
   checkHealth();
-  if (const Op *op = progress.findStuckOp(getPatience());
-      op && (!platform.stuckFor || platform.stuckFor() > getPatience()))
-    failWith(describeStall(op, getPatience()), alarm.fault());
+  const Op *op = progress.findStuckOp(getPatience());
+  if ((pulse.isStuck(getPatience()) || op) &&
+      (!platform.stuckFor || platform.stuckFor() > getPatience()))
+    failWith(op ? describeStall(op, getPatience())
+                : concat("a call in a CUDA graph timed out after ",
+                         getPatience().count(), " ms, waiting for other ranks"),
+             alarm.fault());
   // The next launch of such a graph traps, and CUDA will not say why.
   if (!hasCallersGraphs || alarm.fault() == 0 ||
       std::exchange(hasExplainedFault, true))

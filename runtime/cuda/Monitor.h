@@ -12,6 +12,7 @@
 
 #include "core/CallLog.h"
 #include "cuda/Alarm.h"
+#include "cuda/GraphPulse.h"
 #include "cuda/Progress.h"
 #include "cuda/RemoteCalls.h"
 
@@ -46,6 +47,7 @@ public:
   void stopWatching();
 
   Alarm alarm;
+  GraphPulse pulse;
   /// The one that new launches use. Null if there is no peer memory.
   Address failureWord = 0;
 

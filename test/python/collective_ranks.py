@@ -194,7 +194,8 @@ def one_rank_passes_the_recompile_limit():
             x, label = numbers(4), "a" * step * (dist.get_rank() == 0)
             assert torch.equal(compiled(x, label), layer(x, label))
             assert torch._dynamo.config.recompile_limit == 2
-    assert len(commfuse.torch.plan()) == (2 if dist.get_rank() == 0 else 1)
+    choices = [entry.choice for entry in commfuse.torch.plan()]
+    assert len(choices) == 2 and (dist.get_rank() == 0 or choices[1] == "pytorch")
 
 
 def collectives_that_work_in_place():

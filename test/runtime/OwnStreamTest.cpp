@@ -213,6 +213,27 @@ TEST_P(OwnStream, TheWatchdogEndsAStallInNccl) {
   });
 }
 
+TEST_P(OwnStream, TheWatchdogEndsAStallInNcclInItsOwnGraph) {
+  options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
+  run("sum", Caller::OwnGraph, [](Caller &caller) {
+    EXPECT_EQ(caller.stallSecondGpu(), Result::LaunchFailed);
+  });
+}
+
+TEST_P(OwnStream, APauseBetweenLaunchesOfItsOwnGraphIsNoStall) {
+  options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
+  options.timeoutMs = 1;
+  run("sum", Caller::OwnGraph, [](Caller &caller) {
+    for (int pause : {1300, 0}) {
+      EXPECT_EQ(caller.enqueue(), "");
+      caller.barrier();
+      EXPECT_EQ(caller.synchronize(), Result::Success);
+      std::this_thread::sleep_for(Milliseconds(pause));
+      caller.barrier();
+    }
+  });
+}
+
 TEST_P(OwnStream, TheCallersOwnLongWorkIsNoStall) {
   options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
   options.timeoutMs = 1;

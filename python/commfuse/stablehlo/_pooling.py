@@ -82,8 +82,8 @@ def _expand(op: Any) -> Value:
 
     def scatter(place: Value, carried: Sequence[Value], _: ir.OpView) -> list[Value]:
         is_chosen = compare(chosen, "EQ", _spread(place, counts))
-        terms = hlo.select(is_chosen, source, _spread(cast(constant(0), wide), counts))
-        terms = pad(terms, zeros, zeros, [stride - 1 for stride in strides])
+        chosen_terms = hlo.select(is_chosen, source, _spread(cast(constant(0), wide), counts))
+        terms = pad(chosen_terms, zeros, zeros, [stride - 1 for stride in strides])
         sums = hlo.add(hlo.dynamic_slice(carried[0], locate(place), span), terms)
         return [hlo.dynamic_update_slice(carried[0], sums, locate(place))]
 
