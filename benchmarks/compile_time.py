@@ -66,7 +66,7 @@ def measure(text: str, command: list[str]) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=100)
-    parser.add_argument("--rounds", type=int, default=3, help="the least time of these counts")
+    parser.add_argument("--rounds", type=int, default=2, help="the least time of these counts")
     arguments = parser.parse_args()
     sizes = arguments.layers, 10 * arguments.layers
     print(f"Measured seconds of processor time, for {sizes[0]} and {sizes[1]} layers")

@@ -90,8 +90,8 @@ static SetVector<Operation *> findAccumulation(BlockArgument argument) {
         chain.insert(user);
   };
   follow(argument);
-  for (size_t next = 0; next < chain.size(); ++next) {
-    Operation *op = chain[next];
+  for (size_t next = 0; next < chain.size();) {
+    Operation *op = chain[next++];
     if (op->getBlock() != body ||
         !(roundsAtEachStep(op) ||
           isa<arith::ExtFOp, arith::TruncFOp, arith::SelectOp, arith::CmpFOp,
