@@ -120,10 +120,8 @@ def run_opt(text, *flags):
 def find_fault(text, flag):
     done = run_opt(text, flag)
     # The verifier's messages name their op in this way, and a refusal does so only for its terms.
-    broken = re.search(
-        r"error: .*(does not dominate|' op (?!must have one block|was not buff|must be on buff))",
-        done.stderr,
-    )
+    refusals = "must have one block|was not buff|not buff|must be on buff"
+    broken = re.search(rf"error: .*(does not dominate|' op (?!{refusals}))", done.stderr)
     return (
         done.stderr[-3000:] or "a crash" if done.returncode not in (0, 1) else broken and broken[0]
     )

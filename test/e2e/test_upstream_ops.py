@@ -359,3 +359,22 @@ def test_a_result_that_another_starts_from(tmp_path, device):
     )
     assert z.tolist() == [0, 1, -1, -2, -3, 25, 36, 49]
     assert y.tolist() == again.tolist() == (x * x).tolist()
+
+
+def test_a_branch_gives_one_value_twice(tmp_path, device):
+    kind = tensor("i32", 8)
+    body = f"""%rank = commfuse.rank
+        %zero = arith.constant 0 : index
+        %is_first = arith.cmpi eq, %rank, %zero : index
+        %y:2 = scf.if %is_first -> ({kind}, {kind}) {{
+          %a = arith.addi %x, %x : {kind}
+          scf.yield %a, %a : {kind}, {kind}
+        }} else {{
+          %a = arith.muli %x, %x : {kind}
+          %b = arith.subi %a, %x : {kind}
+          scf.yield %b, %a : {kind}, {kind}
+        }}"""
+    x = np.arange(8, dtype=np.int32)
+    text = function({"x": kind}, body, {"y#0": kind, "y#1": kind}, ranks=2)
+    actual = execute(tmp_path, text, [[x, x]], *DEVICES[device])
+    np.testing.assert_array_equal(actual, [[2 * x, x * x - x], [2 * x, x * x]])

@@ -29,6 +29,8 @@ def wider(rng, x):
 def indices(rng, x, *shape):
     """Some are out of range, and unsigned ones may have their top bit set."""
     dtype = rng.choice([np.int8, np.uint8, np.int32, np.uint32])
+    # XLA clamps an index in its own type, and so misplaces a slice if the size does not fit.
+    dtype = dtype if max(x.shape) <= np.iinfo(dtype).max else np.int32
     return (x.ravel()[0] > 0).astype(dtype) + rng.choice([0, 1, 2, 3, 130, 250], shape).astype(
         dtype
     )

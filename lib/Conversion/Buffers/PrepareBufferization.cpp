@@ -194,6 +194,27 @@ static void unshareDestinations(func::FuncOp function) {
   });
 }
 
+/// Bufferization would make a value that a branch gives twice in the buffer of
+/// one result, and then give up, as the other result would write there too.
+static void separateYields(scf::YieldOp yield) {
+  if (!isa<scf::IfOp>(yield->getParentOp()))
+    return;
+  DenseSet<Value> given;
+  OpBuilder builder(yield);
+  for (OpOperand &operand : yield->getOpOperands()) {
+    Value value = operand.get(), whole = value;
+    while (isa_and_present<tensor::ExpandShapeOp, tensor::CollapseShapeOp,
+                           tensor::ExtractSliceOp, tensor::CastOp>(
+        whole.getDefiningOp()))
+      whole = whole.getDefiningOp()->getOperand(0);
+    if (isa<TensorType>(value.getType()) && !given.insert(whole).second)
+      operand.set(linalg::CopyOp::create(
+                      builder, yield.getLoc(), value,
+                      createEmptyLike(builder, yield.getLoc(), value))
+                      .getResult(0));
+  }
+}
+
 static bool hasNoElements(Value value) {
   auto type = dyn_cast<RankedTensorType>(value.getType());
   return type && llvm::is_contained(type.getShape(), 0);
@@ -254,6 +275,7 @@ struct PrepareBufferizationPass
     function.walk(
         [&](arith::ConstantOp op) { replaceSplatByFill(op, rewriter); });
     function.walk([&](Operation *op) { dropEmptyParts(op, rewriter); });
+    function.walk(separateYields);
     unshareDestinations(function);
     passInBuffers(function, rewriter);
   }
