@@ -71,12 +71,23 @@ def two_gathers_stay_two_tensors():
     assert (a == 1).all() and (b == 2).all()
 
 
+def a_repeated_cast_of_a_gather_keeps_its_type():
+    def twice(x):
+        whole = gather(x)
+        first, second = whole.half(), whole.half()
+        return first, second, reduce(second)
+
+    x = numbers(4, 8, dtype=torch.float32)
+    torch.testing.assert_close(torch.compile(twice, backend="commfuse")(x), twice(x))
+
+
 SCENARIOS = [
     one_rank_prints_between_micro_batches,
     one_rank_prints_under_inductor,
     one_rank_logs_in_a_loop_and_so_is_not_compiled,
     halves_that_cancel_across_ranks,
     two_gathers_stay_two_tensors,
+    a_repeated_cast_of_a_gather_keeps_its_type,
 ]
 
 if __name__ == "__main__":

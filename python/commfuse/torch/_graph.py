@@ -193,9 +193,10 @@ def replace_apart(node: Node, source: Node) -> None:
     """Its users get `source`, which stands for other nodes too, or a copy if that could show."""
     if escapes(node):
         with node.graph.inserting_after(source):
-            original, source = source, node.graph.call_function(aten.clone.default, (source,))
-        with value_of(original).fake_mode:
-            source.meta["val"] = value_of(original).clone()
+            source = node.graph.call_function(aten.clone.default, (source,))
+        # A source that is about to take in a cast does not have its type yet.
+        with value_of(node).fake_mode:
+            source.meta["val"] = value_of(node).clone()
     node.replace_all_uses_with(source)
 
 
