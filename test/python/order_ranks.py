@@ -75,7 +75,7 @@ def a_repeated_cast_of_a_gather_keeps_its_type():
     def twice(x):
         whole = gather(x)
         first, second = whole.half(), whole.half()
-        return first, second, reduce(second)
+        return first, second, reduce(first), reduce(second)
 
     x = numbers(4, 8, dtype=torch.float32)
     torch.testing.assert_close(torch.compile(twice, backend="commfuse")(x), twice(x))

@@ -87,6 +87,7 @@ def match_gather(first: Node, later: Sequence[Node]) -> Match:
         for cast in reading.casts[1:]:
             replace_apart(cast, operand(cast))
         for cast in reading.casts:
+            _retype(cast, reading.whole)
             bypass(cast, operand(cast))
     layout = Layout.choose(value_of(operand(first)).shape, head.dim, bool(takers))
     if takers and not head.is_lhs:
@@ -130,6 +131,15 @@ def _list_readers(node: Node, whole: Node, transposed: bool = False) -> Iterator
             yield from _list_readers(user, whole, transposed)
         else:
             yield Reader(user, node, transposed)
+
+
+def _retype(cast: Node, whole: Node) -> None:
+    """The gather has taken in the cast, so the views between them now have its type."""
+    node = cast
+    while node is not whole:
+        node = operand(node)
+        with value_of(node).fake_mode:
+            node.meta["val"] = value_of(node).to(value_of(cast).dtype)
 
 
 def _read(collective: Node, point: Node) -> Reading:
