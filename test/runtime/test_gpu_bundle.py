@@ -191,7 +191,8 @@ def test_a_tuning_run_ends_in_a_profile(tmp_path):
     times = results["cases"]["tune-fused"]["functions"]["down"]["median_us"]
     slowest = max(times, key=times.get)
     times[slowest] = 0.5
-    assert merge("tuned.json") == ""
+    assert "would overwrite the input" in merge("tuned.json")
+    assert merge((tmp_path / "tuned.json").rename(tmp_path / "first.json")) == ""
 
     tuned = json.loads((tmp_path / "tuned.json").read_text())["tuned_gemms"]
     assert len(tuned) == 4
