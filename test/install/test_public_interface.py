@@ -96,7 +96,7 @@ def find_symbols(prefix, title):
 def find_members(prefix, title):
     header = (prefix / "include" / "commfuse-rt" / "Runtime.h").read_text()
     body = header.split(f"struct {title} {{")[1].split(f"}} {title};")[0]
-    return set(re.findall(r"^  \w.*?(\w+);$", body, re.M))
+    return set(re.findall(r"^  \w.*?(\w+)(?:\)\(.*\))?;$", body, re.M))
 
 
 @finds("headers")
