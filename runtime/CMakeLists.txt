@@ -65,6 +65,7 @@ add_library(commfuse_runtime_objects OBJECT
   cuda/Gpu.cpp
   cuda/GpuDevice.cpp
   cuda/GpuProgram.cpp
+  cuda/GraphCalls.cpp
   cuda/KernelOps.cpp
   cuda/Kernels.cpp
   cuda/LibraryGemms.cpp

@@ -183,6 +183,7 @@ void Rank::setStream(void *stream) {
       toAddress(stream) == cu::kStreamPerThread)
     fail("a rank cannot use the per-thread default stream, since other threads "
          "work on its behalf");
+  device.noteCallersWaits();
   if (stream != device.stream())
     runOrFail([&] { device.setStream(stream); });
 }

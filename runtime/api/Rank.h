@@ -27,7 +27,10 @@ public:
               std::span<const CommfuseTensor> results);
   void replay(int number);
   void wait();
-  void *stream() const { return device.stream(); }
+  void *stream() const {
+    device.noteCallersWaits();
+    return device.stream();
+  }
   void setStream(void *stream);
   void setGemmOptions(GemmOptions given);
   bool isInherited() const { return context->isInherited(); }

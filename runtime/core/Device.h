@@ -97,6 +97,8 @@ public:
   virtual void announceCall(CallId) {}
   virtual void wait() {}
 
+  /// From now on, the caller may wait for results by other means than `wait`.
+  virtual void noteCallersWaits() {}
   /// Null if work is done at once.
   virtual void *stream() const { return nullptr; }
   virtual void setStream(void *) {}

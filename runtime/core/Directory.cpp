@@ -53,6 +53,8 @@ std::string Directory::describeCall(CallId call) const {
   std::string text = function.name;
   if (function.maxBatch != 1)
     text += concat(" with a batch of ", call.batch);
+  if (call.isInGraph)
+    text += " in a graph";
   if (base != 0)
     text += concat(" in plan ", program->manifest.planHash.substr(0, 8));
   return text;

@@ -12,7 +12,9 @@ namespace commfuse::runtime {
 struct alignas(uint64_t) CallId {
   /// In the directory.
   uint32_t function;
-  uint32_t batch;
+  uint32_t batch : 31;
+  /// Whether it adds collectives for the sake of the caller's graph.
+  uint32_t isInGraph : 1;
 
   bool operator==(const CallId &) const = default;
 };

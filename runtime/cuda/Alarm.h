@@ -19,8 +19,14 @@ public:
   uint64_t fault() const { return words[kFault]; }
   bool isRaised() const { return failure() != 0 || fault() != 0; }
 
+  /// Whether a GPU that gives up ends the context, so that the caller's own
+  /// wait fails too. It holds for work that is already enqueued.
+  bool traps() const { return words[kTraps] != 0; }
+  void enableTraps() { words[kTraps] = 1; }
+
   /// For kernels' parameters.
   Address hostFailure() const { return words.onGpu(kFailure); }
+  Address hostTraps() const { return words.onGpu(kTraps); }
   Address faultState() const { return state; }
 
   /// Does on the rank's stream what the kernels of ABI version 1 do not.
@@ -35,7 +41,7 @@ public:
   void setWord(Address word, uint64_t value) const;
 
 private:
-  enum { kFailure, kFault, kAlwaysSet, kWords };
+  enum { kFailure, kFault, kTraps, kAlwaysSet, kWords };
 
   void launchTrap(Address word, cu::Stream stream) const;
   /// Calls `enqueue` with a new stream, and waits a short time for that.

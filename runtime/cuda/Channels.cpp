@@ -46,6 +46,8 @@ Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
   host.size = group.size();
   host.timeoutNs = std::chrono::nanoseconds(setup.timeout()).count();
   host.hostFailure = alarm.hostFailure();
+  host.hostTraps = alarm.hostTraps();
+  host.isAlone = peers.areEmulated;
   for (int member = 0; member < group.size(); ++member) {
     Address base = peers.members[member];
     host.members[member] = {base + place.control, base + place.data,
@@ -56,9 +58,7 @@ Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
     host.multicastData = peers.multicast + place.data;
     host.scratchToMulticast = peers.multicast - scratchBase;
   }
-  std::vector both(2, host);
-  both.back().traps = 1;
-  views = memory.upload(both);
+  onGpu = memory.upload(std::vector{host});
 
   abi::ChannelControl control{};
   control.completed = *epoch;

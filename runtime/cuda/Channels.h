@@ -63,6 +63,7 @@ struct PeerAddresses {
   std::vector<Address> members;
   /// Of all at once. Zero without multicast.
   Address multicast = 0;
+  bool areEmulated = false;
 };
 
 /// A handle. Peers may use the channel once this rank's stream has been idle.
@@ -80,16 +81,14 @@ public:
 
   bool hasMulticast() const { return host.multicastData != 0; }
   size_t index() const { return host.index; }
-  /// For the call that is being enqueued.
-  Address view() const { return views + gpu->callTraps * sizeof(host); }
+  Address view() const { return onGpu; }
   Address ownData() const { return host.members[host.index].data; }
   Address ownControl() const { return host.members[host.index].control; }
 
 private:
   const Gpu *gpu;
   abi::ChannelView host{};
-  /// One that does not trap, and one that does.
-  Address views;
+  Address onGpu;
   /// Of the latest `send`. Once a graph has one, only the GPU knows.
   mutable std::optional<uint32_t> epoch;
 };

@@ -181,6 +181,15 @@ void Communicator::enqueueAllReduce(const OpCall &call, cu::Stream stream) {
   });
 }
 
+void Communicator::enqueueMaxima(const Op &op, Address words, size_t count,
+                                 cu::Stream stream) {
+  enqueueGroup(op, 1, [&](nccl::Comm handle, size_t) {
+    return api.allReduce(toPointer(words), toPointer(words), count,
+                         nccl::DataType::I64, nccl::ReduceOp::Max, handle,
+                         stream);
+  });
+}
+
 void Communicator::enqueueGather(const Op &op, Address input, Address result,
                                  size_t bytes, cu::Stream stream) {
   enqueueGroup(op, 1, [&](nccl::Comm handle, size_t) {

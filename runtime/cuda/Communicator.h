@@ -32,6 +32,9 @@ public:
                cu::Stream stream);
   /// Of all parts at once.
   void enqueueAllReduce(const OpCall &call, cu::Stream stream);
+  /// Of `count` signed 64-bit words, in place.
+  void enqueueMaxima(const Op &op, Address words, size_t count,
+                     cu::Stream stream);
   /// These two are for an exchange of tables. Its messages to and from each
   /// other member lie `stride` bytes apart, and empty ones are left out.
   void enqueueGather(const Op &op, Address input, Address result, size_t bytes,

@@ -95,9 +95,8 @@ public:
   const cu::Driver &driver;
   const GpuDescription description;
   GemmOptions gemmOptions;
-  /// Of the call that is being enqueued: whether it goes into a graph, and
-  /// whether a kernel that gives up waiting must end the context.
-  bool callIsCaptured = false, callTraps = false;
+  /// Whether the call that is being enqueued goes into a graph.
+  bool callIsCaptured = false;
   /// Until this is set, the streams are known to be idle whenever memory goes.
   std::atomic<bool> hasFailed = false;
 

@@ -43,7 +43,7 @@ public:
   std::unique_ptr<Executable> load(const RankSetup &setup) override {
     if (setup.options.shareGpu)
       checkQueues(context.platform, setup);
-    gpu.callIsCaptured = gpu.callTraps = false;
+    gpu.callIsCaptured = false;
     context.communicators.setWarmingUp(true);
     std::unique_ptr<Executable> loaded = loadProgram(context, setup);
     context.communicators.setWarmingUp(false);
@@ -67,6 +67,7 @@ public:
   void announceCall(CallId call) override { monitor.announce(call); }
   void wait() override { monitor.wait(); }
 
+  void noteCallersWaits() override { monitor.noteCallersWaits(); }
   void *stream() const override { return gpu.stream(); }
   void setStream(void *stream) override {
     gpu.moveTo(static_cast<cu::Stream>(stream));

@@ -32,6 +32,8 @@ public:
     try {
       if (tableOps)
         tableOps->warmUp();
+      for (auto [groups, op] : ncclOps)
+        monitor.graphCalls.warmUp(*libraryOps.findCommunicator(*op), *op);
       monitor.admit(manifest);
       monitor.awaitSetUp();
     } catch (const Error &error) {
@@ -43,7 +45,6 @@ public:
   Address beginCall() override {
     gpu.callIsCaptured = gpu.isCapturing();
     isInCallersGraph = gpu.callIsCaptured && !isCapturingItself;
-    gpu.callTraps = isInCallersGraph || setup.options.trapOnTimeout;
     if (gpu.callIsCaptured)
       pins.insert(workspace.pin());
     if (isInCallersGraph)
@@ -62,7 +63,7 @@ public:
     // The kernels of version 1 neither tell the host nor trap.
     if (manifest.abiVersion == 1) {
       monitor.alarm.copyWords(monitor.failureWord);
-      if (gpu.callTraps && monitor.failureWord)
+      if (monitor.alarm.traps() && monitor.failureWord)
         monitor.alarm.trapIfSet(monitor.failureWord);
     }
     if (isInCallersGraph && firstNcclOp)
@@ -183,6 +184,16 @@ private:
       return usesLibrary ? libraryOps.prepare(op) : kernelOps.prepareLocal(op);
     }
     PreparedOp run = prepareCommunication(op);
+    if (usesNccl(op) && op.groupSize() > 1) {
+      ncclOps.try_emplace(op.groups, &op);
+      run = [this, run,
+             communicator = libraryOps.findCommunicator(op)](OpCall call) {
+        if (isInCallersGraph)
+          monitor.graphCalls.compare(*communicator, call.op,
+                                     setup.idOf(call.op));
+        run(call);
+      };
+    }
     if (op.isAsync)
       return [this, run, event = eventOf(op)](OpCall call) {
         gpu.order(gpu.stream(), gpu.aside(), event);
@@ -300,6 +311,7 @@ private:
   std::vector<PreparedOp> ops;
   /// A graph has no marks within it, so its replay counts as this op.
   const Op *firstNcclOp = nullptr;
+  std::map<Groups, const Op *> ncclOps;
   bool isCapturingItself = false, isInCallersGraph = false;
   std::vector<Owned<cu::GraphExec>> graphs;
 };

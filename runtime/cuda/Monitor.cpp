@@ -21,15 +21,18 @@ static const std::atomic<bool> &isProcessEnding() {
 
 Monitor::Monitor(Gpu &gpu, const Platform &platform, const ContextSetup &setup,
                  Communicators &communicators)
-    : alarm(gpu), pulse(gpu), gpu(gpu), platform(platform), setup(setup),
-      communicators(communicators), callLog(setup),
-      progress(gpu, platform.simulator != nullptr,
-               [this] {
-                 checkHalted();
-                 callLog.check();
-                 checkHealth();
-               }),
-      watchdog(std::bind_front(&Monitor::watch, this)) {}
+    : alarm(gpu), pulse(gpu), graphCalls(gpu, alarm), gpu(gpu),
+      platform(platform), setup(setup), communicators(communicators),
+      callLog(setup), progress(gpu, platform.simulator != nullptr,
+                               [this] {
+                                 checkHalted();
+                                 callLog.check();
+                                 checkHealth();
+                               }),
+      watchdog(std::bind_front(&Monitor::watch, this)) {
+  if (setup.options.trapOnTimeout > 0)
+    alarm.enableTraps();
+}
 
 void Monitor::admit(const Manifest &manifest) {
   for (const Op &op : manifest.ops)
@@ -71,6 +74,8 @@ void Monitor::announce(CallId call) {
       fail("an earlier call has failed on the GPU");
     wait();
   }
+  graphCalls.begin(call);
+  call.isInGraph = graphCalls.isInUse() && gpu.isCapturing();
   try {
     callLog.add(call);
   } catch (const BadInput &) {
@@ -159,12 +164,17 @@ void Monitor::readWords() const {
 }
 
 void Monitor::checkTimeOut(uint64_t failure, uint64_t fault) const {
-  if (failure > abi::kGaveUp)
-    failWith(
-        concat(setup.directory.describeOp((failure >> abi::kFailedOpShift) - 1),
-               " timed out after ", setup.timeout().count(),
-               " ms, waiting for rank ", static_cast<uint32_t>(failure)),
-        fault);
+  if (failure <= abi::kGaveUp)
+    return;
+  std::string op =
+      setup.directory.describeOp((failure >> abi::kFailedOpShift) - 1);
+  auto missing = static_cast<uint32_t>(failure);
+  failWith(missing == abi::kOutOfStep
+               ? concat("the ranks are out of step: ", op,
+                        " has met a rank with another op or batch")
+               : concat(op, " timed out after ", setup.timeout().count(),
+                        " ms, waiting for rank ", missing),
+           fault);
 }
 
 void Monitor::failWith(const std::string &timeOut, uint64_t fault) const {
@@ -268,7 +278,7 @@ void Monitor::watch(const std::stop_token &stop) {
       if (lock && !gpu.hasFailed && !isProcessEnding())
         inspect();
     } catch (const std::exception &error) {
-      if (setup.options.trapOnTimeout || hasCallersGraphs) {
+      if (alarm.traps()) {
         std::fprintf(stderr, "commfuse: error: %s\n", error.what());
         alarm.trap();
       }

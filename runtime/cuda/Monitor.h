@@ -12,6 +12,7 @@
 
 #include "core/CallLog.h"
 #include "cuda/Alarm.h"
+#include "cuda/GraphCalls.h"
 #include "cuda/GraphPulse.h"
 #include "cuda/Progress.h"
 #include "cuda/RemoteCalls.h"
@@ -29,7 +30,14 @@ public:
   /// Throws if a failure is known.
   void announce(CallId call);
   /// From now on, there may be launches that nobody announces.
-  void noteCallersGraph() { hasCallersGraphs = true; }
+  void noteCallersGraph() {
+    hasCallersGraphs = true;
+    alarm.enableTraps();
+  }
+  void noteCallersWaits() {
+    if (setup.options.trapOnTimeout == 0)
+      alarm.enableTraps();
+  }
 
   /// As Progress::mark, but does nothing in a capture. It may wait.
   void mark(const Op *op);
@@ -48,6 +56,7 @@ public:
 
   Alarm alarm;
   GraphPulse pulse;
+  GraphCalls graphCalls;
   /// The one that new launches use. Null if there is no peer memory.
   Address failureWord = 0;
 

@@ -13,10 +13,7 @@ static Op describeComparison(int ranks) {
   std::iota(all.begin(), all.end(), 0);
   return {.kind = OpKind::AllReduce,
           .location = "the start of a call",
-          .groups = {all},
-          .type = ElementType::I64,
-          .reduction = Reduction::Max,
-          .parts = {2}};
+          .groups = {all}};
 }
 
 RemoteCalls::RemoteCalls(Gpu &gpu, const ContextSetup &setup,
@@ -28,8 +25,7 @@ RemoteCalls::RemoteCalls(Gpu &gpu, const ContextSetup &setup,
   communicator.isInUse = true;
   // NCCL connects the ranks now.
   gpu.clear(buffer, kPairBytes);
-  communicator.enqueueAllReduce({op, 1, std::array{buffer, buffer}.data()},
-                                gpu.stream());
+  communicator.enqueueMaxima(op, buffer, 2, gpu.stream());
 }
 
 void RemoteCalls::add(CallId call) {
@@ -40,8 +36,7 @@ void RemoteCalls::add(CallId call) {
   slots[slot + kReduced + 1] = 0;
   ++added;
   gpu.copy(buffer, slots.onGpu(slot + kOwn), kPairBytes, gpu.stream());
-  communicator.enqueueAllReduce({op, 1, std::array{buffer, buffer}.data()},
-                                gpu.stream());
+  communicator.enqueueMaxima(op, buffer, 2, gpu.stream());
   gpu.copy(slots.onGpu(slot + kReduced), buffer, kPairBytes, gpu.stream());
 }
 

@@ -30,7 +30,7 @@ StandIns::StandIns(Gpu &gpu, const RankSetup &setup, const Alarm &alarm,
     // Other kernels write only flags to their peers, in words that this rank's
     // own control block has to spare.
     bool sendsData = key.family == OpKind::GemmReduceScatter;
-    PeerAddresses peers;
+    PeerAddresses peers{.areEmulated = true};
     for (int peer : Membership(key.groups, setup.bootstrap.rank).members)
       peers.members.push_back(
           memoryOf(sendsData ? peer : setup.bootstrap.rank));

@@ -33,7 +33,7 @@ target_compile_definitions(commfuse-runtime-tests
   PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}"
           RELEASED_PROGRAM="${CMAKE_CURRENT_SOURCE_DIR}/released/abi1-cuda.so")
 if(COMMFUSE_BUILD_COMPILER)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/released/program.mlir)
+  set(source ${CMAKE_CURRENT_SOURCE_DIR}/calls.mlir)
   add_custom_command(OUTPUT current.so DEPENDS commfuse-compile ${source}
     COMMAND commfuse-compile ${source} --device cuda --target h100-sxm -o current.so)
   add_custom_target(commfuse-current-program DEPENDS current.so)

@@ -15,7 +15,7 @@ namespace {
 using cu::Result;
 using testing::HasSubstr;
 
-/// One of two ranks of released/program.mlir.
+/// One of two ranks of calls.mlir.
 class Caller {
 public:
   struct Meeting {
@@ -48,7 +48,12 @@ public:
     ASSERT_EQ(errorOf(commfuseOpenProgram(path, &opened)), "");
     program.reset(opened);
     ASSERT_EQ(errorOf(commfuseCreateRank(opened, &options, &rank)), "");
-    const CommfuseProgramInfo &info = *commfuseGetProgramInfo(opened);
+    bind(name);
+  }
+
+  void bind(const char *name) {
+    const CommfuseProgramInfo &info = *commfuseGetProgramInfo(program.get());
+    tensors.clear();
     for (const auto *each : std::span(info.functions, info.functionCount))
       if (std::string_view(name) == each->name)
         function = each;
@@ -125,6 +130,20 @@ public:
     return index == 0 ? result : synchronize();
   }
 
+  /// Both ranks capture two functions whose ops are alike, and each launches
+  /// another. Returns the rank's error.
+  std::string launchDifferentGraphs() {
+    cu::GraphExec first = graph;
+    bind("largest");
+    prepare(OwnGraph);
+    EXPECT_EQ(driver.graphLaunch(index == 0 ? first : graph, stream()),
+              Result::Success);
+    barrier();
+    EXPECT_EQ(synchronize(), Result::LaunchFailed);
+    driver.graphExecDestroy(first);
+    return errorOf(commfuseWait(rank));
+  }
+
   void barrier() { meeting.barrier.arrive_and_wait(); }
   cu::Stream stream() const {
     return static_cast<cu::Stream>(commfuseGetStream(rank));
@@ -167,7 +186,8 @@ protected:
                               .simCollectives = COMMFUSE_SIM_NCCL};
 };
 
-TEST_P(OwnStream, AfterATimeOutTheNextCallOrReplayFails) {
+TEST_P(OwnStream, WithoutATrapTheNextCallOrReplayFails) {
+  options.trapOnTimeout = -1;
   for (const char *function : {"mlp", "sum", "exchange"})
     for (Caller::Way way : {Caller::Call, Caller::Replay})
       run(function, way, [](Caller &caller) {
@@ -183,8 +203,7 @@ TEST_P(OwnStream, AfterATimeOutTheNextCallOrReplayFails) {
       });
 }
 
-TEST_P(OwnStream, WithATrapItsOwnWaitFails) {
-  options.trapOnTimeout = 1;
+TEST_P(OwnStream, ATimeOutFailsItsOwnWait) {
   run("mlp", Caller::Call, [](Caller &caller) {
     EXPECT_EQ(caller.stallSecondGpu(), Result::LaunchFailed);
     if (caller.index == 0)
@@ -201,13 +220,14 @@ TEST_P(OwnStream, ATimeOutInItsOwnGraphFailsItsWait) {
 
 TEST_P(OwnStream, TheWatchdogEndsAStallInNccl) {
   options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
+  options.trapOnTimeout = -1;
   for (Caller::Way way : {Caller::Call, Caller::Replay})
     run("sum", way, [](Caller &caller) {
       EXPECT_EQ(caller.stallSecondGpu(), Result::Success);
       if (caller.index == 0)
         EXPECT_THAT(caller.enqueue(), HasSubstr("in NCCL, waiting for rank 1"));
     });
-  options.trapOnTimeout = 1;
+  options.trapOnTimeout = 0;
   run("sum", Caller::Call, [](Caller &caller) {
     EXPECT_EQ(caller.stallSecondGpu(), Result::LaunchFailed);
   });
@@ -304,6 +324,23 @@ INSTANTIATE_TEST_SUITE_P(Released, OwnStream,
                          testing::Values(RELEASED_PROGRAM));
 #ifdef CURRENT_PROGRAM
 INSTANTIATE_TEST_SUITE_P(Current, OwnStream, testing::Values(CURRENT_PROGRAM));
+
+class OwnGraphs : public OwnStream {};
+
+TEST_P(OwnGraphs, RanksThatLaunchDifferentOnesFail) {
+  options.timeoutMs = 60'000;
+  for (auto collectives : {COMMFUSE_SIM_NCCL, COMMFUSE_SIM_NCCL_NO_WINDOWS}) {
+    options.simCollectives = collectives;
+    std::array<std::string, 2> errors;
+    run("sum", Caller::OwnGraph, [&](Caller &caller) {
+      errors[caller.index] = caller.launchDifferentGraphs();
+    });
+    // The first trap ends the whole simulated machine.
+    EXPECT_THAT(errors, testing::Contains(HasSubstr("out of step")));
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Current, OwnGraphs, testing::Values(CURRENT_PROGRAM));
 #endif
 
 } // namespace

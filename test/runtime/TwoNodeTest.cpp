@@ -69,7 +69,8 @@ TEST(TwoNodes, GroupsWithinANodeKeepTheirKernels) {
 /// Holds up one of the layer's collectives, and counts the GEMMs that still
 /// run.
 void expectProductsBeside(int collective, int products, const std::string &op) {
-  runLayer(2 * kPieces + collective, [&](TinyRank &rank) {
+  // The warm-up ends with one more, for graphs.
+  runLayer(2 * kPieces + 1 + collective, [&](TinyRank &rank) {
     {
       cuda::Gpu gpu(sim::getDriver(), rank.index);
       EXPECT_EQ(gpu.driver.streamQuery(

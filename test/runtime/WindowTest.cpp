@@ -129,8 +129,8 @@ TEST(Communicator, CallsStartNoThreadAndConnectNothing) {
 }
 
 TEST(Communicator, ALinkThatFailsEndsTheCallOnEveryRank) {
-  // Calls 0 and 1 warm up the largest batch and the smallest.
-  runOn({.symmetricMemory = false, .failingCall = 3}, [](TinyRank &rank) {
+  // Calls 0 to 2 warm up the largest batch, the smallest, and graphs.
+  runOn({.symmetricMemory = false, .failingCall = 4}, [](TinyRank &rank) {
     rank.expectRightResult();
     rank.barrier();
     EXPECT_THAT(rank.call(), HasSubstr("NCCL cannot run all_gather_gemm at "

@@ -34,7 +34,9 @@ public:
         type(data.getVectorType()), vectors(data.countVectors()),
         channel(b, b.pointerParameter(offsetof(CollectiveParameters, view)),
                 b.parameter(offsetof(CollectiveParameters, op)), members),
-        self(channel.getIndex()), area(channel.getData(self)) {}
+        self(channel.getIndex()), area(channel.getData(self)) {
+    channel.announce(b.parameter(offsetof(CollectiveParameters, batch)));
+  }
 
   void push() {
     b.emitIf(!channel.passOnFailure(), [&] {

@@ -39,6 +39,37 @@ Channel::Channel(KernelBuilder &b, Ptr view, Int op, int64_t size)
   epoch = b.wrap(b.load(b.getI32Type(), completed)) + 1;
 }
 
+Ptr Channel::getCallSlot(Int owner, Int sender) {
+  return getControl(owner) + offsetof(ChannelControl, calls) +
+         (epoch % 2 * abi::kMaxChannelMembers + sender) * sizeof(uint64_t);
+}
+
+void Channel::announce(Int batch) {
+  call = op * (int64_t{1} << abi::kCallOpShift) |
+         batch * (int64_t{1} << abi::kCallBatchShift) |
+         epoch.wide() % (1 << abi::kCallBatchShift);
+  b.emitIf(b.block().equals(0), [&] {
+    forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
+      storeSystemWide(b, call, getCallSlot(member, index),
+                      AtomicOrdering::monotonic);
+    });
+  });
+}
+
+// No member is two epochs ahead, since it would have had to pass this wait.
+void Channel::compareCall(Int member) {
+  Ptr slot = getCallSlot(index, member);
+  Int isAlone = loadViewField(offsetof(ChannelView, isAlone)).differs(0);
+  await({}, [&] {
+    Int seen =
+        loadSystemWide(b, b.getI64Type(), slot, AtomicOrdering::monotonic);
+    Int isCurrent = seen.differs(0) &
+                    ((seen ^ call) % (1 << abi::kCallBatchShift)).equals(0);
+    Int isMet = seen.equals(call) | isAlone;
+    return Poll{isMet, member, {}, isCurrent & !isMet};
+  });
+}
+
 Int Channel::loadMemberField(Int member, size_t offset) {
   Ptr entry =
       view + offsetof(ChannelView, members) + member * sizeof(ChannelMember);
@@ -66,17 +97,21 @@ Channel::Outcome Channel::await(TypeRange types, function_ref<Poll()> poll) {
   Int timeout = loadViewField(offsetof(ChannelView, timeoutNs));
   Int start = readClockNs(b);
 
-  SmallVector<Type> carried = {word, b.getI1Type(), b.getI32Type()};
+  SmallVector<Type> carried = {word, b.getI1Type(), b.getI32Type(),
+                               b.getI1Type()};
   llvm::append_range(carried, types);
   KernelBuilder::Carried last = b.emitUntil(carried, [&] {
     Int earlier =
         loadSystemWide(b, word, ownFailure, AtomicOrdering::monotonic);
     Poll seen = poll();
-    Int isLate = (!seen.isMet) & (timeout < readClockNs(b) - start);
+    Int isOutOfStep = seen.isOutOfStep.value_or(b.i1(false));
+    Int isLate =
+        isOutOfStep | ((!seen.isMet) & (timeout < readClockNs(b) - start));
     Int isOver = seen.isMet | isLate | earlier.differs(0);
     b.emitIf(!isOver,
              [&] { NVVM::NanosleepOp::create(b, b.i32(kPollIntervalNs)); });
-    KernelBuilder::Carried values = {isOver, earlier, isLate, seen.missing};
+    KernelBuilder::Carried values = {isOver, earlier, isLate, seen.missing,
+                                     isOutOfStep};
     llvm::append_range(values, seen.values);
     return values;
   });
@@ -85,8 +120,10 @@ Channel::Outcome Channel::await(TypeRange types, function_ref<Poll()> poll) {
   // come from another group, and spoiled what this rank is about to send.
   Int earlier = b.wrap(last[0]), gaveUp = earlier.differs(0) | b.wrap(last[1]);
   b.emitIf(gaveUp, [&] {
+    Int missing =
+        loadMemberField(b.wrap(last[2]), offsetof(ChannelMember, rank));
     Int blame = (op + 1) * (int64_t{1} << abi::kFailedOpShift) |
-                loadMemberField(b.wrap(last[2]), offsetof(ChannelMember, rank));
+                b.wrap(last[3]).select(b.i64(abi::kOutOfStep), missing);
     Int failure = earlier.differs(0).select(earlier, blame);
     b.emitFor(b.i32(0), b.i32(size), b.i32(1), [&](Int other) {
       storeSystemWide(b, failure, getFailureWord(other),
@@ -97,7 +134,10 @@ Channel::Outcome Channel::await(TypeRange types, function_ref<Poll()> poll) {
         b.toGlobal(loadViewField(offsetof(ChannelView, hostFailure))),
         AtomicOrdering::monotonic);
     // The fence gets those stores out before the trap ends the context.
-    b.emitIf(loadViewField(offsetof(ChannelView, traps)).differs(0), [&] {
+    Int traps = loadSystemWide(
+        b, word, b.toGlobal(loadViewField(offsetof(ChannelView, hostTraps))),
+        AtomicOrdering::monotonic);
+    b.emitIf(traps.differs(0), [&] {
       b.emitAssembly(Type(), {}, "membar.sys; trap;", "~{memory}");
     });
   });
@@ -199,10 +239,11 @@ void Channel::whenAllMet(size_t flagsOffset, function_ref<void()> body) {
 
 void Channel::finishEpoch(bool releases) {
   b.emitIf(isLastBlock(offsetof(ChannelControl, finishedBlocks)), [&] {
-    if (releases)
-      forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
+    forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
+      if (releases)
         signal(offsetof(ChannelControl, released), member);
-      });
+      compareCall(member);
+    });
     b.emitIf(b.thread().equals(0), [&] {
       b.store(epoch, control + offsetof(ChannelControl, completed));
     });

@@ -17,6 +17,10 @@ public:
   /// Reads the current epoch. `view` and `op` are the kernel's parameters.
   Channel(KernelBuilder &b, Ptr view, Int op, int64_t size);
 
+  /// Tells the peers which op and batch this epoch has here. `finishEpoch`
+  /// compares them. For all threads.
+  void announce(Int batch);
+
   int64_t getSize() const { return size; }
   /// This GPU's place in the group.
   Int getIndex() const { return index; }
@@ -38,6 +42,8 @@ public:
     /// The member to blame otherwise.
     Int missing;
     SmallVector<Value> values;
+    /// Ends the wait at once, and blames no member.
+    std::optional<Int> isOutOfStep;
   };
   struct Outcome {
     Int gaveUp;
@@ -80,6 +86,8 @@ private:
   Ptr getControl(Int member);
   Int awaitFlags(Int first, Int last, size_t flagsOffset, Int target);
   Int awaitFlag(size_t flagsOffset, Int target, Int member);
+  Ptr getCallSlot(Int owner, Int sender);
+  void compareCall(Int member);
   void signal(size_t flagsOffset, Int member);
   /// For a team of every block, and true in the last to call it.
   Int isLastBlock(size_t counterOffset);
@@ -94,6 +102,8 @@ private:
   Int index;
   Ptr control;
   Int epoch;
+  /// What `announce` has told the peers.
+  Int call;
 };
 
 } // namespace mlir::commfuse::kernel

@@ -104,6 +104,7 @@ KernelAttr kernel::generateCollect(const Destination &to,
                   kThreads);
   Channel channel(b, b.pointerParameter(offsetof(CollectParameters, view)),
                   b.parameter(offsetof(CollectParameters, op)), spec.members);
+  channel.announce(b.parameter(offsetof(CollectParameters, batch)));
   Chunks chunks(b, spec, offsetof(CollectParameters, batch));
   Ptr own = b.pointerParameter(offsetof(CollectParameters, own));
   Ptr result = b.pointerParameter(offsetof(CollectParameters, result));
@@ -134,6 +135,7 @@ KernelAttr kernel::generateExchange(const Destination &to,
   Channel channel(b, b.pointerParameter(offsetof(CollectiveParameters, view)),
                   b.parameter(offsetof(CollectiveParameters, op)),
                   spec.members);
+  channel.announce(b.parameter(offsetof(CollectiveParameters, batch)));
   Chunks chunks(b, spec, offsetof(CollectiveParameters, batch));
   Ptr input = b.pointerParameter(kInput),
       area = channel.getData(channel.getIndex());

@@ -81,6 +81,7 @@ private:
     Ptr view = b.pointerParameter(offsetof(ExchangeParameters, view));
     channel.emplace(b, view, b.parameter(offsetof(ExchangeParameters, op)),
                     spec.members);
+    channel->announce(b.parameter(offsetof(ExchangeParameters, batch)));
     headers = getData(index);
     auto movePayload = [&] {
       Int isBad = checkHeaders();

@@ -100,7 +100,9 @@ public:
       : GemmTraffic(b, spec),
         channel(b, b.pointerParameter(offsetof(GemmParameters, view)),
                 b.parameter(offsetof(GemmParameters, op)), spec.members),
-        awaited(b, b.i32(-1)) {}
+        awaited(b, b.i32(-1)) {
+    channel.announce(b.parameter(offsetof(GemmParameters, batch)));
+  }
 
 protected:
   Int getFirstMember(const Tile &tile) { return tile.row / rows; }

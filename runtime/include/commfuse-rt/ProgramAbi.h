@@ -56,6 +56,9 @@ using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
 // chunkBytes is that of the call's batch, so the chunks always lie one after
 // another. Only the fused GEMMs leave any step to the runtime. The kernels of
 // the other ops do all steps, and lay out their data area as they like.
+//
+// A kernel also tells every peer which op and batch it has in this epoch, in
+// calls[e % 2][sender]. An epoch ends only if all members have the same.
 
 constexpr int kMaxChannelMembers = 64;
 
@@ -73,7 +76,11 @@ struct ChannelControl {
   /// A second round of arrivals, for all-reduces in two shots.
   uint32_t reduced[kMaxChannelMembers];
   uint32_t released[kMaxChannelMembers];
+  /// The op, the batch and the last bits of the epoch, from high to low.
+  uint64_t calls[2][kMaxChannelMembers];
 };
+
+constexpr int kCallBatchShift = 2, kCallOpShift = 33;
 
 /// A member as one GPU addresses it.
 struct ChannelMember {
@@ -94,17 +101,21 @@ struct ChannelView {
   /// and what to add to an address in the scratch arena to get its own.
   uint64_t multicastData, scratchToMulticast;
   ChannelMember members[kMaxChannelMembers];
-  /// These two are from version 2 on. The address of a word in the host's
-  /// memory, and whether to trap: see the failure word.
-  uint64_t hostFailure, traps;
+  /// These are from version 2 on. The addresses of two words in the host's
+  /// memory: see the failure word.
+  uint64_t hostFailure, hostTraps;
+  /// Not 0 if the other members are only emulated, and so make no calls.
+  uint64_t isAlone;
 };
 
 /// A failure word is 64 bits, zero until a wait times out. The kernel that gave
 /// up then stores (op + 1) << kFailedOpShift | missingRank on every member. Any
 /// wait ends as soon as its own rank's word is set, so all kernels drain. One
 /// that ends in either way also stores the word at `hostFailure`, where the
-/// host sees it without a wait, and then traps if `traps` is not 0.
+/// host sees it without a wait, and then traps unless the word at `hostTraps`
+/// is 0. If members differ in their op or batch, `missingRank` is kOutOfStep.
 constexpr int kFailedOpShift = 32;
+constexpr uint32_t kOutOfStep = UINT32_MAX;
 
 //===----------------------------------------------------------------------===//
 // Kernel parameters, in order. Each is one 64-bit kernel parameter.

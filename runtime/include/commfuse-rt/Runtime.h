@@ -169,9 +169,11 @@ typedef struct CommfuseRankOptions {
   /// An ncclComm_t of exactly the program's ranks, which then gives `rank` and
   /// `gpu`. Kept and used like `allGather`, and must be idle at those times.
   void *ncclComm;
-  /// Not 0 to end the CUDA context when a GPU gives up waiting, so that the
-  /// caller's own wait for a spoiled result fails too. That is always so for
-  /// calls in the caller's graphs, whose launches the runtime does not see.
+  /// Whether a GPU that gives up waiting ends the CUDA context, so that the
+  /// caller's own wait for a spoiled result fails too. By default it does once
+  /// the caller has got or set the stream. Above 0 it always does. Below 0 is
+  /// for callers that check every result with commfuseWait: it then does only
+  /// once they have captured a call in a graph of their own.
   int64_t trapOnTimeout;
   /// Not 0 for simulated nodes of this many GPUs. Needs the double of NCCL.
   int64_t simRanksPerNode;
