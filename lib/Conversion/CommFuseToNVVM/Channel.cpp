@@ -44,12 +44,18 @@ Ptr Channel::getCallSlot(Int owner, Int sender) {
          (epoch % 2 * abi::kMaxChannelMembers + sender) * sizeof(uint64_t);
 }
 
-void Channel::announce(Int batch) {
-  call = op * (int64_t{1} << abi::kCallOpShift) |
+// Made where it is needed, since a GEMM has no register to keep it in.
+Int Channel::describeCall() {
+  return op * (int64_t{1} << abi::kCallOpShift) |
          batch * (int64_t{1} << abi::kCallBatchShift) |
          epoch.wide() % (1 << abi::kCallBatchShift);
+}
+
+void Channel::announce(Int given) {
+  batch = given;
   b.emitIf(b.block().equals(0), [&] {
     forEachPeer(b.i32(0), b.i32(size - 1), [&](Int member) {
+      Int call = describeCall();
       storeSystemWide(b, call, getCallSlot(member, index),
                       AtomicOrdering::monotonic);
     });
@@ -58,6 +64,7 @@ void Channel::announce(Int batch) {
 
 // No member is two epochs ahead, since it would have had to pass this wait.
 void Channel::compareCall(Int member) {
+  Int call = describeCall();
   Ptr slot = getCallSlot(index, member);
   Int isAlone = loadViewField(offsetof(ChannelView, isAlone)).differs(0);
   await({}, [&] {

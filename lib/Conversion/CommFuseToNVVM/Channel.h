@@ -19,7 +19,7 @@ public:
 
   /// Tells the peers which op and batch this epoch has here. `finishEpoch`
   /// compares them. For all threads.
-  void announce(Int batch);
+  void announce(Int given);
 
   int64_t getSize() const { return size; }
   /// This GPU's place in the group.
@@ -86,6 +86,7 @@ private:
   Ptr getControl(Int member);
   Int awaitFlags(Int first, Int last, size_t flagsOffset, Int target);
   Int awaitFlag(size_t flagsOffset, Int target, Int member);
+  Int describeCall();
   Ptr getCallSlot(Int owner, Int sender);
   void compareCall(Int member);
   void signal(size_t flagsOffset, Int member);
@@ -102,8 +103,7 @@ private:
   Int index;
   Ptr control;
   Int epoch;
-  /// What `announce` has told the peers.
-  Int call;
+  Int batch;
 };
 
 } // namespace mlir::commfuse::kernel

@@ -100,11 +100,13 @@ public:
       : GemmTraffic(b, spec),
         channel(b, b.pointerParameter(offsetof(GemmParameters, view)),
                 b.parameter(offsetof(GemmParameters, op)), spec.members),
-        awaited(b, b.i32(-1)) {
+        awaited(b, b.i32(-1)) {}
+
+protected:
+  void announce() {
     channel.announce(b.parameter(offsetof(GemmParameters, batch)));
   }
 
-protected:
   Int getFirstMember(const Tile &tile) { return tile.row / rows; }
   Int getLastMember(const Tile &tile) {
     return ((tile.row + spec.tile.getM()).min(tile.rowLimit) - 1) / rows;
@@ -129,7 +131,10 @@ private:
 
 class GatherTraffic : public ChannelTraffic {
 public:
-  using ChannelTraffic::ChannelTraffic;
+  GatherTraffic(KernelBuilder &b, const GemmSpec &spec)
+      : ChannelTraffic(b, spec) {
+    announce();
+  }
 
   Ptr getLhsRow(Int row) override {
     Int rowInShard = row - channel.getIndex() * rows;
@@ -184,6 +189,9 @@ public:
         getFirstMember(tile), getLastMember(tile),
         [&](Int owner) { channel.noteTileSent(owner, countTiles(owner)); });
   }
+
+  // This is early enough for the kernel that collects, and spills no register.
+  void finish() override { announce(); }
 
 private:
   Int countTiles(Int owner) {

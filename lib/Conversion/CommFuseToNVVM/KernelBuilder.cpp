@@ -326,10 +326,16 @@ KernelBuilder::Carried KernelBuilder::emitUntil(TypeRange types,
       .getResults();
 }
 
+Value KernelBuilder::allocate(Type type) {
+  // LLVM keeps only the first block's variables in registers.
+  InsertionGuard guard(*this);
+  setInsertionPointToStart(&function.front());
+  return LLVM::AllocaOp::create(*this, getType<LLVM::LLVMPointerType>(), type,
+                                Value(i32(1)));
+}
+
 Variable::Variable(KernelBuilder &b, Int initial)
-    : b(b), type(Value(initial).getType()),
-      slot(LLVM::AllocaOp::create(b, b.getType<LLVM::LLVMPointerType>(), type,
-                                  Value(b.i32(1)))) {
+    : b(b), type(Value(initial).getType()), slot(b.allocate(type)) {
   set(initial);
 }
 

@@ -115,6 +115,9 @@ public:
   /// 32 bits in global memory, which are zero when the module is loaded.
   Ptr globalWord(StringRef name);
 
+  /// Room for one value of this thread.
+  Value allocate(Type type);
+
   Int wrap(Value value) { return {*this, value}; }
   Int constant(Type type, int64_t value);
   Int i1(bool value) { return constant(getI1Type(), value); }
@@ -182,8 +185,7 @@ private:
   Team team;
 };
 
-/// A thread's integer that changes, which LLVM keeps in a register. Make it at
-/// the kernel's top level.
+/// A thread's integer that changes, which LLVM keeps in a register.
 class Variable {
 public:
   Variable(KernelBuilder &b, Int initial);
