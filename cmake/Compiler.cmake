@@ -9,7 +9,7 @@ include(AddMLIR)
 
 add_library(CommFuseOptions INTERFACE)
 target_include_directories(CommFuseOptions INTERFACE
-  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/runtime/include)
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/lib ${PROJECT_SOURCE_DIR}/runtime/include)
 target_include_directories(CommFuseOptions SYSTEM INTERFACE
   ${PROJECT_BINARY_DIR}/include ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS})
 # The compiler's own speed lies in LLVM; -O1 halves the time to build it.

@@ -57,7 +57,7 @@ if(COMMFUSE_BUILD_COMPILER)
   commfuse_install_headers(runtime/include commfuse-rt/ProgramAbi.h)
   commfuse_install_headers(include
     commfuse/Conversion/Passes.h
-    commfuse/Dialect/Batch.h
+    commfuse/Dialect/CommFuse/Batch.h
     commfuse/Dialect/CommFuse.h
     commfuse/Pipelines/Compile.h
     commfuse/Pipelines/Pipelines.h

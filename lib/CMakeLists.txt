@@ -1,20 +1,20 @@
 commfuse_library(CommFuseSupport Support/Input.cpp)
 
 commfuse_library(CommFuseDialect
-  Dialect/AllReduceOps.cpp
-  Dialect/AsyncOps.cpp
-  Dialect/Batch.cpp
-  Dialect/CollectiveOps.cpp
-  Dialect/CommFuseAttrs.cpp
-  Dialect/CommFuseDialect.cpp
-  Dialect/CommFuseOps.cpp
-  Dialect/GemmOps.cpp
-  Dialect/GemmPatterns.cpp
-  Dialect/LaunchOp.cpp
-  Dialect/LinalgMatchers.cpp
-  Dialect/Shapes.cpp
-  Dialect/TableOps.cpp
-  Dialect/TableSyntax.cpp)
+  Dialect/CommFuse/AllReduceOps.cpp
+  Dialect/CommFuse/AsyncOps.cpp
+  Dialect/CommFuse/Batch.cpp
+  Dialect/CommFuse/CollectiveOps.cpp
+  Dialect/CommFuse/CommFuseAttrs.cpp
+  Dialect/CommFuse/CommFuseDialect.cpp
+  Dialect/CommFuse/CommFuseOps.cpp
+  Dialect/CommFuse/GemmOps.cpp
+  Dialect/CommFuse/GemmPatterns.cpp
+  Dialect/CommFuse/LaunchOp.cpp
+  Dialect/CommFuse/LinalgMatchers.cpp
+  Dialect/CommFuse/Shapes.cpp
+  Dialect/CommFuse/TableOps.cpp
+  Dialect/CommFuse/TableSyntax.cpp)
 
 # The profiles in targets/ are compiled in, so the tools need no data files.
 file(GLOB profiles CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/targets/*.json)
@@ -42,88 +42,88 @@ commfuse_library(CommFuseCostModel
   LINK CommFuseDialect CommFuseSupport)
 
 commfuse_library(CommFuseTransforms
-  Transforms/BoundSizes.cpp
-  Transforms/CheckProgram.cpp
-  Transforms/ChooseCollectives.cpp
-  Transforms/ChooseGemmKernels.cpp
+  Transforms/Check/BoundSizes.cpp
+  Transforms/Check/CheckProgram.cpp
+  Transforms/Fuse/ChooseCollectives.cpp
+  Transforms/Fuse/ChooseGemmKernels.cpp
   Transforms/Decision.cpp
-  Transforms/Elementwise.cpp
-  Transforms/FuseAllGatherGemm.cpp
-  Transforms/FuseGemmReduceScatter.cpp
-  Transforms/FuseNorm.cpp
-  Transforms/FusionPolicy.cpp
-  Transforms/GroupAllToAlls.cpp
-  Transforms/OverlapCollectives.cpp
-  Transforms/Partitions.cpp
-  Transforms/PipelineEmbeddings.cpp
-  Transforms/Parts.cpp
-  Transforms/Rearrangement.cpp
-  Transforms/ReorderRows.cpp
-  Transforms/RewriteAllReduces.cpp
-  Transforms/RewriteGathersAndScatters.cpp
-  Transforms/ScalarTrace.cpp
-  Transforms/Schedule.cpp
-  Transforms/SeeThroughViews.cpp
-  Transforms/SparseStages.cpp
-  Transforms/TurnProducts.cpp
+  Transforms/Normalize/Elementwise.cpp
+  Transforms/Fuse/FuseAllGatherGemm.cpp
+  Transforms/Fuse/FuseGemmReduceScatter.cpp
+  Transforms/Normalize/FuseNorm.cpp
+  Transforms/Fuse/FusionPolicy.cpp
+  Transforms/Fuse/GroupAllToAlls.cpp
+  Transforms/Schedule/OverlapCollectives.cpp
+  Transforms/Fuse/Partitions.cpp
+  Transforms/Schedule/PipelineEmbeddings.cpp
+  Transforms/Normalize/Parts.cpp
+  Transforms/Normalize/Rearrangement.cpp
+  Transforms/Normalize/ReorderRows.cpp
+  Transforms/Normalize/RewriteAllReduces.cpp
+  Transforms/Normalize/RewriteGathersAndScatters.cpp
+  Transforms/Normalize/ScalarTrace.cpp
+  Transforms/Schedule/Schedule.cpp
+  Transforms/Normalize/SeeThroughViews.cpp
+  Transforms/Schedule/SparseStages.cpp
+  Transforms/Normalize/TransposeProducts.cpp
   LINK CommFuseCostModel)
 
 commfuse_library(CommFuseConversion
-  Conversion/Buffers/CommFuseToLaunches.cpp
-  Conversion/Buffers/ExpandSwitches.cpp
-  Conversion/Buffers/HostLoads.cpp
-  Conversion/Buffers/LegalizeBuffers.cpp
-  Conversion/Buffers/LowerAllReduces.cpp
-  Conversion/Buffers/LowerTables.cpp
-  Conversion/Buffers/PlanArenas.cpp
-  Conversion/Buffers/PrepareBufferization.cpp
-  Conversion/Buffers/WidenSums.cpp
-  Conversion/CommFuseToLLVM/CommFuseToLLVM.cpp
-  Conversion/CommFuseToLLVM/ExpandMath.cpp
-  Conversion/CommFuseToLLVM/Manifest.cpp
-  Conversion/CommFuseToLLVM/TableManifest.cpp
-  Conversion/CommFuseToNVVM/AllReduceData.cpp
-  Conversion/CommFuseToNVVM/AllReduceKernels.cpp
-  Conversion/CommFuseToNVVM/AsyncProxy.cpp
-  Conversion/CommFuseToNVVM/Channel.cpp
-  Conversion/CommFuseToNVVM/CollectiveKernels.cpp
-  Conversion/CommFuseToNVVM/CommFuseToNVVM.cpp
-  Conversion/CommFuseToNVVM/Distribution.cpp
-  Conversion/CommFuseToNVVM/EmbeddingKernels.cpp
-  Conversion/CommFuseToNVVM/Epilogue.cpp
-  Conversion/CommFuseToNVVM/ExchangeKernels.cpp
-  Conversion/CommFuseToNVVM/FuseEpilogues.cpp
-  Conversion/CommFuseToNVVM/GemmTraffic.cpp
-  Conversion/CommFuseToNVVM/KernelBuilder.cpp
-  Conversion/CommFuseToNVVM/MmaSyncGemm.cpp
-  Conversion/CommFuseToNVVM/OutlineKernels.cpp
-  Conversion/CommFuseToNVVM/Reduce.cpp
-  Conversion/CommFuseToNVVM/SwizzledTile.cpp
-  Conversion/CommFuseToNVVM/TableKernel.cpp
-  Conversion/CommFuseToNVVM/TileQueue.cpp
-  Conversion/CommFuseToNVVM/WgmmaGemm.cpp
+  Conversion/CommFuseToSched/CommFuseToSched.cpp
+  Conversion/CommFuseToSched/ExpandSwitches.cpp
+  Transforms/Bufferize/HostLoads.cpp
+  Transforms/Bufferize/LegalizeBuffers.cpp
+  Conversion/CommFuseToSched/LowerAllReduces.cpp
+  Conversion/CommFuseToSched/LowerTables.cpp
+  Transforms/Bufferize/PlanArenas.cpp
+  Transforms/Bufferize/PrepareBufferization.cpp
+  Transforms/Bufferize/WidenSums.cpp
+  Conversion/SchedToLLVM/SchedToLLVM.cpp
+  Conversion/SchedToLLVM/ExpandMath.cpp
+  Conversion/SchedToLLVM/Manifest.cpp
+  Conversion/SchedToLLVM/TableManifest.cpp
+  Conversion/SchedToTile/AllReduceData.cpp
+  Conversion/SchedToTile/AllReduceKernels.cpp
+  Target/Sm90/AsyncProxy.cpp
+  Conversion/SchedToTile/Channel.cpp
+  Conversion/SchedToTile/CollectiveKernels.cpp
+  Conversion/SchedToTile/SchedToTile.cpp
+  Conversion/LinalgToKernels/Distribution.cpp
+  Conversion/SchedToTile/EmbeddingKernels.cpp
+  Conversion/SchedToTile/Epilogue.cpp
+  Conversion/SchedToTile/ExchangeKernels.cpp
+  Conversion/CommFuseToSched/FuseEpilogues.cpp
+  Conversion/SchedToTile/GemmTraffic.cpp
+  Conversion/SchedToTile/KernelBuilder.cpp
+  Target/Sm80/MmaSyncGemm.cpp
+  Conversion/LinalgToKernels/OutlineKernels.cpp
+  Conversion/SchedToTile/Reduce.cpp
+  Target/Sm80/SwizzledTile.cpp
+  Conversion/SchedToTile/TableKernel.cpp
+  Conversion/SchedToTile/TileQueue.cpp
+  Target/Sm90/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp
   Conversion/Import/Products.cpp
   Conversion/Import/ShardToCommFuse.cpp
   LINK CommFuseDialect)
 
-set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS Pipelines/PlanPage.html)
-file(READ Pipelines/PlanPage.html page)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS Report/PlanPage.html)
+file(READ Report/PlanPage.html page)
 file(CONFIGURE CONTENT "R\"page(@page@)page\"" @ONLY
-  OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/Pipelines/PlanPage.inc)
+  OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/Report/PlanPage.inc)
 
 commfuse_library(CommFusePipelines
-  Pipelines/CheckInlinedSize.cpp
+  Transforms/Check/CheckInlinedSize.cpp
   Pipelines/CodeGen.cpp
   Pipelines/Compile.cpp
   Pipelines/HostCodeGen.cpp
   Pipelines/KernelCodeGen.cpp
-  Pipelines/OutlineLoops.cpp
+  Conversion/SchedToLLVM/OutlineLoops.cpp
   Pipelines/Pipelines.cpp
-  Pipelines/Plan.cpp
-  Pipelines/PlanCharts.cpp
-  Pipelines/PlanPage.cpp
-  Pipelines/PlanThresholds.cpp
+  Report/Plan.cpp
+  Report/PlanCharts.cpp
+  Report/PlanPage.cpp
+  Report/PlanThresholds.cpp
   Pipelines/Registration.cpp
   Pipelines/Source.cpp
   Pipelines/$<IF:$<BOOL:${COMMFUSE_SELF_CONTAINED}>,Bundled,System>Linker.cpp

@@ -17,7 +17,7 @@ target_link_libraries(commfuse_runtime_options
 add_subdirectory(sim)
 
 # commfuse-run has this too, to join the processes of mpirun.
-add_library(commfuse_mpi STATIC mpi/Mpi.cpp mpi/Network.cpp)
+add_library(commfuse_mpi STATIC transports/mpi/Mpi.cpp transports/mpi/Network.cpp)
 target_link_libraries(commfuse_mpi PUBLIC commfuse_runtime_options)
 
 # oneDNN's own CMake package asks for an OpenCL SDK, which the CPU does not need.
@@ -43,46 +43,46 @@ add_library(commfuse_runtime_objects OBJECT
   core/SharedMemory.cpp
   core/Tables.cpp
   core/UpdatedTables.cpp
-  cpu/AllReduce.cpp
-  cpu/Arithmetic.cpp
-  cpu/Channel.cpp
-  cpu/CpuDevice.cpp
-  cpu/Embeddings.cpp
-  cpu/Gemms.cpp
-  cpu/NetworkChannel.cpp
-  cpu/NetworkOps.cpp
-  cpu/Ops.cpp
-  cpu/RemoteMemory.cpp
-  cpu/Roster.cpp
-  cpu/TableExchange.cpp
-  cpu/Workspace.cpp
-  cuda/Alarm.cpp
-  cuda/CallersCommunicator.cpp
-  cuda/Channels.cpp
-  cuda/Communicator.cpp
-  cuda/Discovery.cpp
-  cuda/EventClock.cpp
-  cuda/Gpu.cpp
-  cuda/GpuDevice.cpp
-  cuda/GpuProgram.cpp
-  cuda/GraphCalls.cpp
-  cuda/KernelOps.cpp
-  cuda/Kernels.cpp
-  cuda/LibraryGemms.cpp
-  cuda/LibraryOps.cpp
-  cuda/Loaders.cpp
-  cuda/Monitor.cpp
-  cuda/PeerAccess.cpp
-  cuda/PeerMemory.cpp
-  cuda/Pipeline.cpp
-  cuda/Progress.cpp
-  cuda/RemoteCalls.cpp
-  cuda/SharedLibrary.cpp
-  cuda/StandIns.cpp
-  cuda/TableOps.cpp
-  cuda/Tracing.cpp
-  cuda/Window.cpp
-  cuda/Workspace.cpp
+  transports/shm/AllReduce.cpp
+  devices/cpu/Arithmetic.cpp
+  transports/shm/Channel.cpp
+  devices/cpu/CpuDevice.cpp
+  devices/cpu/Embeddings.cpp
+  devices/cpu/Gemms.cpp
+  transports/mpi/NetworkChannel.cpp
+  transports/mpi/NetworkOps.cpp
+  transports/shm/SharedOps.cpp
+  transports/shm/RemoteMemory.cpp
+  transports/shm/Roster.cpp
+  devices/cpu/TableExchange.cpp
+  devices/cpu/Workspace.cpp
+  devices/cuda/Alarm.cpp
+  transports/nccl/CallersCommunicator.cpp
+  transports/peer/Channels.cpp
+  transports/nccl/Communicator.cpp
+  devices/cuda/Discovery.cpp
+  devices/cuda/EventClock.cpp
+  devices/cuda/Gpu.cpp
+  devices/cuda/GpuDevice.cpp
+  devices/cuda/GpuProgram.cpp
+  transports/nccl/GraphCalls.cpp
+  devices/cuda/KernelOps.cpp
+  devices/cuda/Kernels.cpp
+  devices/cuda/LibraryGemms.cpp
+  devices/cuda/LibraryOps.cpp
+  devices/cuda/Loaders.cpp
+  devices/cuda/Monitor.cpp
+  transports/peer/PeerAccess.cpp
+  transports/peer/PeerMemory.cpp
+  devices/cuda/Pipeline.cpp
+  devices/cuda/Progress.cpp
+  transports/nccl/RemoteCalls.cpp
+  devices/cuda/SharedLibrary.cpp
+  devices/cuda/StandIns.cpp
+  devices/cuda/TableOps.cpp
+  devices/cuda/Tracing.cpp
+  transports/nccl/Window.cpp
+  devices/cuda/Workspace.cpp
 )
 add_subdirectory(sim/doubles)
 target_include_directories(commfuse_runtime_objects
@@ -94,7 +94,7 @@ target_link_libraries(commfuse_runtime_objects
 find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h
   HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES include)
 if(NVTX_INCLUDE_DIR)
-  set_source_files_properties(cuda/Tracing.cpp
+  set_source_files_properties(devices/cuda/Tracing.cpp
     PROPERTIES COMPILE_OPTIONS -isystem${NVTX_INCLUDE_DIR})
 endif()
 

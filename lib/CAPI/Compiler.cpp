@@ -3,7 +3,7 @@
 #include "commfuse-c/Compiler.h"
 
 #include "commfuse/Pipelines/Compile.h"
-#include "commfuse/Pipelines/Plan.h"
+#include "commfuse/Report/Plan.h"
 #include "commfuse/Pipelines/Source.h"
 
 #include "llvm/Support/FileSystem.h"

@@ -7,7 +7,7 @@
 #include "commfuse/CostModel/Tables.h"
 
 #include "commfuse-rt/TablesAbi.h"
-#include "commfuse/Dialect/Tables.h"
+#include "commfuse/Dialect/CommFuse/Tables.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;

@@ -3,8 +3,8 @@
 #include "commfuse/CostModel/Timeline.h"
 #include "commfuse/CostModel/AllReduces.h"
 #include "commfuse/CostModel/Tables.h"
-#include "commfuse/Dialect/LinalgMatchers.h"
-#include "commfuse/Dialect/Tables.h"
+#include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
+#include "commfuse/Dialect/CommFuse/Tables.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"

@@ -1,8 +1,8 @@
 //===- Pipelines.cpp - The passes in order --------------------------------===//
 
 #include "commfuse/Pipelines/Pipelines.h"
-#include "CheckInlinedSize.h"
-#include "OutlineLoops.h"
+#include "Transforms/Check/CheckInlinedSize.h"
+#include "Conversion/SchedToLLVM/OutlineLoops.h"
 
 #include "commfuse/Conversion/Passes.h"
 

@@ -3,8 +3,8 @@
 #include "api/Context.h"
 
 #include "api/Checks.h"
-#include "cpu/CpuDevice.h"
-#include "cuda/GpuDevice.h"
+#include "devices/cpu/CpuDevice.h"
+#include "devices/cuda/GpuDevice.h"
 #include "sim/doubles/SimPlatform.h"
 
 #include <pthread.h>

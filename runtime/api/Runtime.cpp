@@ -3,7 +3,7 @@
 #include "commfuse-rt/Runtime.h"
 
 #include "api/Rank.h"
-#include "cuda/Discovery.h"
+#include "devices/cuda/Discovery.h"
 
 #include <deque>
 

@@ -17,7 +17,7 @@
 #ifndef COMMFUSE_RUNTIME_SIM_SIMULATOR_H
 #define COMMFUSE_RUNTIME_SIM_SIMULATOR_H
 
-#include "cuda/Driver.h"
+#include "devices/cuda/Driver.h"
 
 #include <chrono>
 #include <functional>

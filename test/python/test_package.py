@@ -166,7 +166,7 @@ int cuDeviceGetAttribute(int *value, int which) { *value = which == 75 ? 8 : 0; 
 
 
 def test_virtual_ranks_get_their_settings_before_cuda_starts(tmp_path, monkeypatch):
-    names = re.findall(r'"(cu[A-Z]\w+)"', (ROOT / "runtime/cuda/Loaders.cpp").read_text())
+    names = re.findall(r'"(cu[A-Z]\w+)"', (ROOT / "runtime/devices/cuda/Loaders.cpp").read_text())
     others = [f"int {name}(void) {{ return 801; }}" for name in names if f" {name}(" not in DRIVER]
     compile_c(DRIVER + "\n".join(others), tmp_path / "libcuda.so.1", "-shared", "-fPIC")
     monkeypatch.delenv("CUDA_MODULE_LOADING", raising=False)

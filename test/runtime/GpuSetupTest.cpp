@@ -2,9 +2,9 @@
 
 #include "Rig.h"
 
-#include "cuda/Kernels.h"
-#include "cuda/LibraryGemms.h"
-#include "cuda/SharedLibrary.h"
+#include "devices/cuda/Kernels.h"
+#include "devices/cuda/LibraryGemms.h"
+#include "devices/cuda/SharedLibrary.h"
 #include "sim/doubles/BlasLtDouble.h"
 #include "sim/doubles/GraphDouble.h"
 

@@ -1,6 +1,6 @@
 //===- MpiAbiTest.cpp - Our declarations against mpi.h --------------------===//
 
-#include "mpi/Network.h"
+#include "transports/mpi/Network.h"
 
 #include <gtest/gtest.h>
 #include <mpi.h>

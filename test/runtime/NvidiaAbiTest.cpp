@@ -7,8 +7,8 @@
 
 #include "Rig.h"
 
-#include "cuda/LibraryGemms.h"
-#include "cuda/Nccl.h"
+#include "devices/cuda/LibraryGemms.h"
+#include "transports/nccl/Nccl.h"
 
 #include <cublasLt.h>
 #include <cuda.h>

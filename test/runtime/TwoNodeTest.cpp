@@ -2,7 +2,7 @@
 
 #include "TinyRanks.h"
 
-#include "cuda/Gpu.h"
+#include "devices/cuda/Gpu.h"
 #include "sim/Simulator.h"
 #include "sim/doubles/BlasLtDouble.h"
 #include "sim/doubles/NcclDouble.h"

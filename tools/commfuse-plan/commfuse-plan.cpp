@@ -3,8 +3,8 @@
 #include "Frontend.h"
 #include "Version.h"
 
-#include "commfuse/Pipelines/Plan.h"
-#include "commfuse/Pipelines/Thresholds.h"
+#include "commfuse/Report/Plan.h"
+#include "commfuse/Report/Thresholds.h"
 
 #include "llvm/Support/InitLLVM.h"
 

@@ -4,7 +4,7 @@
 
 #include "TorchStore.h"
 
-#include "mpi/Network.h"
+#include "transports/mpi/Network.h"
 
 #include <charconv>
 

@@ -4,7 +4,7 @@
 #define COMMFUSE_DIALECT_COMMFUSE_H
 
 #include "commfuse-rt/ProgramAbi.h"
-#include "commfuse/Dialect/Batch.h"
+#include "commfuse/Dialect/CommFuse/Batch.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/IR/Dialect.h"
@@ -76,19 +76,19 @@ void registerBufferizationModels(DialectRegistry &registry);
 
 } // namespace mlir::commfuse
 
-#include "commfuse/Dialect/CommFuseDialect.h.inc"
-#include "commfuse/Dialect/CommFuseEnums.h.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseDialect.h.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseEnums.h.inc"
 
 #define GET_ATTRDEF_CLASSES
-#include "commfuse/Dialect/CommFuseAttrs.h.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseAttrs.h.inc"
 
 #define GET_TYPEDEF_CLASSES
-#include "commfuse/Dialect/CommFuseTypes.h.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseTypes.h.inc"
 
-#include "commfuse/Dialect/CommFuseInterfaces.h.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseInterfaces.h.inc"
 
 #define GET_OP_CLASSES
-#include "commfuse/Dialect/CommFuseOps.h.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseOps.h.inc"
 
 namespace mlir::commfuse {
 

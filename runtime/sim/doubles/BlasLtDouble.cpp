@@ -2,7 +2,7 @@
 
 #include "sim/doubles/BlasLtDouble.h"
 
-#include "cpu/Gemms.h"
+#include "devices/cpu/Gemms.h"
 #include "sim/Simulator.h"
 #include "sim/doubles/GraphDouble.h"
 

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_SIM_DOUBLES_BLASLTDOUBLE_H
 #define COMMFUSE_RUNTIME_SIM_DOUBLES_BLASLTDOUBLE_H
 
-#include "cuda/BlasLt.h"
+#include "devices/cuda/BlasLt.h"
 
 #include <atomic>
 

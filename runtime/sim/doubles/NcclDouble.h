@@ -9,7 +9,7 @@
 #ifndef COMMFUSE_RUNTIME_SIM_DOUBLES_NCCLDOUBLE_H
 #define COMMFUSE_RUNTIME_SIM_DOUBLES_NCCLDOUBLE_H
 
-#include "cuda/Nccl.h"
+#include "transports/nccl/Nccl.h"
 
 #include <optional>
 #include <utility>

@@ -1,6 +1,6 @@
 //===- NcclTransfers.cpp - Communication in the NCCL double ---------------===//
 
-#include "cpu/Arithmetic.h"
+#include "devices/cpu/Arithmetic.h"
 #include "sim/doubles/GraphDouble.h"
 #include "sim/doubles/NcclState.h"
 

@@ -4,7 +4,7 @@
 #define COMMFUSE_RUNTIME_SIM_DOUBLES_SIMPLATFORM_H
 
 #include "core/Device.h"
-#include "cuda/Platform.h"
+#include "devices/cuda/Platform.h"
 
 namespace commfuse::runtime::doubles {
 

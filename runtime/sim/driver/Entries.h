@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_SIM_DRIVER_ENTRIES_H
 #define COMMFUSE_RUNTIME_SIM_DRIVER_ENTRIES_H
 
-#include "cuda/Driver.h"
+#include "devices/cuda/Driver.h"
 
 namespace commfuse::runtime::sim {
 

@@ -1,0 +1,67 @@
+//===- AsyncOps.td - Collectives that overlap other work ---*- tablegen -*-===//
+
+#ifndef COMMFUSE_DIALECT_COMMFUSE_ASYNCOPS_TD
+#define COMMFUSE_DIALECT_COMMFUSE_ASYNCOPS_TD
+
+include "commfuse/Dialect/CommFuse/CommFuseBase.td"
+include "mlir/Interfaces/ControlFlowInterfaces.td"
+
+def CommFuse_StartOp : CommFuse_Op<"start", [RecursiveMemoryEffects, SingleBlock,
+                                             NoRegionArguments]> {
+  let summary = "Starts a collective, and lets later ops run meanwhile";
+  let description = [{
+    ```mlir
+    %token = commfuse.start {
+      %all = commfuse.all_gather %w dim 0 over [[0, 1]]
+          : tensor<4x8xf32> -> tensor<8x8xf32>
+      commfuse.yield %all : tensor<8x8xf32>
+    }
+    %y = commfuse.wait %token : tensor<8x8xf32>
+    ```
+
+    - start_c1: The body yields, and holds at most one op that communicates,
+      which is not fused with a GEMM and does not switch algorithms. Or it holds
+      only tables: lookups, and then `all_to_all_v` ops, of which none needs
+      another of its kind. Those lookups run in the background too.
+    - start_c2: One `wait`, in the same block, takes the token.
+    - start_c3: Only other starts communicate between the two, and waits come in
+      the order of their starts, unless the earlier holds only tables.
+  }];
+  let results = (outs CommFuse_TokenType:$token);
+  let regions = (region SizedRegion<1>:$region);
+  let assemblyFormat = "$region attr-dict";
+  let hasRegionVerifier = 1;
+  let extraClassDeclaration = [{
+    /// Whether `op` may be the collective of a start.
+    static bool takes(Operation *op);
+    /// Puts `collective` into a start, with its wait right after.
+    static StartOp wrap(RewriterBase &rewriter, Operation *collective);
+    /// Puts the body in this op's place, and removes the wait.
+    void unwrap(RewriterBase &rewriter);
+    WaitOp getWait();
+    ValueRange getYielded() { return getBody()->getTerminator()->getOperands(); }
+  }];
+}
+
+def CommFuse_YieldOp : CommFuse_Op<"yield", [Pure, Terminator, HasParent<"StartOp">]> {
+  let summary = "Gives the results of a start to its wait";
+  let arguments = (ins Variadic<AnyRankedTensor>:$values);
+  let assemblyFormat = "attr-dict ($values^ `:` type($values))?";
+}
+
+def CommFuse_WaitOp
+    : CommFuse_Op<"wait", [MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>]> {
+  let summary = "Waits for a start, and gives its results";
+  let description = [{
+    - wait_c1: The token is a start's, which yields the types of the results.
+  }];
+  let arguments = (ins CommFuse_TokenType:$token);
+  let results = (outs Variadic<AnyRankedTensor>:$values);
+  let assemblyFormat = "$token attr-dict (`:` type($values)^)?";
+  let hasVerifier = 1;
+  let extraClassDeclaration = [{
+    StartOp getStart();
+  }];
+}
+
+#endif // COMMFUSE_DIALECT_COMMFUSE_ASYNCOPS_TD

@@ -1,0 +1,260 @@
+//===- CommFuseBase.td - The dialect and its attributes ----*- tablegen -*-===//
+
+#ifndef COMMFUSE_DIALECT_COMMFUSE_COMMFUSEBASE_TD
+#define COMMFUSE_DIALECT_COMMFUSE_COMMFUSEBASE_TD
+
+include "mlir/IR/AttrTypeBase.td"
+include "mlir/IR/EnumAttr.td"
+include "mlir/IR/OpBase.td"
+include "mlir/Interfaces/InferTypeOpInterface.td"
+include "mlir/Interfaces/SideEffectInterfaces.td"
+
+def CommFuse_Dialect : Dialect {
+  let name = "commfuse";
+  let cppNamespace = "::mlir::commfuse";
+  let summary = "Collectives and GEMMs of a per-rank program";
+  let description = [{
+    Every rank runs the same program on its own tensors. Ops take and give
+    tensors by value. All other computation stays in upstream dialects.
+
+    One dimension of a tensor may be dynamic. A function's argument declares its
+    bound, as in `%x: tensor<?x128xbf16> {commfuse.max_size = 4096}`. All
+    dynamic sizes of a function vary in proportion, and alike on every rank.
+
+    Two attributes may stand on the module. `commfuse.ranks` is the number of
+    ranks, and defaults to the number in the ops' groups, or else to 1.
+    `commfuse.version` is the version of the IR, and defaults to 1.
+
+    Each rule below has a label, which also marks its check and its test.
+  }];
+  let dependentDialects = ["::mlir::arith::ArithDialect",
+                           "::mlir::linalg::LinalgDialect",
+                           "::mlir::tensor::TensorDialect"];
+  let useDefaultAttributePrinterParser = 1;
+  let useDefaultTypePrinterParser = 1;
+  let hasOperationAttrVerify = 1;
+  let hasRegionArgAttrVerify = 1;
+  let discardableAttrs = (ins
+    "::mlir::IntegerAttr":$ranks,
+    "::mlir::IntegerAttr":$version
+  );
+}
+
+class CommFuse_Attr<string name, string attrMnemonic>
+    : AttrDef<CommFuse_Dialect, name> {
+  let mnemonic = attrMnemonic;
+}
+
+class CommFuse_Op<string mnemonic, list<Trait> traits = []>
+    : Op<CommFuse_Dialect, mnemonic, traits>;
+
+def CommFuse_Reduction : I32EnumAttr<"Reduction", "how to combine values", [
+    I32EnumAttrCase<"Sum", 0, "sum">, I32EnumAttrCase<"Avg", 1, "avg">,
+    I32EnumAttrCase<"Min", 2, "min">, I32EnumAttrCase<"Max", 3, "max">]> {
+  let cppNamespace = "::mlir::commfuse";
+}
+
+def CommFuse_LaunchKind : I32EnumAttr<"LaunchKind", "an op of the runtime", [
+    I32EnumAttrCase<"Gemm", 0, "gemm">,
+    I32EnumAttrCase<"AllGather", 1, "all_gather">,
+    I32EnumAttrCase<"ReduceScatter", 2, "reduce_scatter">,
+    I32EnumAttrCase<"AllReduce", 3, "all_reduce">,
+    I32EnumAttrCase<"AllToAll", 4, "all_to_all">,
+    I32EnumAttrCase<"AllGatherGemm", 5, "all_gather_gemm">,
+    I32EnumAttrCase<"GemmReduceScatter", 6, "gemm_reduce_scatter">,
+    I32EnumAttrCase<"Copy", 7, "copy">,
+    I32EnumAttrCase<"Kernel", 8, "kernel">,
+    I32EnumAttrCase<"Wait", 9, "wait">,
+    I32EnumAttrCase<"AllToAllV", 10, "all_to_all_v">,
+    I32EnumAttrCase<"EmbeddingLookup", 11, "embedding_lookup">,
+    I32EnumAttrCase<"EmbeddingIndex", 12, "embedding_index">,
+    I32EnumAttrCase<"EmbeddingUpdate", 13, "embedding_update">]> {
+  let cppNamespace = "::mlir::commfuse";
+}
+
+def CommFuse_GroupsAttr : CommFuse_Attr<"Groups", "groups"> {
+  let summary = "A partition of the ranks into ordered groups";
+  let description = [{
+    A collective runs in each group separately. A rank's place in its list is
+    its place in every concatenation, split and sum. W is the size of a group.
+
+    ```mlir
+    [[0, 2], [1, 3]]
+    ```
+
+    - groups_c1: The groups are not empty and have one size.
+    - groups_c2: They hold each of the ranks 0 to R - 1 once, with R <= 4096.
+    - groups_c3: R is the module's number of ranks.
+  }];
+  let parameters = (ins ArrayRefParameter<"int64_t">:$ranks, "int64_t":$size);
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    int64_t getNumRanks() const { return getRanks().size(); }
+    int64_t getNumGroups() const { return getNumRanks() / getSize(); }
+    ArrayRef<int64_t> getGroup(int64_t index) const {
+      return getRanks().slice(index * getSize(), getSize());
+    }
+  }];
+}
+
+def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
+  let summary = "The description of a generated GEMM kernel";
+  let description = [{
+    A block of `warpsM` by `warpsN` warps computes `m` by `n` results, `k`
+    columns at a step, through `stages` shared-memory buffers. The cost model
+    and the kernel generator both read it.
+
+    Without `wgmma` it is the `mma.sync` kernel, for sm_80 and later. With it,
+    it is the sm_90a kernel, which has four more warps to move data, and in
+    which `cluster` blocks share each load of the weight.
+
+    ```mlir
+    <m = 128, n = 128, k = 32, stages = 4, warpsM = 2, warpsN = 2>
+    <m = 128, n = 256, k = 64, stages = 3, warpsM = 8, warpsN = 1, wgmma = true, cluster = 2>
+    ```
+
+    - tile_c1: `m` and `n` are 64, 128 or 256, and `k` is 32 or 64. With `wgmma`,
+      `n` is any multiple of 16 from 32 to 256.
+    - tile_c2: There are at most 8 warps. A warp's part is 32 or 64 each way, or
+      with `wgmma` 16 whole rows.
+    - tile_c3: There are 3 to 8 stages.
+    - tile_c4: With `wgmma`, `k` is 64.
+    - tile_c5: `cluster` is 1, or 2 with `wgmma`.
+  }];
+  let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
+                        "int64_t":$stages, "int64_t":$warpsM,
+                        "int64_t":$warpsN,
+                        DefaultValuedParameter<"bool", "false">:$wgmma,
+                        DefaultValuedParameter<"int64_t", "1">:$cluster);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    static constexpr int64_t kElementBytes = 2;
+    /// The end of shared memory tells a block's warps which tiles come next.
+    static constexpr int64_t kQueueBytes = 64;
+
+    int64_t getMathThreads() const { return 32 * getWarpsM() * getWarpsN(); }
+    int64_t getThreads() const { return getMathThreads() + (getWgmma() ? 128 : 0); }
+    int64_t getStageBytes() const {
+      return (getM() + getN()) * getK() * kElementBytes;
+    }
+    /// Where a wgmma kernel's results wait to be stored. Rows are padded.
+    int64_t getStagingBytes() const;
+    /// In how many parts a tile of 16-bit results passes through there: 2 if the
+    /// stages leave no room for all of it.
+    int64_t countStagingPasses() const;
+    /// Whether TMA can load this tile of the product's operands.
+    bool canLoad(ProductAttr product) const;
+    int64_t getSharedBytes() const;
+    /// Whether each member's rows start a tile of their own, as one TMA load
+    /// cannot read both this rank's shard and a peer's.
+    bool tilesEachMember(LaunchKind kind) const {
+      return getWgmma() && kind == LaunchKind::AllGatherGemm;
+    }
+    /// The rows of tiles that cover `m` rows, in whole clusters.
+    int64_t countTileRows(LaunchKind kind, int64_t members, int64_t m) const;
+  }];
+}
+
+def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
+  let summary = "The sizes and types of one matrix product";
+  let description = [{
+    If `m` varies with the batch, it is the largest. An `epilogue` names a
+    function of the kernel module that takes each result to the `storedType`.
+  }];
+  let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
+                        "Type":$inputType, "Type":$resultType,
+                        "bool":$transposed, "bool":$bias,
+                        OptionalParameter<"StringAttr">:$epilogue,
+                        OptionalParameter<"Type">:$storedType);
+  let assemblyFormat = "`<` struct(params) `>`";
+  let extraClassDeclaration = [{
+    bool isEmpty() const { return !getM() || !getN() || !getK(); }
+    Type getOutputType() const {
+      return getEpilogue() ? getStoredType() : getResultType();
+    }
+    /// Whether the operands' rows are aligned as tensor maps need them.
+    bool suitsTma() const {
+      return getK() % 8 == 0 && (getTransposed() || getN() % 8 == 0);
+    }
+  }];
+}
+
+def CommFuse_Algorithm : I32EnumAttr<"Algorithm", "an all-reduce algorithm", [
+    I32EnumAttrCase<"Library", 0, "library">, I32EnumAttrCase<"Push", 1, "push">,
+    I32EnumAttrCase<"OneShot", 2, "one_shot">,
+    I32EnumAttrCase<"TwoShot", 3, "two_shot">,
+    I32EnumAttrCase<"Multimem", 4, "multimem">]> {
+  let cppNamespace = "::mlir::commfuse";
+}
+
+def CommFuse_AlgorithmsAttr : CommFuse_Attr<"Algorithms", "algorithms"> {
+  let summary = "The all-reduce algorithm for each size";
+  let description = [{
+    A call takes the first algorithm whose limit its bytes do not exceed. `push`
+    is a one-shot without barriers, for up to 256 KiB.
+
+    ```mlir
+    <push up_to 65536, two_shot up_to 8388608, library>
+    ```
+
+    - algorithms_c1: All but the last have a limit, and limits rise from above 0.
+  }];
+  let parameters = (ins ArrayRefParameter<"Algorithm">:$choices,
+                        ArrayRefParameter<"int64_t">:$limits);
+  let builders = [AttrBuilder<(ins "Algorithm":$only), [{
+    return $_get($_ctxt, ArrayRef(only), ArrayRef<int64_t>());
+  }]>];
+  let hasCustomAssemblyFormat = 1;
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    Algorithm select(int64_t bytes) const;
+  }];
+}
+
+def CommFuse_TokenType : TypeDef<CommFuse_Dialect, "Token"> {
+  let mnemonic = "token";
+  let summary = "A collective that has been started";
+}
+
+def CommFuse_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
+  let cppNamespace = "::mlir::commfuse";
+  let description = [{
+    An op that all ranks of a group must reach together. It writes the
+    `CollectiveOrder` resource, so no general pass moves, merges or deletes it.
+  }];
+  let methods = [InterfaceMethod<"The groups.", "GroupsAttr", "getGroups">];
+}
+
+def CommFuse_AllReduceOpInterface : OpInterface<"AllReduceOpInterface"> {
+  let cppNamespace = "::mlir::commfuse";
+  let description = [{
+    An all-reduce of one or more tensors, perhaps with an epilogue.
+  }];
+  let methods = [
+    InterfaceMethod<"What is reduced.", "ValueRange", "getReduced">,
+    InterfaceMethod<"How.", "Reduction", "getReduction">,
+    InterfaceMethod<"Null if not chosen.", "AlgorithmsAttr", "getAlgorithmsAttr">,
+    InterfaceMethod<"Chooses.", "void", "setAlgorithmsAttr", (ins "AlgorithmsAttr":$value)>,
+    InterfaceMethod<"Whether it must not fall back.", "bool", "getRequired">,
+    InterfaceMethod<"Sets that.", "void", "setRequired", (ins "bool":$value)>];
+}
+
+class CommFuse_TensorOf<list<Type> types> : RankedTensorOf<types,
+    [CPred<"::llvm::cast<::mlir::ShapedType>($_self).getNumDynamicDims() <= 1">],
+    "tensor, with at most one dynamic size,">;
+def CommFuse_Tensor : CommFuse_TensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
+def CommFuse_GemmTensor : CommFuse_TensorOf<[F32, BF16, F16]>;
+
+def CommFuse_CollectiveOrder : Resource<"::mlir::commfuse::CollectiveOrder">;
+
+class CommFuse_CollectiveOp<string mnemonic, list<Trait> traits = []>
+    : CommFuse_Op<mnemonic, traits # [
+          CommFuse_CollectiveOpInterface,
+          MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>]> {
+  let hasVerifier = 1;
+  let hasCanonicalizeMethod = 1;
+}
+
+#endif // COMMFUSE_DIALECT_COMMFUSE_COMMFUSEBASE_TD

@@ -1,0 +1,245 @@
+//===- CommFuseOps.td - The dialect's operations -----------*- tablegen -*-===//
+
+#ifndef COMMFUSE_DIALECT_COMMFUSE_COMMFUSEOPS_TD
+#define COMMFUSE_DIALECT_COMMFUSE_COMMFUSEOPS_TD
+
+include "commfuse/Dialect/CommFuse/AllReduceOps.td"
+include "commfuse/Dialect/CommFuse/AsyncOps.td"
+include "commfuse/Dialect/CommFuse/CommFuseBase.td"
+include "commfuse/Dialect/CommFuse/LaunchOp.td"
+include "commfuse/Dialect/CommFuse/TableOps.td"
+
+def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
+  let summary = "The number of the rank that runs this";
+  let description = [{
+    ```mlir
+    %rank = commfuse.rank
+    ```
+  }];
+  let results = (outs Index:$result);
+  let assemblyFormat = "attr-dict";
+}
+
+def CommFuse_ExtentOp : CommFuse_Op<"extent", [Pure]> {
+  let summary = "The size, in this call, that is `bound` at the largest batch";
+  let description = [{
+    ```mlir
+    %rows = commfuse.extent 4096
+    ```
+
+    - extent_c1: `bound` is a multiple of the function's `commfuse.max_batch`.
+  }];
+  let arguments = (ins ConfinedAttr<I64Attr, [IntPositive]>:$bound);
+  let results = (outs Index:$result);
+  let assemblyFormat = "$bound attr-dict";
+  let hasVerifier = 1;
+}
+
+//===----------------------------------------------------------------------===//
+// Collectives
+//===----------------------------------------------------------------------===//
+
+def CommFuse_AllGatherOp : CommFuse_CollectiveOp<"all_gather"> {
+  let summary = "Concatenates the members' tensors on every member";
+  let description = [{
+    With `peer`, this op and the next two use a generated kernel on GPUs, which
+    reads and writes any `dim` in place. The library needs a copy for an inner
+    dimension.
+
+    ```mlir
+    %y = commfuse.all_gather %x dim 0 over [[0, 1]]
+        : tensor<4x8xf32> -> tensor<8x8xf32>
+    ```
+
+    - all_gather_c1: `dim` is a dimension of the input.
+    - all_gather_c2: The result is the input with `dim` W times as long.
+  }];
+  let arguments = (ins CommFuse_Tensor:$input, I64Attr:$dim,
+                       CommFuse_GroupsAttr:$groups, UnitAttr:$peer);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $input `dim` $dim `over` $groups (`peer` $peer^)? attr-dict `:`
+    type($input) `->` type($result)
+  }];
+}
+
+def CommFuse_ReduceScatterOp : CommFuse_CollectiveOp<"reduce_scatter"> {
+  let summary = "Reduces the members' tensors and gives each member one part";
+  let description = [{
+    ```mlir
+    %y = commfuse.reduce_scatter sum %x dim 0 over [[0, 1]]
+        : tensor<8x8xf32> -> tensor<4x8xf32>
+    ```
+
+    - reduce_scatter_c1: `dim` is a dimension of the input, and W divides it.
+    - reduce_scatter_c2: The result is the input with `dim` divided by W.
+    - reduce_scatter_c3: `avg` needs a floating-point type.
+  }];
+  let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_Tensor:$input,
+                       I64Attr:$dim, CommFuse_GroupsAttr:$groups,
+                       UnitAttr:$peer);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $reduction $input `dim` $dim `over` $groups (`peer` $peer^)? attr-dict `:`
+    type($input) `->` type($result)
+  }];
+}
+
+def CommFuse_AllToAllOp : CommFuse_CollectiveOp<"all_to_all"> {
+  let summary = "Sends each member one part, and concatenates what arrives";
+  let description = [{
+    ```mlir
+    %y = commfuse.all_to_all %x split 1 concat 0 over [[0, 1]]
+        : tensor<4x8xf32> -> tensor<8x4xf32>
+    ```
+
+    - all_to_all_c1: `split` is a dimension of the input, and W divides it.
+    - all_to_all_c2: `concat` is a dimension of the input.
+    - all_to_all_c3: The result is the input with `split` divided by W and then
+      `concat` multiplied by W.
+  }];
+  let arguments = (ins CommFuse_Tensor:$input, I64Attr:$split_dim,
+                       I64Attr:$concat_dim, CommFuse_GroupsAttr:$groups,
+                       UnitAttr:$peer);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $input `split` $split_dim `concat` $concat_dim `over` $groups
+    (`peer` $peer^)? attr-dict `:` type($input) `->` type($result)
+  }];
+}
+
+//===----------------------------------------------------------------------===//
+// GEMMs
+//===----------------------------------------------------------------------===//
+
+def CommFuse_GemmOp : CommFuse_Op<"gemm", [Pure]> {
+  let summary = "A matrix product, accumulated in f32";
+  let description = [{
+    Computes `lhs * weight + bias` and rounds it once, to the result's type.
+    On a GPU, a generated kernel computes it if it has a `tile`, and the library
+    if not.
+
+    ```mlir
+    %y = commfuse.gemm %x, %w transposed bias %b
+        : (tensor<4x8xbf16>, tensor<2x8xbf16>, tensor<2xf32>) -> tensor<4x2xf32>
+    ```
+
+    - gemm_c1: `lhs` is M x K. `weight` is K x N, or N x K if `transposed`.
+      Only M may be dynamic.
+    - gemm_c2: They have one element type.
+    - gemm_c3: The result is M x N, of that type or f32.
+    - gemm_c4: `bias` has N elements of the result's type.
+    - gemm_c5: A `tile` needs bf16 or f16 operands.
+  }];
+  let arguments = (ins CommFuse_GemmTensor:$lhs, CommFuse_GemmTensor:$weight,
+                       UnitAttr:$transposed,
+                       Optional<CommFuse_GemmTensor>:$bias,
+                       OptionalAttr<CommFuse_TileAttr>:$tile);
+  let results = (outs CommFuse_GemmTensor:$result);
+  let assemblyFormat = [{
+    $lhs `,` $weight (`transposed` $transposed^)? (`bias` $bias^)?
+    (`tile` $tile^)? attr-dict `:` functional-type(operands, results)
+  }];
+  let builders = [OpBuilder<(ins "Value":$lhs, "const Weight &":$weight,
+                                 "Type":$resultElementType)>];
+  let extraClassDeclaration = [{
+    Weight getWeightInfo() { return {getWeight(), getTransposed(), getBias()}; }
+    ProductAttr getProduct();
+  }];
+  let hasVerifier = 1;
+  let hasCanonicalizer = 1;
+}
+
+def CommFuse_AllGatherGemmOp
+    : CommFuse_CollectiveOp<"all_gather_gemm", [AttrSizedOperandSegments]> {
+  let summary = "Gathers rows and multiplies them by each of several weights";
+  let description = [{
+    Equals `all_gather` on dimension 0 and then one `gemm` for each weight. One
+    further result, if there is one, is the gathered value.
+
+    ```mlir
+    %y:3 = commfuse.all_gather_gemm %x [%u, %v transposed] over [[0, 1]]
+        : (tensor<4x8xf16>, tensor<8x2xf16>, tensor<6x8xf16>)
+        -> (tensor<8x2xf16>, tensor<8x6xf32>, tensor<8x8xf16>)
+    ```
+
+    - all_gather_gemm_c1: There is a weight, a result for each weight, and at
+      most one more.
+    - all_gather_gemm_c2: Each product obeys the rules of `gemm`.
+    - all_gather_gemm_c3: The further result has the gathered type.
+  }];
+  let arguments = (ins CommFuse_GemmTensor:$input,
+                       Variadic<CommFuse_GemmTensor>:$weights,
+                       Variadic<CommFuse_GemmTensor>:$biases,
+                       DenseBoolArrayAttr:$transposed,
+                       DenseBoolArrayAttr:$biased,
+                       CommFuse_GroupsAttr:$groups,
+                       OptionalAttr<CommFuse_TileAttr>:$tile);
+  let results = (outs Variadic<CommFuse_GemmTensor>:$outputs);
+  let assemblyFormat = [{
+    $input ` ` custom<Weights>($weights, $biases, $transposed, $biased)
+    `over` $groups (`tile` $tile^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let builders = [OpBuilder<(ins "TypeRange":$resultTypes, "Value":$input,
+                                 "ArrayRef<Weight>":$weights,
+                                 "GroupsAttr":$groups, "TileAttr":$tile)>];
+  let extraClassDeclaration = [{
+    SmallVector<Weight> getWeightInfos();
+    SmallVector<ProductAttr> getProducts();
+    RankedTensorType getGatheredType();
+    /// Null unless the op returns it.
+    Value getGathered();
+    /// Replaces this with the separate ops.
+    void unfuse(RewriterBase &rewriter);
+  }];
+}
+
+def CommFuse_GemmReduceScatterOp
+    : CommFuse_CollectiveOp<"gemm_reduce_scatter"> {
+  let summary = "Reduces the members' products and gives each member some rows";
+  let description = [{
+    Equals `gemm`, to the result's element type, and then `reduce_scatter` on
+    dimension 0. So every member's bias counts. Each `plus` adds one more
+    product, whose weight is `transposed` if the first is. The sum may be rounded
+    after each product, or only once.
+
+    ```mlir
+    %y = commfuse.gemm_reduce_scatter sum %x, %w plus %z, %v over [[0, 1]]
+        : (tensor<8x4xbf16>, tensor<4x2xbf16>, tensor<8x6xbf16>, tensor<6x2xbf16>)
+        -> tensor<4x2xbf16>
+    ```
+
+    - gemm_reduce_scatter_c1: The result has M / W rows.
+    - gemm_reduce_scatter_c2: Each product obeys the rules of `gemm`.
+    - gemm_reduce_scatter_c3: There are at most 8 products, and they differ only
+      in K.
+  }];
+  // `rest` is the bias, if there is one, and then the pairs after `plus`.
+  let arguments = (ins CommFuse_Reduction:$reduction, CommFuse_GemmTensor:$lhs,
+                       CommFuse_GemmTensor:$weight, UnitAttr:$transposed,
+                       Variadic<CommFuse_GemmTensor>:$rest,
+                       CommFuse_GroupsAttr:$groups,
+                       OptionalAttr<CommFuse_TileAttr>:$tile);
+  let results = (outs CommFuse_GemmTensor:$result);
+  let assemblyFormat = [{
+    $reduction $lhs `,` $weight (`transposed` $transposed^)? ``
+    custom<BiasAndTerms>($rest) `over` $groups (`tile` $tile^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    static constexpr size_t kMaxTerms = 8;
+    struct Term {
+      Value lhs;
+      Weight weight;
+    };
+
+    Value getBias() { return getRest().size() % 2 ? getRest().front() : Value(); }
+    SmallVector<Term> getTerms();
+    SmallVector<ProductAttr> getProducts();
+    /// Replaces this with the separate ops.
+    void unfuse(RewriterBase &rewriter);
+  }];
+}
+
+#endif // COMMFUSE_DIALECT_COMMFUSE_COMMFUSEOPS_TD

@@ -1,0 +1,58 @@
+//===- Plan.h - The decisions about a program -------------------*- C++ -*-===//
+
+#ifndef COMMFUSE_REPORT_PLAN_H
+#define COMMFUSE_REPORT_PLAN_H
+
+#include "commfuse/CostModel/Timeline.h"
+#include "commfuse/Pipelines/Pipelines.h"
+#include "commfuse/Transforms/Decision.h"
+
+#include "mlir/IR/BuiltinOps.h"
+#include "llvm/Support/JSON.h"
+
+namespace mlir::commfuse {
+
+/// All times are predictions.
+struct Plan {
+  struct Entry {
+    Decision decision;
+    Location loc;
+  };
+
+  struct Schedule {
+    double timeUs;
+    std::vector<Span> spans;
+  };
+
+  struct Function {
+    std::string name;
+    Schedule planned;
+    /// With library GEMMs and collectives, one after another.
+    Schedule baseline;
+    /// In source order.
+    std::vector<Entry> entries;
+  };
+
+  TargetProfile target;
+  int64_t ranks;
+  std::vector<Function> functions;
+  /// Those of all functions, fused or not.
+  std::vector<Collective> collectives;
+
+  /// Optimizes `module`, and collects the remarks. Replaces any remark engine
+  /// of its context.
+  static FailureOr<Plan> make(ModuleOp module, const Choices &choices);
+
+  llvm::json::Value toJson() const;
+  void print(raw_ostream &out) const;
+  /// One page without scripts or links. It quotes each decision's line from the
+  /// file that its location names.
+  void printHtml(raw_ostream &out) const;
+};
+
+/// Names come from the user. This is valid UTF-8 that cannot drive a terminal.
+std::string toPlainText(StringRef text);
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_REPORT_PLAN_H

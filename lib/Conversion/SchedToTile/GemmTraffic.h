@@ -1,0 +1,88 @@
+//===- GemmTraffic.h - Where a GEMM's rows come from and go -----*- C++ -*-===//
+//
+// All that sets a fused GEMM apart from a plain one, whatever its main loop.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_GEMMTRAFFIC_H
+#define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_GEMMTRAFFIC_H
+
+#include "Kernels.h"
+#include "TileQueue.h"
+
+namespace mlir::commfuse::kernel {
+
+/// A part of one of the kernel's results.
+struct Tile {
+  /// `offset` is that of a field of abi::GemmOperands.
+  Ptr getOperand(KernelBuilder &b, size_t offset) const;
+
+  size_t gemm;
+  ProductAttr product;
+  Int row, column;
+  /// It has no rows from here on. One that only fills up a cluster has none.
+  Int rowLimit;
+};
+
+/// Where TMA finds a tile's rows of the lhs.
+struct LhsPlace {
+  /// Whether in the data area, rather than in the operand.
+  Int isGathered;
+  Int matrix, row;
+};
+
+/// The base class is the plain GEMM. The builder's current team makes each
+/// wait and signal together.
+class GemmTraffic {
+public:
+  /// For all threads, before any barrier.
+  static std::unique_ptr<GemmTraffic> create(KernelBuilder &b,
+                                             const GemmSpec &spec);
+  GemmTraffic(KernelBuilder &b, const GemmSpec &spec);
+  virtual ~GemmTraffic() = default;
+
+  /// Calls `body` for each of this block's tiles, in the order that hides the
+  /// most communication. The blocks of a cluster have the same columns.
+  /// `draws` is that of TileQueue::forEach.
+  void forEachTile(TileQueue &queue, std::optional<Int> draws,
+                   function_ref<void(const Tile &)> body);
+
+  virtual Ptr getLhsRow(Int row);
+  virtual LhsPlace getLhsPlace(const Tile &tile);
+  virtual Ptr getResultRow(const Tile &tile, Int row);
+
+  /// Whether the tile's rows of the lhs may be read, once a wait has ended.
+  virtual Int awaitReadable(const Tile &) { return b.i1(true); }
+  /// Likewise for writing its results.
+  virtual Int awaitWritable(const Tile &) { return b.i1(true); }
+  /// After a barrier that follows those writes.
+  virtual void noteWritten(const Tile &) {}
+  /// After the block's last read of the lhs.
+  virtual void finish() {}
+
+  /// Whether no tile is cut short, at any batch.
+  bool hasWholeRows() const;
+
+protected:
+  /// The row of clusters to start at.
+  virtual Int getFirstClusterRow() { return b.i32(0); }
+
+  int64_t getLhsRowBytes() const;
+  static int64_t getResultRowBytes(const Tile &tile);
+
+  KernelBuilder &b;
+  const GemmSpec &spec;
+  /// In this call: all rows, and those of one member.
+  Int m, rows;
+  /// Each part of the rows starts a new tile.
+  int64_t parts;
+  Int tileRowsPerPart;
+
+private:
+  void visitTile(Int tileRow, Int tileColumn,
+                 function_ref<void(const Tile &)> body);
+};
+
+} // namespace mlir::commfuse::kernel
+
+#endif // COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_GEMMTRAFFIC_H

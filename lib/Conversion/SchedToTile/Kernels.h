@@ -1,0 +1,112 @@
+//===- Kernels.h - The generated kernels ------------------------*- C++ -*-===//
+//
+// ProgramAbi.h says what each takes and does.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_KERNELS_H
+#define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_KERNELS_H
+
+#include "commfuse/Dialect/CommFuse.h"
+
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
+
+namespace mlir::commfuse::kernel {
+
+/// Where a kernel goes. Its name is made of all that it depends on.
+struct Destination {
+  gpu::GPUModuleOp module;
+  Location loc;
+  StringAttr name;
+};
+
+struct GemmSpec {
+  /// Gemm, AllGatherGemm or GemmReduceScatter.
+  LaunchKind kind;
+  /// They share the lhs.
+  SmallVector<ProductAttr> products;
+  TileAttr tile;
+  int64_t members;
+  /// 1 unless M varies.
+  int64_t maxBatch;
+  bool returnsGathered;
+  /// The K of each further product that a reduce-scatter adds to its one.
+  SmallVector<int64_t> moreDepths;
+
+  int64_t getM() const { return products.front().getM(); }
+  int64_t getK() const { return products.front().getK(); }
+  int64_t getFewestRowsPerMember() const { return getM() / members / maxBatch; }
+  size_t countTerms() const { return 1 + moreDepths.size(); }
+  int64_t getK(size_t term) const {
+    return term == 0 ? getK() : moreDepths[term - 1];
+  }
+  /// The steps of a tile along a term's K.
+  int64_t countSlices(size_t term) const {
+    return llvm::divideCeil(getK(term), tile.getK());
+  }
+  int64_t countTileColumns() const {
+    return llvm::sum_of(llvm::map_range(products, [&](ProductAttr product) {
+      return llvm::divideCeil(product.getN(), tile.getN());
+    }));
+  }
+  size_t getParameterBytes() const {
+    return sizeof(abi::GemmParameters) +
+           products.size() * sizeof(abi::GemmOperands) +
+           moreDepths.size() * sizeof(abi::TermOperands);
+  }
+  KernelAttr describeLaunch(StringAttr name, ArrayAttr tensorMaps = {}) const {
+    return KernelAttr::get(name.getContext(), name,
+                           tile.countTileRows(kind, members, getM()) *
+                               countTileColumns(),
+                           tile.getThreads(), tile.getSharedBytes(),
+                           tile.getCluster(), tensorMaps);
+  }
+};
+
+/// The collective of a launch, whether fused or not.
+struct ChunkSpec {
+  LaunchKind kind;
+  RankedTensorType chunk;
+  /// None to join the chunks.
+  std::optional<Reduction> reduction;
+  int64_t members;
+  /// 1 unless the chunk varies.
+  int64_t maxBatch;
+  /// Null where the chunks are consecutive.
+  RunAttr inputRun, resultRun;
+};
+
+struct AllReduceSpec {
+  /// Library stands for the kernel that only applies the norm.
+  Algorithm algorithm;
+  Reduction reduction;
+  Type element;
+  /// The elements of each tensor.
+  ArrayRef<int64_t> parts;
+  int64_t members;
+  /// 1 unless the parts vary.
+  int64_t maxBatch;
+  /// No call with more bytes comes to this kernel.
+  int64_t mostBytes;
+  NormAttr norm;
+  /// For multimem: whether the one input or result is a buffer of the arena.
+  bool readsScratch = false, writesScratch = false;
+
+  int64_t getLargestBatch() const {
+    int64_t fewestBytes =
+        llvm::sum_of(parts) / maxBatch * getElementBytes(element);
+    return std::clamp<int64_t>(mostBytes / fewestBytes, 1, maxBatch);
+  }
+  int64_t getDataBytes() const;
+};
+
+KernelAttr generateMmaSyncGemm(const Destination &to, const GemmSpec &spec);
+KernelAttr generateWgmmaGemm(const Destination &to, const GemmSpec &spec);
+KernelAttr generateAcquire(const Destination &to, int64_t members);
+KernelAttr generateCollect(const Destination &to, const ChunkSpec &spec);
+KernelAttr generateExchange(const Destination &to, const ChunkSpec &spec);
+KernelAttr generateAllReduce(const Destination &to, const AllReduceSpec &spec);
+
+} // namespace mlir::commfuse::kernel
+
+#endif // COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_KERNELS_H

@@ -1,0 +1,111 @@
+//===- CommFuseDialect.cpp - Registration and module attributes -----------===//
+
+#include "commfuse/Dialect/CommFuse/Tables.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/IR/DialectImplementation.h"
+#include "mlir/Transforms/InliningUtils.h"
+#include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+#include "commfuse/Dialect/CommFuse/CommFuseDialect.cpp.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseEnums.cpp.inc"
+#include "commfuse/Dialect/CommFuse/CommFuseInterfaces.cpp.inc"
+
+#define GET_ATTRDEF_CLASSES
+#include "commfuse/Dialect/CommFuse/CommFuseAttrs.cpp.inc"
+
+#define GET_TYPEDEF_CLASSES
+#include "commfuse/Dialect/CommFuse/CommFuseTypes.cpp.inc"
+
+namespace {
+struct InlineEverywhere : DialectInlinerInterface {
+  using DialectInlinerInterface::DialectInlinerInterface;
+  bool isLegalToInline(Operation *, Region *, bool, IRMapping &) const final {
+    return true;
+  }
+};
+} // namespace
+
+void CommFuseDialect::initialize() {
+  addAttributes<
+#define GET_ATTRDEF_LIST
+#include "commfuse/Dialect/CommFuse/CommFuseAttrs.cpp.inc"
+      >();
+  addOperations<
+#define GET_OP_LIST
+#include "commfuse/Dialect/CommFuse/CommFuseOps.cpp.inc"
+      >();
+  addTypes<TokenType>();
+  addInterfaces<InlineEverywhere>();
+}
+
+static LogicalResult verifyIsSize(Operation *op, NamedAttribute attribute) {
+  auto number = dyn_cast<IntegerAttr>(attribute.getValue());
+  if (number && number.getType().isSignlessInteger(64) && number.getInt() > 0)
+    return success();
+  return emitError(op->getLoc())
+         << "'" << attribute.getName().getValue() << "' must be an i64 above 0";
+}
+
+LogicalResult
+CommFuseDialect::verifyRegionArgAttribute(Operation *op, unsigned, unsigned,
+                                          NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  if (name != kMaxSizeAttr)
+    return emitError(op->getLoc()) << "unknown attribute '" << name << "'";
+  return verifyIsSize(op, attribute);
+}
+
+LogicalResult
+CommFuseDialect::verifyOperationAttribute(Operation *op,
+                                          NamedAttribute attribute) {
+  StringRef name = attribute.getName();
+  if (name == kMaxBatchAttr || name == kMaxElementsAttr)
+    return verifyIsSize(op, attribute);
+  bool isVersion = name == VersionAttrHelper::getNameStr();
+  if (!isVersion && name != RanksAttrHelper::getNameStr())
+    return emitError(op->getLoc()) << "unknown attribute '" << name << "'";
+
+  auto number = dyn_cast<IntegerAttr>(attribute.getValue());
+  if (!isa<ModuleOp>(op) || !number || !number.getType().isSignlessInteger(64))
+    return emitError(op->getLoc())
+           << "'" << name << "' must be an i64 on the module";
+  int64_t value = number.getInt();
+  if (isVersion && (value < 1 || value > kIrVersion))
+    return emitError(op->getLoc())
+           << "the IR has version " << value
+           << ", but this commfuse reads versions 1 to " << kIrVersion;
+  if (!isVersion && (value < 1 || value > abi::kMaxRanks))
+    return emitError(op->getLoc()) << "a program has 1 to " << abi::kMaxRanks
+                                   << " ranks, not " << value;
+  return success();
+}
+
+int64_t mlir::commfuse::getNumRanks(ModuleOp module) {
+  if (auto stated = module->getAttrOfType<IntegerAttr>(
+          CommFuseDialect::RanksAttrHelper::getNameStr()))
+    return stated.getValue().getLimitedValue();
+  int64_t ranks = 1;
+  module.walk([&](Operation *op) {
+    GroupsAttr groups = findGroups(op);
+    if (!groups)
+      return WalkResult::advance();
+    ranks = groups.getNumRanks();
+    return WalkResult::interrupt();
+  });
+  return ranks;
+}
+
+std::string mlir::commfuse::describeLocation(Location loc) {
+  auto place = loc->findInstanceOf<FileLineColLoc>();
+  if (!place)
+    return "unknown";
+  return llvm::formatv("{0}:{1}:{2}", place.getFilename().getValue(),
+                       place.getLine(), place.getColumn());
+}

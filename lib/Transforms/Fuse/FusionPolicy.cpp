@@ -1,0 +1,256 @@
+//===- FusionPolicy.cpp - Whether to fuse, and with which tile ------------===//
+
+#include "FusionPolicy.h"
+
+#include "commfuse/CostModel/Tiles.h"
+#include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
+#include "commfuse/Transforms/Decision.h"
+
+#include "mlir/AsmParser/AsmParser.h"
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+using llvm::formatv;
+
+/// Null if the entry's text is not a tile.
+static TileAttr parseTile(MLIRContext *context, const TunedGemm &tuned) {
+  context->loadDialect<CommFuseDialect>();
+  return dyn_cast_if_present<TileAttr>(
+      parseAttribute("#commfuse.tile" + tuned.tile, context));
+}
+
+FailureOr<CostModel> mlir::commfuse::loadCostModel(Operation *op,
+                                                   StringRef target) {
+  llvm::Expected<TargetProfile> profile = TargetProfile::load(target);
+  if (!profile)
+    return emitError(op->getLoc()) << toString(profile.takeError());
+  for (auto [index, tuned] : llvm::enumerate(profile->tunedGemms)) {
+    TileAttr tile = parseTile(op->getContext(), tuned);
+    std::string why = tile ? explainUnusableTile(*profile, {}, tile)
+                           : "'" + tuned.tile + "' is not a tile";
+    if (!why.empty())
+      return emitError(UnknownLoc::get(op->getContext()))
+             << "'" << target << "': tuned_gemms[" << index
+             << "]: field 'tile': " << why;
+  }
+  if (failed(verifyBounds(op)))
+    return failure();
+  return CostModel(std::move(*profile));
+}
+
+std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
+                                                 ProductAttr product,
+                                                 TileAttr written) {
+  const TargetProfile &profile = model.getProfile();
+  if (!profile.isGpu())
+    return "CPUs have no generated kernels";
+  if (product.getInputType().isF32())
+    return "an f32 GEMM stays with the library: the generated kernels take "
+           "bf16 and f16";
+  // Kernels count rows, columns and tiles in 32 bits.
+  constexpr int64_t kMaxSide = int64_t{1} << 30;
+  constexpr int64_t kMaxResults = int64_t{1} << 36;
+  if (std::max({product.getM(), product.getN(), product.getK()}) > kMaxSide ||
+      product.getM() * product.getN() > kMaxResults)
+    return "the generated kernels take sides of up to 2^30 and 2^36 results";
+  if (written)
+    return explainUnusableTile(profile, product, written);
+  if (getTiles(product.getContext(), profile, product).empty())
+    return formatv("no tile fits the shared memory of {0}", profile.name);
+  return "";
+}
+
+/// Several products are one launch, which the widest of them dominates.
+static TileAttr findTunedTile(const TargetProfile &profile, LaunchKind kind,
+                              ArrayRef<ProductAttr> products) {
+  ProductAttr widest =
+      *llvm::max_element(products, [](ProductAttr a, ProductAttr b) {
+        return a.getN() < b.getN();
+      });
+  TileAttr best;
+  double bestUs = std::numeric_limits<double>::infinity();
+  for (const TunedGemm &tuned : profile.tunedGemms) {
+    if (tuned.kind != stringifyLaunchKind(kind) || tuned.m != widest.getM() ||
+        tuned.n != widest.getN() || tuned.k != widest.getK() ||
+        tuned.transposed != widest.getTransposed() || tuned.timeUs >= bestUs)
+      continue;
+    TileAttr tile = parseTile(widest.getContext(), tuned);
+    if (explainUnusableTile(profile, products, tile).empty()) {
+      best = tile;
+      bestUs = tuned.timeUs;
+    }
+  }
+  return best;
+}
+
+TileAttr mlir::commfuse::chooseTile(const CostModel &model, LaunchKind kind,
+                                    ArrayRef<ProductAttr> products,
+                                    TileAttr written,
+                                    function_ref<double(TileAttr)> timeOf) {
+  if (written)
+    return written;
+  if (TileAttr tuned = findTunedTile(model.getProfile(), kind, products))
+    return tuned;
+  SmallVector<TileAttr> tiles =
+      getTiles(products.front().getContext(), model.getProfile(), products);
+  return *llvm::min_element(
+      tiles, [&](TileAttr a, TileAttr b) { return timeOf(a) < timeOf(b); });
+}
+
+std::string mlir::commfuse::describeOp(Operation *op) {
+  return formatv("{0} at {1}", op->getName().getStringRef(),
+                 describeLocation(op->getLoc()));
+}
+
+/// Why one op cannot sum `terms`; empty if it can.
+static std::string explainMismatch(ArrayRef<ProductAttr> terms) {
+  if (llvm::count_if(terms, std::mem_fn(&ProductAttr::getBias)) > 1)
+    return "several of the summed GEMMs have a bias";
+  for (ProductAttr term : terms) {
+    if (term.getTransposed() != terms.front().getTransposed())
+      return "only some of the summed GEMMs have a transposed weight";
+    if (term.getInputType() != terms.front().getInputType())
+      return "the summed GEMMs differ in their operands' type";
+  }
+  return "";
+}
+
+/// Otherwise the runtime cuts the op into pieces for the libraries.
+static bool hasKernel(const CostModel &model, const Fusion &fusion) {
+  return model.getProfile().isGpu() && !model.spansNodes(fusion.groups);
+}
+
+std::string FusionPolicy::explainObstacle(const Fusion &fusion,
+                                          TileAttr written) const {
+  const TargetProfile &profile = model.getProfile();
+  if (llvm::any_of(fusion.products, std::mem_fn(&ProductAttr::isEmpty)))
+    return "the product is empty";
+  if (fusion.kind == LaunchKind::GemmReduceScatter)
+    if (std::string why = explainMismatch(fusion.products); !why.empty())
+      return why;
+  if (fusion.groups.getSize() == 1)
+    return "each group has one rank";
+  if (model.spansNodes(fusion.groups))
+    return "";
+  if (std::string why =
+          explainNoPeers(profile, fusion.groups.getSize(), /*nodes=*/1);
+      !why.empty() || !profile.isGpu())
+    return why;
+  for (ProductAttr product : fusion.products)
+    if (std::string why = explainMissingKernel(model, product, written);
+        !why.empty())
+      return why;
+  return "";
+}
+
+bool mlir::commfuse::settleFusion(FuseMode mode, bool isWritten, double fusedUs,
+                                  double unfusedUs, StringRef what,
+                                  std::string &reason) {
+  bool pays = fusedUs < unfusedUs;
+  if (mode != FuseMode::Auto)
+    reason += mode == FuseMode::Always ? "fuse=always was given; "
+                                       : "fuse=never was given; ";
+  else if (isWritten)
+    reason += "the program is written so; ";
+  if (fusedUs == unfusedUs)
+    reason += formatv("{0} is predicted to save nothing", what);
+  else
+    reason += formatv("{0} is predicted to {1} {2:F1} us ({3:P1})", what,
+                      pays ? "save" : "cost", std::abs(fusedUs - unfusedUs),
+                      std::abs(fusedUs / unfusedUs - 1));
+  return mode == FuseMode::Auto ? isWritten || pays : mode == FuseMode::Always;
+}
+
+/// The time of the elementwise ops that only the fused kernel can absorb.
+static double findEpiloguesUs(Operation *op, const Fusion &fusion,
+                              const CostModel &model) {
+  if (fusion.kind != LaunchKind::AllGatherGemm || !hasKernel(model, fusion))
+    return 0;
+  SmallVector<Value> products;
+  if (isa<AllGatherGemmOp>(op))
+    llvm::append_range(products,
+                       op->getResults().take_front(fusion.products.size()));
+  else
+    for (Operation *user : op->getUsers())
+      if (auto gemm = dyn_cast<GemmOp>(user);
+          gemm && gemm.getLhs() == op->getResult(0) &&
+          llvm::is_contained(fusion.products, gemm.getProduct()))
+        products.push_back(gemm);
+  double us = 0;
+  for (Value product : products)
+    if (Operation *epilogue = matchEpilogue(product))
+      us += model.localOpUs(epilogue);
+  return us;
+}
+
+std::optional<double> FusionPolicy::findGainUs(const Fusion &fusion) const {
+  if (!explainObstacle(fusion, nullptr).empty())
+    return std::nullopt;
+  auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
+  TileAttr tile;
+  if (hasKernel(model, fusion))
+    tile = chooseTile(model, fusion.kind, fusion.products, nullptr, timeOf);
+  return model.unfusedUs(fusion) - timeOf(tile);
+}
+
+double FusionPolicy::findHiddenUs(Operation *collective) const {
+  if (!overlaps)
+    return 0;
+  const TargetProfile &profile = model.getProfile();
+  Exchange library{libraryUs(profile, *model.getCollective(collective)),
+                   profile.overlapShare};
+  return library.us - library.getDelayUs(work.findUs(collective));
+}
+
+std::optional<TileAttr> FusionPolicy::decide(Operation *op,
+                                             const Fusion &fusion,
+                                             bool isWritten,
+                                             TileAttr written) const {
+  double unfused = model.unfusedUs(fusion);
+  Decision decision{stringifyLaunchKind(fusion.kind).str(),
+                    "unfused",
+                    explainObstacle(fusion, written),
+                    {{"unfused", unfused}}};
+  if (!decision.reason.empty()) {
+    decision.report(op);
+    return std::nullopt;
+  }
+
+  auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
+  TileAttr tile;
+  if (hasKernel(model, fusion))
+    tile = chooseTile(model, fusion.kind, fusion.products, written, timeOf);
+  double hidden = findHiddenUs(op);
+  double epilogues = findEpiloguesUs(op, fusion, model);
+  double fused = timeOf(tile);
+  unfused += epilogues - hidden;
+  decision.alternatives = {{"unfused", unfused}, {"fused", fused}};
+
+  bool fuses =
+      settleFusion(mode, isWritten, fused, unfused, "fusing", decision.reason);
+  if (model.spansNodes(fusion.groups))
+    decision.reason += "; a group spans nodes, so the library would carry the "
+                       "fused op in pieces";
+  if (epilogues > 0)
+    decision.reason += formatv(
+        "; the fused kernel absorbs {0:F1} us of elementwise ops", epilogues);
+  if (hidden > 0)
+    decision.reason += formatv(
+        "; unfused, other work hides {0:F1} us of the collective", hidden);
+  if (fuses)
+    decision.choice = "fused";
+  else
+    work.claim(op);
+  decision.report(op);
+  return fuses ? std::optional(tile) : std::nullopt;
+}
+
+void FusionPolicy::decline(Operation *op, LaunchKind kind,
+                           std::string reason) const {
+  Decision{stringifyLaunchKind(kind).str(),
+           "unfused",
+           std::move(reason),
+           {{"unfused", predictUs(op, model)}}}
+      .report(op);
+}

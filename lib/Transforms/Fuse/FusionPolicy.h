@@ -1,0 +1,83 @@
+//===- FusionPolicy.h - Whether to fuse, and with which tile ----*- C++ -*-===//
+
+#ifndef COMMFUSE_LIB_TRANSFORMS_FUSE_FUSIONPOLICY_H
+#define COMMFUSE_LIB_TRANSFORMS_FUSE_FUSIONPOLICY_H
+
+#include "commfuse/CostModel/IndependentWork.h"
+#include "commfuse/Transforms/Passes.h"
+
+namespace mlir::commfuse {
+
+/// Reports a bad target, or a size under `op` that has no bound, as an error.
+FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
+
+/// Why the target has no generated kernel for `product` with the tile `written`
+/// or, if that is null, with any. Empty if it has.
+std::string explainMissingKernel(const CostModel &model, ProductAttr product,
+                                 TileAttr written);
+
+/// `written` if it is not null, or else the tile that was timed fastest for
+/// these sizes on the target, or else the one with the least predicted time.
+TileAttr chooseTile(const CostModel &model, LaunchKind kind,
+                    ArrayRef<ProductAttr> products, TileAttr written,
+                    function_ref<double(TileAttr)> timeOf);
+
+/// Such as "linalg.add at mlp.mlir:12:9".
+std::string describeOp(Operation *op);
+
+/// Whether to take the fused alternative, called `what`. Adds why to `reason`.
+bool settleFusion(FuseMode mode, bool isWritten, double fusedUs,
+                  double unfusedUs, StringRef what, std::string &reason);
+
+/// Each call reports one decision about `op`.
+class FusionPolicy {
+public:
+  /// If other work `overlaps` collectives, fusion must beat that too.
+  FusionPolicy(CostModel model, FuseMode mode, bool overlaps)
+      : model(std::move(model)), mode(mode), overlaps(overlaps),
+        work(this->model) {}
+  FusionPolicy(const FusionPolicy &) = delete;
+
+  /// Returns the fused op's tile, which is null on CPUs, or nothing to decline.
+  std::optional<TileAttr> decide(Operation *op, const Fusion &fusion) const {
+    return decide(op, fusion, /*isWritten=*/false, /*written=*/nullptr);
+  }
+
+  /// What fusing is predicted to save, which may be negative, or nothing if the
+  /// target cannot fuse. Reports nothing.
+  std::optional<double> findGainUs(const Fusion &fusion) const;
+
+  /// The part of the library's time for `collective` that other work hides.
+  double findHiddenUs(Operation *collective) const;
+
+  const CostModel &getModel() const { return model; }
+  FuseMode getMode() const { return mode; }
+
+  /// For a collective that has no GEMM to fuse with.
+  void decline(Operation *op, LaunchKind kind, std::string reason) const;
+
+  /// Keeps or takes apart an op that came fused.
+  template <typename FusedOp>
+  void review(FusedOp op, RewriterBase &rewriter) const {
+    std::optional<TileAttr> tile =
+        decide(op, Fusion::of(op), /*isWritten=*/true, op.getTileAttr());
+    if (tile)
+      op.setTileAttr(*tile);
+    else
+      op.unfuse(rewriter);
+  }
+
+private:
+  std::optional<TileAttr> decide(Operation *op, const Fusion &fusion,
+                                 bool isWritten, TileAttr written) const;
+  std::string explainObstacle(const Fusion &fusion, TileAttr written) const;
+
+  CostModel model;
+  FuseMode mode;
+  bool overlaps;
+  mutable IndependentWork work;
+};
+
+} // namespace mlir::commfuse
+
+#endif // COMMFUSE_LIB_TRANSFORMS_FUSE_FUSIONPOLICY_H

@@ -1,0 +1,16 @@
+//===- GpuProgram.h - A program on a real or simulated GPU ------*- C++ -*-===//
+
+#ifndef COMMFUSE_RUNTIME_DEVICES_CUDA_GPUPROGRAM_H
+#define COMMFUSE_RUNTIME_DEVICES_CUDA_GPUPROGRAM_H
+
+#include "devices/cuda/GpuContext.h"
+
+namespace commfuse::runtime::cuda {
+
+/// Collective.
+std::unique_ptr<Executable> loadProgram(GpuContext &context,
+                                        const RankSetup &setup);
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_DEVICES_CUDA_GPUPROGRAM_H

@@ -1,0 +1,175 @@
+//===- LibraryGemms.cpp - Matrix products through cuBLASLt ----------------===//
+//
+// cuBLASLt is column-major, where a row-major matrix reads as its transpose. So
+// result = lhs * weight is asked for as result' = weight' * lhs'.
+//
+//===----------------------------------------------------------------------===//
+
+#include "devices/cuda/LibraryGemms.h"
+
+#include "commfuse-rt/ProgramAbi.h"
+#include "devices/cuda/Kernels.h"
+
+namespace commfuse::runtime::cuda {
+
+LibraryGemms::LibraryGemms(Gpu &gpu, const lt::Api &api, size_t workspaceBytes,
+                           int sharers)
+    : gpu(gpu), api(api), handle(nullptr, api.destroy), sharers(sharers),
+      workspaceBytes(workspaceBytes), memory(gpu),
+      workspace(memory.allocate(workspaceBytes)) {
+  lt::Handle created;
+  check(api.create(&created), "start");
+  handle.reset(created);
+}
+
+void LibraryGemms::check(lt::Status status, std::string_view action) const {
+  if (status != lt::Status::Success)
+    fail("cuBLASLt cannot ", action, ": ", api.getStatusString(status));
+}
+
+template <typename T>
+void LibraryGemms::set(lt::Operation operation,
+                       lt::OperationAttribute attribute, T value) const {
+  check(api.operationSet(operation, attribute, &value, sizeof(value)),
+        "describe a product");
+}
+
+auto LibraryGemms::describeOperation(const GemmShape &shape,
+                                     GemmOptions options) const
+    -> Owned<lt::Operation> {
+  lt::Operation operation;
+  check(api.operationCreate(&operation,
+                            options.allowsTf32 ? lt::ComputeType::Tf32
+                                               : lt::ComputeType::F32,
+                            lt::DataType::F32),
+        "describe a product");
+  Owned<lt::Operation> owned(operation, api.operationDestroy);
+  if (int reserved = options.reservedMultiprocessors)
+    set(operation, lt::OperationAttribute::MultiprocessorTarget,
+        std::max(1, gpu.description.multiprocessors - reserved));
+  if (shape.transposed)
+    set(operation, lt::OperationAttribute::TransposeA, lt::Transpose::Yes);
+  if (shape.hasBias) {
+    set(operation, lt::OperationAttribute::Epilogue, lt::Epilogue::Bias);
+    // The heuristic takes the bias's alignment from this pointer.
+    set(operation, lt::OperationAttribute::BiasPointer,
+        Address{abi::kTensorAlignment});
+  }
+  return owned;
+}
+
+auto LibraryGemms::describeMatrix(ElementType type, int64_t rows,
+                                  int64_t columns) const
+    -> Owned<lt::MatrixLayout> {
+  lt::MatrixLayout layout;
+  check(api.layoutCreate(&layout, lt::toDataType(type), rows, columns, rows),
+        "describe a matrix");
+  return {layout, api.layoutDestroy};
+}
+
+auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
+  using enum lt::PreferenceAttribute;
+  lt::Preference preference;
+  check(api.preferenceCreate(&preference), "describe a search");
+  Owned<lt::Preference> owned(preference, api.preferenceDestroy);
+  auto prefer = [&](lt::PreferenceAttribute attribute, auto value) {
+    check(api.preferenceSet(preference, attribute, &value, sizeof(value)),
+          "describe a search");
+  };
+  prefer(MaxWorkspaceBytes, workspaceBytes);
+  // The other schemes round partial sums to the result's type.
+  prefer(ReductionSchemeMask, lt::kReduceInComputeType);
+  for (auto matrix :
+       {MinAlignmentA, MinAlignmentB, MinAlignmentC, MinAlignmentD})
+    prefer(matrix, uint32_t{abi::kTensorAlignment});
+  return owned;
+}
+
+auto LibraryGemms::getPlan(const GemmShape &shape) -> const Plan & {
+  GemmOptions options = gpu.gemmOptions;
+  options.allowsTf32 &= shape.inputType == ElementType::F32;
+  // The other ranks' spinning blocks may hold their shares.
+  if (sharers > 1)
+    options = {
+        .reservedMultiprocessors = static_cast<int>(
+            (sharers - 1) * countOwnMultiprocessors(gpu.description, sharers))};
+  return plans.get({shape, options},
+                   [&] { return createPlan(shape, options); });
+}
+
+auto LibraryGemms::createPlan(const GemmShape &shape, GemmOptions options)
+    -> Plan {
+  Plan plan{describeOperation(shape, options),
+            shape.transposed
+                ? describeMatrix(shape.inputType, shape.k, shape.n)
+                : describeMatrix(shape.inputType, shape.n, shape.k),
+            describeMatrix(shape.inputType, shape.k, shape.m),
+            describeMatrix(shape.resultType, shape.n, shape.m)};
+  if (sharers == 1) {
+    plan.choice = chooseAlgorithm(shape, plan);
+    return plan;
+  }
+  // Loading a kernel waits for the whole GPU, where another rank may be waiting
+  // for this one. So smaller batches keep the algorithm that has been run.
+  GemmShape family = shape;
+  family.m = 0;
+  auto &[rows, choice] = warmed[family];
+  if (rows < shape.m) {
+    choice = chooseAlgorithm(shape, plan);
+    rows = shape.m;
+  }
+  plan.choice = choice;
+  return plan;
+}
+
+bool LibraryGemms::hasSmallClusters(const lt::Heuristic &choice) const {
+  using enum lt::ClusterShape;
+  lt::ClusterShape shape = Auto;
+  size_t written = 0;
+  check(api.algorithmGet(&choice.algorithm,
+                         lt::AlgorithmAttribute::ClusterShape, &shape,
+                         sizeof(shape), &written),
+        "describe an algorithm");
+  return shape == Auto || shape == One || shape == TwoRows ||
+         shape == TwoColumns;
+}
+
+lt::Heuristic LibraryGemms::chooseAlgorithm(const GemmShape &shape,
+                                            const Plan &plan) const {
+  constexpr size_t kCandidates = 64;
+  std::vector<lt::Heuristic> choices(sharers == 1 ? 1 : kCandidates);
+  int found = 0;
+  lt::Status status = api.getHeuristic(
+      handle.get(), plan.operation.get(), plan.weight.get(), plan.lhs.get(),
+      plan.result.get(), plan.result.get(), describePreference().get(),
+      choices.size(), choices.data(), &found);
+  choices.resize(found);
+  // A large cluster may never find room between spinning blocks.
+  if (sharers > 1)
+    std::erase_if(
+        choices, [&](const auto &choice) { return !hasSmallClusters(choice); });
+  if (status == lt::Status::Success && choices.empty())
+    status = lt::Status::NotSupported;
+  check(status, concat("multiply ", shape.m, "x", shape.k, " by ", shape.k, "x",
+                       shape.n, " from ", nameOf(shape.inputType), " to ",
+                       nameOf(shape.resultType)));
+  return choices.front();
+}
+
+void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands) {
+  const Plan &plan = getPlan(shape);
+  if (shape.hasBias)
+    set(plan.operation.get(), lt::OperationAttribute::BiasPointer,
+        operands.bias);
+  const float one = 1, kept = shape.accumulates;
+  void *result = toPointer(operands.result);
+  check(api.matmul(handle.get(), plan.operation.get(), &one,
+                   toPointer(operands.weight), plan.weight.get(),
+                   toPointer(operands.lhs), plan.lhs.get(), &kept, result,
+                   plan.result.get(), result, plan.result.get(),
+                   &plan.choice.algorithm, toPointer(workspace), workspaceBytes,
+                   gpu.stream()),
+        "multiply");
+}
+
+} // namespace commfuse::runtime::cuda

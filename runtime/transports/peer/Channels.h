@@ -1,0 +1,98 @@
+//===- Channels.h - Channels in the memory of a group's GPUs ----*- C++ -*-===//
+//
+// ProgramAbi.h defines the protocol. The host's part is to lay channels out, to
+// initialise them, and to enqueue the copies of step 2.
+//
+//===----------------------------------------------------------------------===//
+
+#ifndef COMMFUSE_RUNTIME_TRANSPORTS_PEER_CHANNELS_H
+#define COMMFUSE_RUNTIME_TRANSPORTS_PEER_CHANNELS_H
+
+#include "devices/cuda/Alarm.h"
+
+namespace commfuse::runtime::cuda {
+
+/// Ops share a channel if they have the same groups and the same kind of
+/// kernel.
+struct ChannelKey {
+  static ChannelKey of(const Op &op) {
+    return {op.groups, op.isFused() ? op.kind : OpKind::AllGather, op.channel};
+  }
+  auto operator<=>(const ChannelKey &) const = default;
+
+  Groups groups;
+  /// One of the fused kinds, or else AllGather.
+  OpKind family;
+  std::string name;
+};
+
+/// What programs need of the memory that peers reach.
+struct PeerNeeds {
+  /// Gives the op a channel.
+  void include(const Op &op);
+  void include(const PeerNeeds &other);
+  bool operator==(const PeerNeeds &) const = default;
+
+  std::map<ChannelKey, size_t> dataBytes;
+  /// The groups of the ops that would use multicast.
+  std::set<Groups> multicastGroups;
+  /// Whether an op needs the scratch arena there.
+  bool holdsScratch = false;
+};
+
+/// Where channels lie in that memory, which is alike on all ranks.
+struct PeerLayout {
+  static constexpr size_t kFailureOffset = 0;
+  /// A word that the ranks use to test their pointers to each other.
+  static constexpr size_t kHandshakeOffset = 8;
+
+  struct Place {
+    size_t control = 0, data = 0, dataBytes = 0;
+  };
+
+  explicit PeerLayout(const PeerNeeds &needs, size_t scratchBytes = 0);
+
+  std::map<ChannelKey, Place> channels;
+  /// Where the scratch arena lies, if it does.
+  std::optional<size_t> scratch;
+  size_t bytes = 0;
+};
+
+/// The memory of a group's members, as one of them addresses it.
+struct PeerAddresses {
+  std::vector<Address> members;
+  /// Of all at once. Zero without multicast.
+  Address multicast = 0;
+  bool areEmulated = false;
+};
+
+/// A handle. Peers may use the channel once this rank's stream has been idle.
+class Channel {
+public:
+  Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
+          const Alarm &alarm, const ChannelKey &key, PeerLayout::Place place,
+          const PeerAddresses &peers, Address scratchBase);
+
+  /// Step 2 of an all-gather, by copy engine.
+  void send(const OpCall &call, Address input, cu::Stream stream) const;
+  /// Whether CUDA may have run a part of that as a kernel, for which the GEMM
+  /// that waits for it must leave room.
+  bool sendsWithKernels(const OpCall &call) const;
+
+  bool hasMulticast() const { return host.multicastData != 0; }
+  size_t index() const { return host.index; }
+  Address view() const { return onGpu; }
+  Address ownData() const { return host.members[host.index].data; }
+  Address ownControl() const { return host.members[host.index].control; }
+
+private:
+  const Gpu *gpu;
+  abi::ChannelView host{};
+  Address onGpu;
+  /// Of the latest `send`. Once a graph has one, only the GPU knows.
+  mutable std::optional<uint32_t> epoch;
+};
+
+} // namespace commfuse::runtime::cuda
+
+#endif // COMMFUSE_RUNTIME_TRANSPORTS_PEER_CHANNELS_H
