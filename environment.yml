@@ -8,6 +8,7 @@ dependencies:
   - cli11>=2.1
   - cmake>=3.25
   - cxx-compiler
+  - eigen>=3.4
   - lld=22
   - llvmdev=22
   - mlir=22

@@ -35,7 +35,7 @@ function(commfuse_install_headers root)
   endforeach()
 endfunction()
 
-commfuse_install_programs(commfuse-run)
+commfuse_install_programs(commfuse-run commfuse_sim_library)
 commfuse_export(Runtime commfuse_runtime)
 commfuse_install_headers(runtime/include commfuse-rt/Runtime.h)
 
@@ -46,7 +46,7 @@ if(COMMFUSE_BUILD_COMPILER)
   commfuse_install_headers(include commfuse-c/Compiler.h)
 
   # One archive, so that the layers within it can change.
-  set(layers Conversion CostModel Dialect Pipelines Support Transforms)
+  set(layers Conversion CostModel Decompose Dialect Pipelines Sched Support Target Tile Transforms)
   list(TRANSFORM layers REPLACE .+ $<TARGET_OBJECTS:CommFuse\\0>)
   add_library(CommFuseMLIR STATIC ${layers})
   set_target_properties(CommFuseMLIR PROPERTIES ARCHIVE_OUTPUT_DIRECTORY lib)
@@ -54,7 +54,7 @@ if(COMMFUSE_BUILD_COMPILER)
   target_link_libraries(CommFuseMLIR INTERFACE MLIR LLVM)
   add_dependencies(commfuse-tools CommFuseMLIR)
   commfuse_export(MLIR CommFuseMLIR)
-  commfuse_install_headers(runtime/include commfuse-rt/ProgramAbi.h)
+  commfuse_install_headers(runtime/include commfuse-rt/ElementTypes.h commfuse-rt/ProgramAbi.h)
   commfuse_install_headers(include
     commfuse/Conversion/Passes.h
     commfuse/Dialect/CommFuse/Batch.h
@@ -65,7 +65,8 @@ if(COMMFUSE_BUILD_COMPILER)
   install(DIRECTORY ${PROJECT_BINARY_DIR}/include/commfuse/Conversion
                     ${PROJECT_BINARY_DIR}/include/commfuse/Dialect
                     ${PROJECT_BINARY_DIR}/include/commfuse/Transforms
-    DESTINATION include/commfuse COMPONENT development FILES_MATCHING PATTERN *.h.inc)
+    DESTINATION include/commfuse COMPONENT development FILES_MATCHING PATTERN *.h.inc
+    PATTERN Sched EXCLUDE PATTERN Tile EXCLUDE)
 endif()
 
 configure_file(cmake/CommFuseConfig.cmake.in package/CommFuseConfig.cmake @ONLY)

@@ -2,7 +2,7 @@
 # what they use of MLIR and LLVM. The shared libraries that have no archive are copied beside it.
 
 set(programs commfuse-run)
-set(libraries commfuse_runtime)
+set(libraries commfuse_runtime commfuse_sim_library)
 
 if(COMMFUSE_BUILD_COMPILER)
   list(APPEND programs commfuse-calibrate commfuse-compile commfuse-opt commfuse-plan)

@@ -8,13 +8,40 @@ commfuse_library(CommFuseDialect
   Dialect/CommFuse/CommFuseAttrs.cpp
   Dialect/CommFuse/CommFuseDialect.cpp
   Dialect/CommFuse/CommFuseOps.cpp
+  Dialect/CommFuse/Fusion.cpp
   Dialect/CommFuse/GemmOps.cpp
   Dialect/CommFuse/GemmPatterns.cpp
-  Dialect/CommFuse/LaunchOp.cpp
   Dialect/CommFuse/LinalgMatchers.cpp
   Dialect/CommFuse/Shapes.cpp
   Dialect/CommFuse/TableOps.cpp
-  Dialect/CommFuse/TableSyntax.cpp)
+  Dialect/CommFuse/TableSyntax.cpp
+  LINK CommFuseSupport)
+
+commfuse_library(CommFuseSched
+  Dialect/Sched/ExecuteOps.cpp
+  Dialect/Sched/SchedDialect.cpp
+  Dialect/Sched/ScheduleOps.cpp
+  LINK CommFuseDialect)
+
+commfuse_library(CommFuseTile Dialect/Tile/TileDialect.cpp)
+
+commfuse_library(CommFuseTarget
+  Target/Chips.cpp
+  Target/Sm80/Chip.cpp
+  Target/Sm90/Chip.cpp
+  LINK CommFuseDialect)
+
+commfuse_library(CommFuseDecompose
+  Transforms/Decompose/AllGatherGemm.cpp
+  Transforms/Decompose/AllReduces.cpp
+  Transforms/Decompose/Collectives.cpp
+  Transforms/Decompose/GemmReduceScatter.cpp
+  Transforms/Decompose/Gemms.cpp
+  Transforms/Decompose/Permutes.cpp
+  Transforms/Decompose/Products.cpp
+  Transforms/Decompose/ScheduleBuilder.cpp
+  Transforms/Decompose/ScheduleTable.cpp
+  LINK CommFuseSched)
 
 # The profiles in targets/ are compiled in, so the tools need no data files.
 file(GLOB profiles CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/targets/*.json)
@@ -34,78 +61,89 @@ commfuse_library(CommFuseCostModel
   CostModel/IndependentWork.cpp
   CostModel/Kernels.cpp
   CostModel/Layout.cpp
-  CostModel/Tables.cpp
+  CostModel/ScheduleTimeline.cpp
   CostModel/TableTimeline.cpp
+  CostModel/Tables.cpp
   CostModel/TargetProfile.cpp
   CostModel/Tiles.cpp
   CostModel/Timeline.cpp
-  LINK CommFuseDialect CommFuseSupport)
+  LINK CommFuseDecompose CommFuseTarget)
 
 commfuse_library(CommFuseTransforms
+  Transforms/Bufferize/HostLoads.cpp
+  Transforms/Bufferize/LegalizeBuffers.cpp
+  Transforms/Bufferize/PlanArenas.cpp
+  Transforms/Bufferize/PrepareBufferization.cpp
+  Transforms/Bufferize/SpecializeSchedules.cpp
+  Transforms/Bufferize/WidenSums.cpp
   Transforms/Check/BoundSizes.cpp
+  Transforms/Check/CheckInlinedSize.cpp
   Transforms/Check/CheckProgram.cpp
+  Transforms/Decision.cpp
   Transforms/Fuse/ChooseCollectives.cpp
   Transforms/Fuse/ChooseGemmKernels.cpp
-  Transforms/Decision.cpp
-  Transforms/Normalize/Elementwise.cpp
   Transforms/Fuse/FuseAllGatherGemm.cpp
   Transforms/Fuse/FuseGemmReduceScatter.cpp
-  Transforms/Normalize/FuseNorm.cpp
   Transforms/Fuse/FusionPolicy.cpp
   Transforms/Fuse/GroupAllToAlls.cpp
-  Transforms/Schedule/OverlapCollectives.cpp
   Transforms/Fuse/Partitions.cpp
-  Transforms/Schedule/PipelineEmbeddings.cpp
+  Transforms/Fuse/ScheduleSearch.cpp
+  Transforms/Normalize/Elementwise.cpp
+  Transforms/Normalize/FuseNorm.cpp
   Transforms/Normalize/Parts.cpp
   Transforms/Normalize/Rearrangement.cpp
   Transforms/Normalize/ReorderRows.cpp
   Transforms/Normalize/RewriteAllReduces.cpp
   Transforms/Normalize/RewriteGathersAndScatters.cpp
   Transforms/Normalize/ScalarTrace.cpp
-  Transforms/Schedule/Schedule.cpp
   Transforms/Normalize/SeeThroughViews.cpp
-  Transforms/Schedule/SparseStages.cpp
   Transforms/Normalize/TransposeProducts.cpp
+  Transforms/Schedule/OverlapCollectives.cpp
+  Transforms/Schedule/PipelineEmbeddings.cpp
+  Transforms/Schedule/RotateLoops.cpp
+  Transforms/Schedule/Schedule.cpp
+  Transforms/Schedule/SparseStages.cpp
   LINK CommFuseCostModel)
 
 commfuse_library(CommFuseConversion
   Conversion/CommFuseToSched/CommFuseToSched.cpp
-  Conversion/CommFuseToSched/ExpandSwitches.cpp
-  Transforms/Bufferize/HostLoads.cpp
-  Transforms/Bufferize/LegalizeBuffers.cpp
+  Conversion/CommFuseToSched/Epilogues.cpp
   Conversion/CommFuseToSched/LowerAllReduces.cpp
+  Conversion/CommFuseToSched/LowerGemms.cpp
   Conversion/CommFuseToSched/LowerTables.cpp
-  Transforms/Bufferize/PlanArenas.cpp
-  Transforms/Bufferize/PrepareBufferization.cpp
-  Transforms/Bufferize/WidenSums.cpp
-  Conversion/SchedToLLVM/SchedToLLVM.cpp
-  Conversion/SchedToLLVM/ExpandMath.cpp
-  Conversion/SchedToLLVM/Manifest.cpp
-  Conversion/SchedToLLVM/TableManifest.cpp
-  Conversion/SchedToTile/AllReduceData.cpp
-  Conversion/SchedToTile/AllReduceKernels.cpp
-  Target/Sm90/AsyncProxy.cpp
-  Conversion/SchedToTile/Channel.cpp
-  Conversion/SchedToTile/CollectiveKernels.cpp
-  Conversion/SchedToTile/SchedToTile.cpp
-  Conversion/LinalgToKernels/Distribution.cpp
-  Conversion/SchedToTile/EmbeddingKernels.cpp
-  Conversion/SchedToTile/Epilogue.cpp
-  Conversion/SchedToTile/ExchangeKernels.cpp
-  Conversion/CommFuseToSched/FuseEpilogues.cpp
-  Conversion/SchedToTile/GemmTraffic.cpp
-  Conversion/SchedToTile/KernelBuilder.cpp
-  Target/Sm80/MmaSyncGemm.cpp
-  Conversion/LinalgToKernels/OutlineKernels.cpp
-  Conversion/SchedToTile/Reduce.cpp
-  Target/Sm80/SwizzledTile.cpp
-  Conversion/SchedToTile/TableKernel.cpp
-  Conversion/SchedToTile/TileQueue.cpp
-  Target/Sm90/WgmmaGemm.cpp
   Conversion/Import/LinalgToCommFuse.cpp
   Conversion/Import/Products.cpp
   Conversion/Import/ShardToCommFuse.cpp
-  LINK CommFuseDialect)
+  Conversion/LinalgToKernels/Distribution.cpp
+  Conversion/LinalgToKernels/OutlineKernels.cpp
+  Conversion/SchedToLLVM/Alternatives.cpp
+  Conversion/SchedToLLVM/ExpandMath.cpp
+  Conversion/SchedToLLVM/Manifest.cpp
+  Conversion/SchedToLLVM/OutlineLoops.cpp
+  Conversion/SchedToLLVM/SchedToLLVM.cpp
+  Conversion/SchedToLLVM/SchemaWriter.cpp
+  Conversion/SchedToLLVM/TableManifest.cpp
+  Conversion/SchedToTile/AllReduceData.cpp
+  Conversion/SchedToTile/AllReduceKernels.cpp
+  Conversion/SchedToTile/Channel.cpp
+  Conversion/SchedToTile/CollectiveKernels.cpp
+  Conversion/SchedToTile/EmbeddingKernels.cpp
+  Conversion/SchedToTile/Epilogue.cpp
+  Conversion/SchedToTile/ExchangeKernels.cpp
+  Conversion/SchedToTile/GemmTraffic.cpp
+  Conversion/SchedToTile/KernelNames.cpp
+  Conversion/SchedToTile/Reduce.cpp
+  Conversion/SchedToTile/SchedToTile.cpp
+  Conversion/SchedToTile/TableKernel.cpp
+  Conversion/TileToNVVM/Synchronization.cpp
+  Conversion/TileToNVVM/TileLoop.cpp
+  Conversion/TileToNVVM/TileToNVVM.cpp
+  Target/KernelBuilder.cpp
+  Target/Sm80/MmaSyncGemm.cpp
+  Target/Sm80/SwizzledTile.cpp
+  Target/Sm90/AsyncProxy.cpp
+  Target/Sm90/WgmmaGemm.cpp
+  LINK CommFuseTile CommFuseTransforms)
 
 set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS Report/PlanPage.html)
 file(READ Report/PlanPage.html page)
@@ -113,18 +151,17 @@ file(CONFIGURE CONTENT "R\"page(@page@)page\"" @ONLY
   OUTPUT ${PROJECT_BINARY_DIR}/include/commfuse/Report/PlanPage.inc)
 
 commfuse_library(CommFusePipelines
-  Transforms/Check/CheckInlinedSize.cpp
   Pipelines/CodeGen.cpp
   Pipelines/Compile.cpp
   Pipelines/HostCodeGen.cpp
   Pipelines/KernelCodeGen.cpp
-  Conversion/SchedToLLVM/OutlineLoops.cpp
   Pipelines/Pipelines.cpp
+  Pipelines/Registration.cpp
+  Pipelines/Source.cpp
+  Pipelines/StoredProgram.cpp
   Report/Plan.cpp
   Report/PlanCharts.cpp
   Report/PlanPage.cpp
   Report/PlanThresholds.cpp
-  Pipelines/Registration.cpp
-  Pipelines/Source.cpp
   Pipelines/$<IF:$<BOOL:${COMMFUSE_SELF_CONTAINED}>,Bundled,System>Linker.cpp
-  LINK CommFuseConversion CommFuseTransforms)
+  LINK CommFuseConversion)

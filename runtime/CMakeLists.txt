@@ -24,6 +24,12 @@ target_link_libraries(commfuse_mpi PUBLIC commfuse_runtime_options)
 find_path(DNNL_INCLUDE_DIR oneapi/dnnl/dnnl.hpp REQUIRED)
 find_library(DNNL_LIBRARY dnnl REQUIRED)
 
+# The doubles of cuBLASLt and NCCL compute with this too.
+add_library(commfuse_arithmetic STATIC devices/cpu/Arithmetic.cpp devices/cpu/Gemms.cpp)
+target_include_directories(commfuse_arithmetic SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
+target_link_libraries(commfuse_arithmetic PUBLIC commfuse_runtime_options ${DNNL_LIBRARY})
+add_subdirectory(sim/doubles)
+
 # Unit tests link these, to reach what the shared library hides.
 add_library(commfuse_runtime_objects OBJECT
   api/Checks.cpp
@@ -39,56 +45,51 @@ add_library(commfuse_runtime_objects OBJECT
   core/Faults.cpp
   core/Hosts.cpp
   core/Manifest.cpp
+  core/PreparedAlternative.cpp
   core/Program.cpp
   core/SharedMemory.cpp
   core/Tables.cpp
   core/UpdatedTables.cpp
-  transports/shm/AllReduce.cpp
-  devices/cpu/Arithmetic.cpp
-  transports/shm/Channel.cpp
   devices/cpu/CpuDevice.cpp
+  devices/cpu/CpuSteps.cpp
   devices/cpu/Embeddings.cpp
-  devices/cpu/Gemms.cpp
-  transports/mpi/NetworkChannel.cpp
-  transports/mpi/NetworkOps.cpp
-  transports/shm/SharedOps.cpp
-  transports/shm/RemoteMemory.cpp
-  transports/shm/Roster.cpp
   devices/cpu/TableExchange.cpp
   devices/cpu/Workspace.cpp
   devices/cuda/Alarm.cpp
-  transports/nccl/CallersCommunicator.cpp
-  transports/peer/Channels.cpp
-  transports/nccl/Communicator.cpp
   devices/cuda/Discovery.cpp
   devices/cuda/EventClock.cpp
   devices/cuda/Gpu.cpp
   devices/cuda/GpuDevice.cpp
   devices/cuda/GpuProgram.cpp
-  transports/nccl/GraphCalls.cpp
-  devices/cuda/KernelOps.cpp
+  devices/cuda/GpuSteps.cpp
   devices/cuda/Kernels.cpp
+  devices/cuda/Libraries.cpp
   devices/cuda/LibraryGemms.cpp
-  devices/cuda/LibraryOps.cpp
   devices/cuda/Loaders.cpp
   devices/cuda/Monitor.cpp
-  transports/peer/PeerAccess.cpp
-  transports/peer/PeerMemory.cpp
-  devices/cuda/Pipeline.cpp
   devices/cuda/Progress.cpp
-  transports/nccl/RemoteCalls.cpp
   devices/cuda/SharedLibrary.cpp
-  devices/cuda/StandIns.cpp
   devices/cuda/TableOps.cpp
   devices/cuda/Tracing.cpp
-  transports/nccl/Window.cpp
   devices/cuda/Workspace.cpp
+  transports/mpi/NetworkChannel.cpp
+  transports/mpi/NetworkOps.cpp
+  transports/nccl/CallersCommunicator.cpp
+  transports/nccl/Communicator.cpp
+  transports/nccl/GraphCalls.cpp
+  transports/nccl/RemoteCalls.cpp
+  transports/nccl/Window.cpp
+  transports/peer/Channels.cpp
+  transports/peer/EmulatedLink.cpp
+  transports/peer/PeerAccess.cpp
+  transports/peer/PeerMemory.cpp
+  transports/shm/AllReduce.cpp
+  transports/shm/Channel.cpp
+  transports/shm/RemoteMemory.cpp
+  transports/shm/Roster.cpp
+  transports/shm/SharedOps.cpp
 )
-add_subdirectory(sim/doubles)
-target_include_directories(commfuse_runtime_objects
-  SYSTEM PRIVATE ${DNNL_INCLUDE_DIR})
-target_link_libraries(commfuse_runtime_objects
-  PUBLIC commfuse_runtime_options commfuse_mpi commfuse_sim ${DNNL_LIBRARY})
+target_link_libraries(commfuse_runtime_objects PUBLIC commfuse_arithmetic commfuse_mpi)
 
 # NVTX is headers alone, and does nothing until a profiler attaches.
 find_path(NVTX_INCLUDE_DIR nvtx3/nvToolsExt.h
@@ -98,14 +99,17 @@ if(NVTX_INCLUDE_DIR)
     PROPERTIES COMPILE_OPTIONS -isystem${NVTX_INCLUDE_DIR})
 endif()
 
-add_library(commfuse_runtime SHARED)
+add_library(commfuse_runtime SHARED devices/cuda/LoadSimulator.cpp)
+add_dependencies(commfuse_runtime commfuse_sim_library)
 target_link_libraries(commfuse_runtime PRIVATE commfuse_runtime_objects)
 target_include_directories(commfuse_runtime
   PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/include>)
 set(exports ${CMAKE_CURRENT_SOURCE_DIR}/api/Runtime.map)
-set_target_properties(commfuse_runtime PROPERTIES LINK_DEPENDS ${exports})
-target_link_options(commfuse_runtime PRIVATE LINKER:--version-script=${exports})
-# A sanitizer's own functions come from the executable.
-if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
-  target_link_options(commfuse_runtime PRIVATE LINKER:--no-undefined)
-endif()
+foreach(library commfuse_runtime commfuse_sim_library)
+  set_target_properties(${library} PROPERTIES LINK_DEPENDS ${exports})
+  target_link_options(${library} PRIVATE LINKER:--version-script=${exports})
+  # A sanitizer's own functions come from the executable.
+  if(NOT CMAKE_CXX_FLAGS MATCHES -fsanitize)
+    target_link_options(${library} PRIVATE LINKER:--no-undefined)
+  endif()
+endforeach()

@@ -36,8 +36,8 @@ install_python_tools() {
 
 # What every build needs, and the options that make CMake use it.
 install_build_tools() {
-  install_packages ccache clang-22 cmake g++ libcli11-dev libdnnl-dev libmlir-22-dev lld-22 \
-    llvm-22-dev mlir-22-tools ninja-build nlohmann-json3-dev
+  install_packages ccache clang-22 cmake g++ libcli11-dev libdnnl-dev libeigen3-dev \
+    libmlir-22-dev lld-22 llvm-22-dev mlir-22-tools ninja-build nlohmann-json3-dev
   install_python_tools
 }
 cmake_options=(-DCMAKE_C_COMPILER=clang-22 -DCMAKE_CXX_COMPILER=clang++-22

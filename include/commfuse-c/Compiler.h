@@ -48,6 +48,9 @@ typedef struct CommfuseOption {
 typedef struct CommfuseCompilation CommfuseCompilation;
 
 /// `source` is MLIR text or bytecode, which diagnostics call `sourceName`.
+/// `source` may also be the bytes of a program of an earlier ABI version, which
+/// is then upgraded. Its device and its target are the defaults.
+///
 /// Returns a compilation to destroy, even if it has failed.
 CommfuseCompilation *commfuseCompile(const char *source, size_t sourceBytes,
                                      const char *sourceName,

@@ -3,8 +3,8 @@
 #include "commfuse-c/Compiler.h"
 
 #include "commfuse/Pipelines/Compile.h"
-#include "commfuse/Report/Plan.h"
 #include "commfuse/Pipelines/Source.h"
+#include "commfuse/Report/Plan.h"
 
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -39,6 +39,7 @@ struct Request {
   std::string set(StringRef name, StringRef value);
 
   Device device = Device::Cpu;
+  bool hasDevice = false;
   Choices choices{/*target=*/""};
 };
 
@@ -61,6 +62,7 @@ std::string Request::set(StringRef name, StringRef value) {
     choices.target = value;
     return "";
   }
+  hasDevice |= name == "device";
   if (name == "device")
     return parse(name, value,
                  llvm::cl::values(clEnumValN(Device::Cpu, "cpu", ""),
@@ -155,9 +157,16 @@ CommfuseCompilation *commfuseCompile(const char *source, size_t sourceBytes,
 
   auto *compilation = new CommfuseCompilation;
   llvm::raw_string_ostream diagnostics(compilation->diagnostics);
-  compilation->artifact = processSource(
-      {source, sourceBytes}, sourceName, diagnostics,
-      [&](ModuleOp module) { return produce(module, request, artifact); });
+  compilation->artifact =
+      processSource({source, sourceBytes}, sourceName, diagnostics,
+                    [&](ModuleOp module, const StoredProgram *stored) {
+                      if (stored)
+                        stored->complete(request.choices,
+                                         UnknownLoc::get(module.getContext()));
+                      if (stored && !request.hasDevice)
+                        request.device = stored->device;
+                      return produce(module, request, artifact);
+                    });
   // LLVM took the signals over to remove scratch files. They are the caller's.
   llvm::sys::unregisterHandlers();
   return compilation;

@@ -2,6 +2,7 @@
 
 #include "commfuse/CostModel/AllReduces.h"
 #include "commfuse/CostModel/Kernels.h"
+#include "commfuse/CostModel/SizeSwitch.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -10,27 +11,6 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using llvm::formatv;
-
-static Method getMethod(Algorithm algorithm) {
-  switch (algorithm) {
-  case Algorithm::Push:
-    return Method::Push;
-  case Algorithm::OneShot:
-    return Method::OneShot;
-  case Algorithm::TwoShot:
-    return Method::TwoShot;
-  case Algorithm::Multimem:
-    return Method::Multimem;
-  case Algorithm::Library:
-    break;
-  }
-  llvm_unreachable("the library has several methods");
-}
-
-StringRef mlir::commfuse::getAlgorithmName(Algorithm algorithm) {
-  return algorithm == Algorithm::Library ? "library"
-                                         : getMethodName(getMethod(algorithm));
-}
 
 /// Temporaries lie in the symmetric buffer; the caller's tensors do not.
 static bool isTemporary(Value tensor) {
@@ -77,14 +57,14 @@ AllReduceModel::keepAvailable(ArrayRef<Algorithm> algorithms) const {
 }
 
 Exchange AllReduceModel::predict(Algorithm algorithm, int64_t bytes) const {
-  Collective collective{LaunchKind::AllReduce, members, nodes,
+  Collective collective{CollectiveKind::AllReduce, members, nodes,
                         static_cast<double>(bytes)};
   if (algorithm == Algorithm::Library) {
     double us = libraryUs(profile, collective);
     // On CPUs it is one of these two.
     if (!profile.isGpu() && nodes == 1 && profile.peerAccess)
-      us = std::min(collectiveUs(profile, collective, Method::OneShot),
-                    collectiveUs(profile, collective, Method::TwoShot));
+      us = std::min(collectiveUs(profile, collective, Algorithm::OneShot),
+                    collectiveUs(profile, collective, Algorithm::TwoShot));
     return {us + (hasNorm ? streamingUs(profile, 4.0 * bytes) : 0),
             profile.overlapShare};
   }
@@ -94,7 +74,7 @@ Exchange AllReduceModel::predict(Algorithm algorithm, int64_t bytes) const {
     passes += 2 * stagingCopies;
   else if (algorithm == Algorithm::TwoShot && profile.isGpu())
     passes += 2;
-  return {collectiveUs(profile, collective, getMethod(algorithm)) +
+  return {collectiveUs(profile, collective, algorithm) +
               transferUs(passes * bytes, profile.memoryGbPerS),
           getKernelShare(profile, algorithm, bytes)};
 }
@@ -110,22 +90,10 @@ Algorithm AllReduceModel::choose(ArrayRef<Algorithm> candidates, int64_t bytes,
 AlgorithmsAttr AllReduceModel::chooseForEachSize(ArrayRef<Algorithm> candidates,
                                                  int64_t unitBytes,
                                                  int64_t mostUnits) const {
-  auto chooseAt = [&](int64_t units) {
+  SizeSwitch<Algorithm> best(mostUnits, [&](int64_t units) {
     return choose(candidates, units * unitBytes);
-  };
-  SmallVector<Algorithm> choices = {chooseAt(1)};
-  SmallVector<int64_t> limits;
-  // Strides of a quarter find each change, and bisection finds its place.
-  for (int64_t low = 1; low < mostUnits;) {
-    int64_t high = std::min(low + low / 4 + 1, mostUnits);
-    if (chooseAt(high) != choices.back()) {
-      high = *llvm::partition_point(
-          llvm::seq(low + 1, high + 1),
-          [&](int64_t units) { return chooseAt(units) == choices.back(); });
-      limits.push_back((high - 1) * unitBytes);
-      choices.push_back(chooseAt(high));
-    }
-    low = high;
-  }
-  return AlgorithmsAttr::get(element.getContext(), choices, limits);
+  });
+  for (int64_t &limit : best.limits)
+    limit *= unitBytes;
+  return AlgorithmsAttr::get(element.getContext(), best.choices, best.limits);
 }

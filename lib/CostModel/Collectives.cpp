@@ -22,9 +22,22 @@ struct Protocol {
 } // namespace
 
 StringRef mlir::commfuse::getMethodName(Method method) {
-  constexpr StringRef kNames[] = {"LL",       "LL128",    "Simple",   "NVLS",
-                                  "one-shot", "two-shot", "multimem", "push"};
-  return kNames[llvm::to_underlying(method)];
+  constexpr StringRef kProtocols[] = {"LL", "LL128", "Simple", "NVLS"};
+  if (auto *protocol = std::get_if<NcclProtocol>(&method))
+    return kProtocols[llvm::to_underlying(*protocol)];
+  switch (std::get<Algorithm>(method)) {
+  case Algorithm::Library:
+    return "library";
+  case Algorithm::Push:
+    return "push";
+  case Algorithm::OneShot:
+    return "one-shot";
+  case Algorithm::TwoShot:
+    return "two-shot";
+  case Algorithm::Multimem:
+    return "multimem";
+  }
+  llvm_unreachable("unknown algorithm");
 }
 
 std::string mlir::commfuse::formatBytes(double bytes) {
@@ -47,7 +60,7 @@ static double countPerNode(const Collective &collective) {
 
 /// An all-reduce is a reduce-scatter and then an all-gather.
 static double countPhases(const Collective &collective) {
-  return collective.kind == LaunchKind::AllReduce ? 2 : 1;
+  return collective.kind == CollectiveKind::AllReduce ? 2 : 1;
 }
 
 /// Up and down a binary tree of nodes.
@@ -65,7 +78,7 @@ static double ringUs(const TargetProfile &profile, const Collective &collective,
     // There is a ring through each member's own network card.
     double network = perNode * profile.networkGbPerS;
     gbPerS = perNode > 1 ? std::min(gbPerS, network) : network;
-    if (collective.kind == LaunchKind::AllReduce)
+    if (collective.kind == CollectiveKind::AllReduce)
       latency = 2 * (perNode - 1) * protocol.stepUs +
                 countTreeHops(collective) * protocol.networkHopUs;
     else
@@ -94,13 +107,44 @@ static double allToAllUs(const TargetProfile &profile,
   return latency + sending / (protocol.share * profile.allToAllShare);
 }
 
+/// The whole tensor crosses each link of a chain once. A permute's has one
+/// link.
+static double chainUs(const TargetProfile &profile,
+                      const Collective &collective, const Protocol &protocol) {
+  bool isPermute = collective.kind == CollectiveKind::Permute;
+  double latency = (isPermute ? 1 : collective.members - 1) * protocol.stepUs;
+  double gbPerS = getLinkGbPerS(profile, countPerNode(collective));
+  if (collective.nodes > 1) {
+    latency += (isPermute ? 1 : collective.nodes - 1) * protocol.networkHopUs;
+    gbPerS = std::min(gbPerS, profile.networkGbPerS *
+                                  (isPermute ? 1 : countPerNode(collective)));
+  }
+  // The library's sends are those of its all-to-all.
+  return latency + transferUs(collective.bytes,
+                              gbPerS * protocol.share *
+                                  (isPermute ? profile.allToAllShare : 1));
+}
+
+static auto getExchangeFormula(CollectiveKind kind) {
+  switch (kind) {
+  case CollectiveKind::AllGather:
+  case CollectiveKind::ReduceScatter:
+  case CollectiveKind::AllReduce:
+    return ringUs;
+  case CollectiveKind::AllToAll:
+    return allToAllUs;
+  case CollectiveKind::Permute:
+  case CollectiveKind::Broadcast:
+    return chainUs;
+  }
+  llvm_unreachable("unknown collective");
+}
+
 static double protocolUs(const TargetProfile &profile,
                          const Collective &collective,
                          const Protocol &protocol) {
-  auto exchangeUs =
-      collective.kind == LaunchKind::AllToAll ? allToAllUs : ringUs;
   return profile.collectiveLaunchUs + protocol.startUs +
-         exchangeUs(profile, collective, protocol) +
+         getExchangeFormula(collective.kind)(profile, collective, protocol) +
          transferUs(collective.getChunkBytes(), profile.ownChunkGbPerS);
 }
 
@@ -108,7 +152,7 @@ static double protocolUs(const TargetProfile &profile,
 static double switchTransferUs(const TargetProfile &profile,
                                const Collective &collective) {
   double perNode = countPerNode(collective);
-  if (collective.kind != LaunchKind::AllReduce || !profile.multicast ||
+  if (collective.kind != CollectiveKind::AllReduce || !profile.multicast ||
       perNode < 2)
     return kImpossible;
   return transferUs(collective.bytes * (1 + 1 / perNode),
@@ -152,28 +196,28 @@ double mlir::commfuse::getKernelShare(const TargetProfile &profile,
 /// How many times an all-reduce's message leaves a GPU, or passes between a CPU
 /// and memory, where its own part costs as much as a peer's.
 static double countPasses(const TargetProfile &profile, double members,
-                          Method method) {
-  if (method == Method::TwoShot)
+                          Algorithm algorithm) {
+  if (algorithm == Algorithm::TwoShot)
     return profile.isGpu() ? 2 - 2 / members : 2.5 - 1 / members;
   if (!profile.isGpu())
     return (members + 3) / 2;
   // Push sends a stamp beside each word.
-  return (members - 1) * (method == Method::Push ? 2 : 1);
+  return (members - 1) * (algorithm == Algorithm::Push ? 2 : 1);
 }
 
 static double peerUs(const TargetProfile &profile, const Collective &collective,
-                     Method method) {
-  bool reducesAll = collective.kind == LaunchKind::AllReduce;
+                     Algorithm algorithm) {
+  bool reducesAll = collective.kind == CollectiveKind::AllReduce;
   if (!profile.peerAccess || collective.nodes > 1 ||
-      (method != Method::OneShot && !reducesAll) ||
-      (method == Method::Push &&
+      (algorithm != Algorithm::OneShot && !reducesAll) ||
+      (algorithm == Algorithm::Push &&
        (!profile.isGpu() || collective.bytes > kMostPushBytes)))
     return kImpossible;
-  // The members meet before the kernel's work and after it, unless the data is
-  // its own signal.
-  double us =
-      profile.launchUs + (method == Method::Push ? 1 : 2) * profile.signalUs;
-  if (method == Method::Multimem)
+  // A barrier precedes the kernel's work and another follows it, unless the
+  // data is its own signal.
+  double us = profile.launchUs +
+              (algorithm == Algorithm::Push ? 1 : 2) * profile.signalUs;
+  if (algorithm == Algorithm::Multimem)
     return us + 2 * profile.fenceUs + switchTransferUs(profile, collective);
   double peers = collective.members - 1;
   double gbPerS =
@@ -183,9 +227,9 @@ static double peerUs(const TargetProfile &profile, const Collective &collective,
     return us + profile.fenceUs +
            transferUs(peers * collective.getChunkBytes(), gbPerS) +
            transferUs(2 * collective.bytes, profile.memoryGbPerS);
-  if (method == Method::TwoShot)
+  if (algorithm == Algorithm::TwoShot)
     us += peers * profile.fenceUs;
-  return us + transferUs(countPasses(profile, collective.members, method) *
+  return us + transferUs(countPasses(profile, collective.members, algorithm) *
                              collective.bytes,
                          gbPerS);
 }
@@ -196,30 +240,29 @@ double mlir::commfuse::collectiveUs(const TargetProfile &profile,
   // The compiler removes these.
   if (collective.members == 1 || collective.bytes == 0)
     return 0;
-  switch (method) {
-  case Method::Ll:
+  if (auto *algorithm = std::get_if<Algorithm>(&method))
+    return *algorithm == Algorithm::Library
+               ? libraryUs(profile, collective)
+               : peerUs(profile, collective, *algorithm);
+  switch (std::get<NcclProtocol>(method)) {
+  case NcclProtocol::Ll:
     return protocolUs(
         profile, collective,
         {0, profile.llStepUs, profile.networkLatencyUs, profile.llShare});
-  case Method::Ll128:
+  case NcclProtocol::Ll128:
     return protocolUs(
         profile, collective,
         {profile.ll128StartUs, profile.ll128StepUs,
          std::sqrt(profile.networkLatencyUs * profile.networkBulkLatencyUs),
          profile.ll128Share});
-  case Method::Simple:
+  case NcclProtocol::Simple:
     return protocolUs(profile, collective,
                       {profile.simpleStartUs, profile.simpleStepUs,
                        profile.networkBulkLatencyUs, 1});
-  case Method::Switch:
+  case NcclProtocol::Switch:
     return switchUs(profile, collective);
-  case Method::OneShot:
-  case Method::TwoShot:
-  case Method::Multimem:
-  case Method::Push:
-    return peerUs(profile, collective, method);
   }
-  llvm_unreachable("unknown method");
+  llvm_unreachable("unknown protocol");
 }
 
 Method mlir::commfuse::chooseLibraryMethod(const TargetProfile &profile,

@@ -1,7 +1,8 @@
 //===- CostModel.cpp - The times of ops, fused and not --------------------===//
 
 #include "commfuse/CostModel/CostModel.h"
-#include "commfuse-rt/Pieces.h"
+#include "ScheduleTimeline.h"
+#include "Transforms/Decompose/Decompose.h"
 #include "commfuse/CostModel/Kernels.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -11,21 +12,13 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-Fusion Fusion::of(AllGatherGemmOp op) {
-  return {LaunchKind::AllGatherGemm, op.getGroups(), op.getProducts(),
-          static_cast<bool>(op.getGathered())};
-}
+struct CostModel::Known {
+  DenseMap<Attribute, OwningOpRef<sched::ScheduleOp>> schedules;
+  DenseMap<std::pair<Attribute, int64_t>, ScheduleTimes> times;
+};
 
-Fusion Fusion::of(GemmReduceScatterOp op) {
-  return {LaunchKind::GemmReduceScatter, op.getGroups(), op.getProducts()};
-}
-
-double Fusion::getChunkBytes() const {
-  GemmSize size = GemmSize::of(products.front());
-  return size.m / groups.getSize() *
-         (kind == LaunchKind::AllGatherGemm ? size.k * size.inputBytes
-                                            : size.n * size.resultBytes);
-}
+CostModel::CostModel(TargetProfile profile)
+    : known(std::make_shared<Known>()), profile(std::move(profile)) {}
 
 int64_t CostModel::countNodes(GroupsAttr groups) const {
   int64_t most = 1;
@@ -104,30 +97,28 @@ double CostModel::localOpUs(Operation *op) const {
 }
 
 std::optional<Collective> CostModel::getCollective(Operation *op) const {
-  auto plain = [&](LaunchKind kind) -> Collective {
+  auto describe = [&](CollectiveKind kind, double bytes) -> Collective {
     GroupsAttr groups = cast<CollectiveOpInterface>(op).getGroups();
-    return {kind, groups.getSize(), countNodes(groups),
-            std::max(bytesOf(op->getOperand(0)), bytesOf(op->getResult(0)))};
+    return {kind, groups.getSize(), countNodes(groups), bytes};
   };
   return TypeSwitch<Operation *, std::optional<Collective>>(op)
-      .Case([&](AllGatherOp) { return plain(LaunchKind::AllGather); })
-      .Case([&](ReduceScatterOp) { return plain(LaunchKind::ReduceScatter); })
-      .Case([&](AllReduceOpInterface reduce) {
-        Collective collective = plain(LaunchKind::AllReduce);
-        collective.bytes = getReducedBytes(reduce.getReduced());
-        return collective;
+      .Case([&](PlainCollectiveOpInterface plain) {
+        return describe(plain.getKind(), std::max(bytesOf(plain.getInput()),
+                                                  bytesOf(plain.getResult())));
       })
-      .Case([&](AllToAllOp) { return plain(LaunchKind::AllToAll); })
+      .Case([&](AllReduceOpInterface reduce) {
+        return describe(CollectiveKind::AllReduce,
+                        getReducedBytes(reduce.getReduced()));
+      })
       .Case<AllGatherGemmOp, GemmReduceScatterOp>(
-          [&](auto fused) { return getCollective(Fusion::of(fused)); })
+          [&](auto fused) { return getCollective(fused.getFusion()); })
       .Default(std::nullopt);
 }
 
 Collective CostModel::getCollective(const Fusion &fusion) const {
-  int64_t members = fusion.groups.getSize();
-  return {fusion.kind == LaunchKind::AllGatherGemm ? LaunchKind::AllGather
-                                                   : LaunchKind::ReduceScatter,
-          members, countNodes(fusion.groups), members * fusion.getChunkBytes()};
+  int64_t members = fusion.getMembers();
+  return {fusion.getCollectiveKind(), members, countNodes(fusion.groups),
+          static_cast<double>(members) * getSizeInBytes(fusion.getChunkType())};
 }
 
 double CostModel::unfusedUs(const Fusion &fusion) const {
@@ -135,113 +126,69 @@ double CostModel::unfusedUs(const Fusion &fusion) const {
   for (ProductAttr product : fusion.products)
     us += libraryGemmUs(product);
   if (size_t terms = fusion.products.size();
-      fusion.kind == LaunchKind::GemmReduceScatter && terms > 1)
+      fusion.kind == GemmKind::GemmReduceScatter && terms > 1)
     us += streamingUs((terms + 1) * getCollective(fusion).bytes);
   return us;
 }
 
-/// Across nodes, the library moves one piece while another is multiplied.
-static FusedTimes timePieces(const CostModel &model, const Fusion &fusion) {
-  const TargetProfile &profile = model.getProfile();
-  bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
-  Collective collective = model.getCollective(fusion);
-  int64_t pieces = profile.isGpu()
-                       ? ::commfuse::abi::countPieces(
-                             fusion.products.front().getM(), collective.members)
-                       : collective.members;
-  if (pieces == 1) {
-    double end = model.unfusedUs(fusion), us = libraryUs(profile, collective);
-    double start = gathers ? 0 : end - us;
-    return {end, start, start + us, end, /*hostCalls=*/2};
+ScheduleTimes CostModel::time(Attribute key, GroupsAttr groups,
+                              int64_t maxBatch, int64_t batch,
+                              function_ref<void(ScheduleBuilder &)> build,
+                              int64_t member) const {
+  auto [entry, isNew] = known->times.try_emplace({key, batch});
+  if (!isNew)
+    return entry->second;
+  OwningOpRef<sched::ScheduleOp> &schedule = known->schedules[key];
+  if (!schedule) {
+    ScheduleBuilder b(UnknownLoc::get(key.getContext()), "trial", groups,
+                      maxBatch, profile.isGpu());
+    build(b);
+    schedule = b.take();
   }
-
-  // On CPUs a piece is one member's chunk, and all messages leave unasked.
-  Exchange exchange{libraryUs(profile, collective) / pieces, /*share=*/0};
-  collective.bytes /= pieces;
-  if (profile.isGpu())
-    exchange = {libraryUs(profile, collective), profile.overlapShare};
-  double compute =
-      fusion.returnsGathered ? model.streamingUs(2 * collective.bytes) : 0;
-  for (ProductAttr product : fusion.products) {
-    GemmSize size = GemmSize::of(product);
-    size.m /= pieces;
-    compute += libraryGemmUs(profile, size);
-    // A piece has rows of every member, which a copy brings together or apart.
-    if (profile.isGpu())
-      compute += model.streamingUs(
-          2 * size.m *
-          (gathers ? size.n * size.resultBytes : size.k * size.inputBytes));
-  }
-  double end = exchange.us + pieces * compute +
-               (pieces - 1) * exchange.getDelayUs(compute);
-  int64_t hostCalls =
-      profile.isGpu() ? pieces * (1 + 2 * fusion.products.size()) : 1;
-  if (gathers)
-    return {end, 0, std::min(pieces * exchange.us, end - compute), end,
-            hostCalls};
-  return {end, compute, end, end, hostCalls};
+  return entry->second = timeSchedule(*this, *schedule, batch, member);
 }
 
-FusedTimes CostModel::timeFused(const Fusion &fusion, TileAttr tile) const {
-  if (!tile && spansNodes(fusion.groups))
-    return timePieces(*this, fusion);
-  bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
-  if (profile.isGpu() && tile)
-    return gathers ? timeAllGatherGemm(fusion, tile)
-                   : timeGemmReduceScatter(fusion, tile);
-  // Nothing overlaps on CPUs, but the GEMM works in shared memory, which saves
-  // a copy unless the gathered value is wanted too.
-  double library = libraryUs(profile, getCollective(fusion));
-  double sent = fusion.getChunkBytes() * (fusion.groups.getSize() - 1);
-  double saved =
-      fusion.returnsGathered
-          ? 0
-          : std::min(library / 2, transferUs(2 * sent, profile.memoryGbPerS));
-  double end = unfusedUs(fusion) - saved, exchange = library - saved;
-  double start = gathers ? 0 : end - exchange;
-  return {end, start, start + exchange, end, /*hostCalls=*/1};
+ScheduleTimes CostModel::time(const Fusion &fusion, ScheduleAttr schedule,
+                              TileAttr tile, int64_t batch) const {
+  SmallVector<Attribute> key = {fusion.getKey()};
+  if (schedule)
+    key.push_back(schedule = schedule.withLimit(0));
+  if (schedule && schedule.getKind() == ScheduleKind::Kernel)
+    key.push_back(tile);
+  return time(ArrayAttr::get(fusion.groups.getContext(), key), fusion.groups,
+              fusion.maxBatch, batch, [&](ScheduleBuilder &b) {
+                addAlternative(b, fusion, schedule, tile);
+              });
 }
 
-FusedTimes CostModel::timeAllGatherGemm(const Fusion &fusion,
-                                        TileAttr tile) const {
-  int64_t members = fusion.groups.getSize();
-  TiledGemm gemm(profile, fusion.products, tile, fusion.kind, members);
-  // A kernel of its own checks that the peers have done with their buffers.
-  double start = profile.fusedStartUs + profile.launchUs;
-  // Two copies a shard: its rows, and the signal.
-  double shard =
-      2 * profile.peerCopyUs +
-      transferUs(fusion.getChunkBytes(),
-                 getLinkGbPerS(profile, members) * profile.copyEngineShare);
-  double arrived = start + (members - 1) * shard;
-  // The tiles that read the last shard cannot begin before it is in.
-  double tail = std::max(gemm.us * std::ceil(gemm.tileRows / members) /
-                             std::max(gemm.tileRows, 1.0),
-                         gemm.getWaveUs());
-  double gemmEnd = std::max(start + profile.launchUs + gemm.us,
-                            arrived + profile.signalUs + tail);
-  double collecting = fusion.returnsGathered
-                          ? streamingUs(2 * members * fusion.getChunkBytes())
-                          : 0;
-  return {gemmEnd, start, arrived, gemmEnd + collecting,
-          /*hostCalls=*/2 * members + fusion.returnsGathered};
+ScheduleTimes CostModel::time(const Fusion &fusion, FusionPlan plan) const {
+  // The conversion takes such an op apart.
+  if (fusion.getMembers() == 1 ||
+      llvm::any_of(fusion.products, std::mem_fn(&ProductAttr::isEmpty)))
+    return {.gemmEndUs = unfusedUs(fusion),
+            .endUs = unfusedUs(fusion),
+            .hostCalls = 1};
+  return time(fusion,
+              profile.isGpu() ? plan.getLargest(fusion.groups.getContext())
+                              : nullptr,
+              plan.tile, fusion.maxBatch);
 }
 
-FusedTimes CostModel::timeGemmReduceScatter(const Fusion &fusion,
-                                            TileAttr tile) const {
-  int64_t members = fusion.groups.getSize();
-  TiledGemm gemm(profile, fusion.products, tile, fusion.kind, members);
-  double start = profile.fusedStartUs + profile.launchUs;
-  double chunk = fusion.getChunkBytes();
-  double sending =
-      transferUs((members - 1) * chunk,
-                 getLinkGbPerS(profile, members) * profile.peerShare);
-  // The links idle during the first wave, and the last wave's results leave
-  // after it. Blocks stall while the links are full.
-  double firstSent = start + gemm.getWaveUs();
-  double sent = std::max(firstSent + sending,
-                         start + gemm.us + sending / std::max(gemm.waves, 1.0));
-  double gemmEnd = sent + (members - 1) * profile.fenceUs + profile.signalUs;
-  return {gemmEnd, firstSent, sent,
-          gemmEnd + streamingUs((members + 1) * chunk), /*hostCalls=*/2};
+ScheduleTimes CostModel::time(PlainCollectiveOpInterface op, bool peer) const {
+  if (op.getGroups().getSize() == 1 || getSizeInBytes(op.getInput()) == 0)
+    return {};
+  Builder builder(op);
+  int64_t maxBatch = getMaxBatchOf(op.getInput());
+  Attribute key = builder.getArrayAttr(
+      {op->getName().getIdentifier(), op->getAttrDictionary(),
+       TypeAttr::get(getLargestType(op.getInput())), builder.getBoolAttr(peer),
+       builder.getIndexAttr(maxBatch)});
+  // Where only some members send, one of those sets the time.
+  int64_t sender = 0;
+  for (auto [member, source] : llvm::enumerate(op.listSources()))
+    if (source >= 0 && std::cmp_not_equal(source, member))
+      sender = source;
+  return time(
+      key, op.getGroups(), maxBatch, maxBatch,
+      [&](ScheduleBuilder &b) { decompose(b, op, peer); }, sender);
 }

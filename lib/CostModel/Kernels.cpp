@@ -31,41 +31,42 @@ static double tileUs(const TargetProfile &profile, double m, double n, double k,
          computeUs(m, n, k, pace * tflops / profile.multiprocessors);
 }
 
-/// The library has many tiles, and splits k where it has too few of them to
-/// fill the chip.
-static double libraryWavesUs(const TargetProfile &profile, GemmSize size,
-                             double tflops) {
-  constexpr std::pair<double, double> kTiles[] = {
-      {128, 256}, {256, 128}, {128, 192}, {192, 128}, {128, 128},
-      {64, 128},  {128, 64},  {64, 64},   {16, 128},  {128, 16}};
-  double best = std::numeric_limits<double>::infinity();
-  for (auto [m, n] : kTiles) {
-    double waves =
-        std::ceil(size.m / m) * std::ceil(size.n / n) / profile.multiprocessors;
-    double splits = std::max(1.0, std::floor(1 / waves));
-    best = std::min(best, std::ceil(waves) *
-                              tileUs(profile, m, n, size.k / splits, tflops));
-  }
-  return best;
-}
-
-double mlir::commfuse::libraryGemmUs(const TargetProfile &profile,
-                                     GemmSize size) {
+LibraryGemm::LibraryGemm(const TargetProfile &profile, GemmSize size,
+                         int64_t margin) {
   if (size.m == 0 || size.n == 0)
-    return 0;
+    return;
   double tflops =
       profile.libraryGemmEfficiency *
       (size.inputBytes == 4 ? profile.f32Tflops : profile.tensorTflops);
-  double computing = profile.isGpu()
-                         ? libraryWavesUs(profile, size, tflops)
-                         : computeUs(size.m, size.n, size.k, tflops);
-  return std::max(profile.launchUs + computing,
-                  streamingUs(profile, size.getTrafficBytes()));
+  double computing = busyUs = computeUs(size.m, size.n, size.k, tflops);
+  if (profile.isGpu()) {
+    // The library has many tiles, and splits k where it has too few of them to
+    // fill the chip.
+    constexpr std::pair<double, double> kTiles[] = {
+        {128, 256}, {256, 128}, {128, 192}, {192, 128}, {128, 128},
+        {64, 128},  {128, 64},  {64, 64},   {16, 128},  {128, 16}};
+    computing = std::numeric_limits<double>::infinity();
+    for (auto [m, n] : kTiles) {
+      double waves = std::ceil(size.m / m) * std::ceil(size.n / n) /
+                     std::max<int64_t>(profile.multiprocessors - margin, 1);
+      double splits = std::max(1.0, std::floor(1 / waves));
+      double waveUs = tileUs(profile, m, n, size.k / splits, tflops);
+      if (std::ceil(waves) * waveUs >= computing)
+        continue;
+      computing = std::ceil(waves) * waveUs;
+      busyUs = waves * splits * waveUs;
+    }
+  }
+  double loading = transferUs(size.getTrafficBytes(), profile.memoryGbPerS);
+  us = profile.launchUs + std::max(computing, loading);
+  overlapUs = std::min(busyUs, transferUs(size.n * size.k * size.inputBytes,
+                                          profile.memoryGbPerS));
+  busyUs = std::max(busyUs, loading);
 }
 
 TiledGemm::TiledGemm(const TargetProfile &profile,
                      ArrayRef<ProductAttr> products, TileAttr tile,
-                     LaunchKind kind, int64_t members) {
+                     GemmKind kind, int64_t members) {
   GemmSize size = GemmSize::of(products.front());
   tileRows = tile.countTileRows(kind, members, products.front().getM());
   double tiles = 0, lhsBytes = size.m * size.k * size.inputBytes;
@@ -73,7 +74,7 @@ TiledGemm::TiledGemm(const TargetProfile &profile,
   double steps = std::ceil(size.k / tile.getK());
   for (auto [index, product] : llvm::enumerate(products)) {
     // The terms of a sum only make each tile deeper.
-    if (index > 0 && kind == LaunchKind::GemmReduceScatter) {
+    if (index > 0 && kind == GemmKind::GemmReduceScatter) {
       steps += llvm::divideCeil(product.getK(), tile.getK());
       traffic += (size.m + size.n) * product.getK() * size.inputBytes;
       continue;

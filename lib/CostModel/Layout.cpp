@@ -3,7 +3,6 @@
 #include "commfuse/CostModel/Layout.h"
 
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -62,17 +61,11 @@ SmallVector<LayoutCopy> mlir::commfuse::findLayoutCopies(Operation *op,
   for (Value operand : op->getOperands())
     if (!isContiguous(operand))
       add(Cause::Strided, operand);
-  TypeSwitch<Operation *>(op)
-      .Case([&](AllGatherOp gather) {
-        addUnlessApart(Cause::Concat, gather, gather.getDim());
-      })
-      .Case([&](ReduceScatterOp scatter) {
-        addUnlessApart(Cause::Split, scatter.getInput(), scatter.getDim());
-      })
-      .Case([&](AllToAllOp exchange) {
-        addUnlessApart(Cause::Split, exchange.getInput(),
-                       exchange.getSplitDim());
-        addUnlessApart(Cause::Concat, exchange, exchange.getConcatDim());
-      });
+  if (auto plain = dyn_cast<PlainCollectiveOpInterface>(op)) {
+    if (std::optional<int64_t> axis = plain.getSplitAxis())
+      addUnlessApart(Cause::Split, plain.getInput(), *axis);
+    if (std::optional<int64_t> axis = plain.getConcatAxis())
+      addUnlessApart(Cause::Concat, plain.getResult(), *axis);
+  }
   return copies;
 }

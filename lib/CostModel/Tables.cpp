@@ -84,7 +84,7 @@ TableTimes mlir::commfuse::timeTables(const CostModel &model,
         !explainNoPeers(profile, load.members, load.nodes).empty())
       return {std::numeric_limits<double>::infinity()};
     times.firstUs +=
-        collectiveUs(profile, payload, Method::OneShot) + findingUs;
+        collectiveUs(profile, payload, Algorithm::OneShot) + findingUs;
     if (load.tablesWithCounts > 0)
       times.firstUs +=
           profile.signalUs + profile.fenceUs + 2 * profile.memoryLatencyUs;
@@ -97,9 +97,10 @@ TableTimes mlir::commfuse::timeTables(const CostModel &model,
   if (hasHeaders) {
     double header = sizeof(abi::ExchangeHeader) +
                     load.tablesWithCounts * load.members * sizeof(uint32_t);
-    times.firstUs += profile.launchUs +
-                     libraryUs(profile, {LaunchKind::AllGather, load.members,
-                                         load.nodes, load.members * header});
+    times.firstUs +=
+        profile.launchUs +
+        libraryUs(profile, {CollectiveKind::AllGather, load.members, load.nodes,
+                            load.members * header});
     times.firstCalls += 2;
   }
   if (load.tables == 0)

@@ -23,6 +23,8 @@ struct BuiltInProfile {
 
 struct Limits {
   double least, most;
+  /// Whether the field keeps its default if it is absent.
+  bool isOptional = false;
 };
 } // namespace
 
@@ -95,6 +97,10 @@ static void visitFields(TargetProfile &profile, Visitor &&visit) {
   visit("peer_copy_us", profile.peerCopyUs, kAmount);
   visit("copy_engine_share", profile.copyEngineShare, kRatio);
   visit("fused_start_us", profile.fusedStartUs, kAmount);
+  visit("pipeline_step_us", profile.pipelineStepUs,
+        Limits{0, 1e9, /*isOptional=*/true});
+  visit("weight_reload_share", profile.weightReloadShare,
+        Limits{0, 1, /*isOptional=*/true});
   visit("network_gb_per_s", profile.networkGbPerS, kRate);
   visit("network_latency_us", profile.networkLatencyUs, kAmount);
   visit("network_bulk_latency_us", profile.networkBulkLatencyUs, kAmount);
@@ -131,6 +137,8 @@ public:
 
   template <typename Number>
   void operator()(StringRef key, Number &field, Limits range) {
+    if (range.isOptional && !unread.get(key))
+      return;
     constexpr bool whole = std::is_integral_v<Number>;
     std::string wanted =
         formatv("a {0}number from {1} to {2}", whole ? "whole " : "",
@@ -236,6 +244,12 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
   if (std::string complaint = reader.finish(); !complaint.empty())
     return createStringError(complaint);
   return profile;
+}
+
+bool TargetProfile::isBuiltIn(StringRef name) {
+  return any_of(kBuiltInProfiles, [&](const BuiltInProfile &builtIn) {
+    return name == builtIn.name;
+  });
 }
 
 Expected<TargetProfile> TargetProfile::load(StringRef nameOrPath) {

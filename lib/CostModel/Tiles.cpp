@@ -1,6 +1,7 @@
 //===- Tiles.cpp - The generated kernels that a target can run ------------===//
 
 #include "commfuse/CostModel/Tiles.h"
+#include "commfuse/Target/Chips.h"
 
 #include "llvm/Support/FormatVariadic.h"
 
@@ -10,9 +11,11 @@ using namespace mlir::commfuse;
 std::string mlir::commfuse::explainUnusableTile(const TargetProfile &profile,
                                                 ArrayRef<ProductAttr> products,
                                                 TileAttr tile) {
-  if (tile.getWgmma() && profile.arch != "sm_90")
-    return llvm::formatv("wgmma needs sm_90, and {0} is {1}", profile.name,
-                         profile.arch);
+  if (const Chip &chip = getChip(tile);
+      profile.isGpu() ? !chip.runsOn(profile.arch) : tile.getWgmma())
+    return llvm::formatv("{0} needs sm_{1}, and {2} is {3}",
+                         tile.getWgmma() ? "wgmma" : "mma.sync",
+                         chip.capability, profile.name, profile.arch);
   if (tile.getWgmma() &&
       !llvm::all_of(products, std::mem_fn(&ProductAttr::suitsTma)))
     return "TMA needs the operands' rows to be multiples of 16 bytes";
@@ -31,23 +34,10 @@ std::string mlir::commfuse::explainUnusableTile(const TargetProfile &profile,
 SmallVector<TileAttr> mlir::commfuse::getTiles(MLIRContext *context,
                                                const TargetProfile &profile,
                                                ArrayRef<ProductAttr> products) {
-  auto wgmma = [&](int64_t m, int64_t n, int64_t stages, int64_t cluster) {
-    return TileAttr::get(context, m, n, 64, stages, m / 16, 1, true, cluster);
-  };
-  auto mmaSync = [&](int64_t side, int64_t warpsN) {
-    return TileAttr::get(context, side, side, 32, 4, 2, warpsN, false, 1);
-  };
-  // Rows that take several accesses a chunk need registers that a warp with
-  // 64 x 64 sums does not have.
-  bool isLoose = llvm::any_of(products, [](ProductAttr product) {
-    return product.getK() % 8 != 0 || product.getN() % 8 != 0;
-  });
-  // Each wgmma tile has as many stages as an H100 has room for.
-  SmallVector<TileAttr> tiles = {
-      wgmma(128, 256, 3, 2), wgmma(128, 256, 3, 1),
-      wgmma(128, 128, 5, 2), wgmma(128, 128, 5, 1),
-      wgmma(64, 128, 8, 1),  mmaSync(128, isLoose ? 4 : 2),
-      mmaSync(64, 2)};
+  SmallVector<TileAttr> tiles;
+  for (const Chip *chip : llvm::reverse(kChips))
+    if (chip->listTiles)
+      tiles.append(chip->listTiles(context, products));
   llvm::erase_if(tiles, [&](TileAttr tile) {
     return !explainUnusableTile(profile, products, tile).empty();
   });

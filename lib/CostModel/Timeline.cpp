@@ -16,11 +16,7 @@ using namespace mlir::commfuse;
 /// Whether a generated kernel applies `op` as it stores its results.
 static bool isAbsorbed(Operation *op) {
   return llvm::any_of(op->getOperands(), [&](Value operand) {
-    auto gemm = operand.getDefiningOp<GemmOp>();
-    auto fused = operand.getDefiningOp<AllGatherGemmOp>();
-    return ((gemm && gemm.getTile()) ||
-            (fused && fused.getTile() && operand != fused.getGathered())) &&
-           matchEpilogue(operand) == op;
+    return findAbsorbedUser(operand) == op;
   });
 }
 
@@ -64,11 +60,9 @@ double Timeline::communicate(Operation *op, const Twine &label,
 }
 
 bool Timeline::usesPeerKernel(Operation *op) const {
+  auto plain = dyn_cast<PlainCollectiveOpInterface>(op);
   return execution == Execution::AsDecided && model->getProfile().isGpu() &&
-         TypeSwitch<Operation *, bool>(op)
-             .Case<AllGatherOp, ReduceScatterOp, AllToAllOp>(
-                 [](auto plain) { return plain.getPeer(); })
-             .Default(false);
+         plain && plain.getPeer();
 }
 
 void Timeline::copyLayouts(Operation *op, bool afterCall) {
@@ -95,11 +89,12 @@ Timeline::Flight Timeline::start(Operation *op) {
     }
     Algorithm algorithm = costs.choose(candidates, collective.bytes);
     exchange = costs.predict(algorithm, collective.bytes);
-    how = getAlgorithmName(algorithm);
-  } else if (usesPeerKernel(op)) {
-    exchange = {collectiveUs(profile, collective, Method::OneShot),
-                getKernelShare(profile, Algorithm::OneShot, collective.bytes)};
-    how = "peer";
+    how = getMethodName(algorithm);
+  } else if (auto plain = dyn_cast<PlainCollectiveOpInterface>(op)) {
+    ScheduleTimes times = model->time(plain, usesPeerKernel(op));
+    exchange = {times.endUs, times.share};
+    if (usesPeerKernel(op))
+      how = "peer";
   }
   return {op, communicate(op, op->getName().stripDialect() + " (" + how + ")",
                           exchange)};
@@ -128,15 +123,15 @@ void Timeline::runGemm(Operation *op, ProductAttr product, TileAttr tile) {
     compute(op, "gemm", model->libraryGemmUs(product));
 }
 
-void Timeline::runFusion(Operation *op, const Fusion &fusion, TileAttr tile) {
+void Timeline::runFusion(Operation *op, const Fusion &fusion) {
   copyLayouts(op, /*afterCall=*/false);
   Collective collective = model->getCollective(fusion);
-  bool gathers = fusion.kind == LaunchKind::AllGatherGemm;
+  bool gathers = fusion.gathers();
   if (execution == Execution::LibraryOnly) {
     auto callLibrary = [&] {
-      mainUs =
-          communicate(op, stringifyLaunchKind(collective.kind) + " (library)",
-                      {libraryUs(model->getProfile(), collective), 0});
+      mainUs = communicate(
+          op, stringifyCollectiveKind(collective.kind) + " (library)",
+          {libraryUs(model->getProfile(), collective), 0});
     };
     if (gathers)
       callLibrary();
@@ -147,18 +142,18 @@ void Timeline::runFusion(Operation *op, const Fusion &fusion, TileAttr tile) {
     return;
   }
 
-  FusedTimes times = model->timeFused(fusion, tile);
-  StringRef label = stringifyLaunchKind(fusion.kind);
+  ScheduleTimes times = model->time(fusion, getFusionPlan(op));
+  StringRef label = stringifyGemmKind(fusion.kind);
   double startUs = std::max(issue(op, label, times.hostCalls), linksUs);
   auto place = [&](Lane lane, StringRef name, double fromUs, double toUs) {
     record(lane, name, op, startUs + fromUs, startUs + toUs);
   };
   place(Lane::Compute, label, 0, times.gemmEndUs);
   place(Lane::Compute, "collect", times.gemmEndUs, times.endUs);
-  if (gathers && tile)
-    place(Lane::CopyEngines, "shards", times.transferStartUs,
-          times.transferEndUs);
-  place(Lane::Links, stringifyLaunchKind(collective.kind),
+  if (times.usesCopyEngines)
+    place(Lane::CopyEngines, gathers ? "shards" : "chunks",
+          times.transferStartUs, times.transferEndUs);
+  place(Lane::Links, stringifyCollectiveKind(collective.kind),
         times.transferStartUs, times.transferEndUs);
   mainUs = linksUs = startUs + times.endUs;
 }
@@ -203,10 +198,9 @@ void Timeline::run(Operation *op) {
         copyLayouts(op, /*afterCall=*/false);
         runGemm(op, gemm.getProduct(), gemm.getTileAttr());
       })
-      .Case<AllGatherGemmOp, GemmReduceScatterOp>([&](auto fused) {
-        runFusion(op, Fusion::of(fused), fused.getTileAttr());
-      })
-      .Case<AllGatherOp, ReduceScatterOp, AllReduceOpInterface, AllToAllOp>(
+      .Case<AllGatherGemmOp, GemmReduceScatterOp>(
+          [&](auto fused) { runFusion(op, fused.getFusion()); })
+      .Case<PlainCollectiveOpInterface, AllReduceOpInterface>(
           [&](auto) { wait(start(op)); })
       .Case([&](StartOp started) { runStart(started); })
       .Case([&](AllToAllVOp exchange) {
@@ -226,6 +220,9 @@ void Timeline::run(Operation *op) {
       })
       .Case<FunctionOpInterface, scf::ForOp, scf::IfOp>(
           [&](auto) { runRegions(op); })
+      .Case([](CollectiveOpInterface) {
+        llvm_unreachable("this collective has no price");
+      })
       .Default([&](Operation *) {
         if (execution == Execution::LibraryOnly || !isAbsorbed(op))
           compute(op, op->getName().getStringRef(), model->localOpUs(op));

@@ -7,6 +7,7 @@
 #ifndef COMMFUSE_LIB_PIPELINES_CODEGEN_H
 #define COMMFUSE_LIB_PIPELINES_CODEGEN_H
 
+#include "commfuse/Target/Chips.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "llvm/IR/Module.h"
 #include "llvm/Support/CodeGen.h"
@@ -35,15 +36,15 @@ llvm::Expected<std::string> runTool(StringRef program, StringRef input,
 llvm::Expected<std::string> linkSharedObject(StringRef object);
 
 struct KernelCode {
-  std::string ptx, ptxArch;
+  std::string ptx;
+  /// Null if there is no PTX.
+  const Chip *chip = nullptr;
   /// Both are empty without a CUDA toolkit.
   std::string cubin, cubinArch;
 };
 
-/// The oldest chip that has all instructions of the `gpu.module`.
-StringRef getPtxArch(Operation *kernels);
 /// `kernels` is a lowered `gpu.module`.
-FailureOr<std::string> emitPtx(Operation *kernels, StringRef arch);
+FailureOr<std::string> emitPtx(Operation *kernels, const Chip &chip);
 /// Adds the cubin for the chip `arch`, if there is a toolkit.
 void assemble(KernelCode &code, StringRef arch, Location loc);
 

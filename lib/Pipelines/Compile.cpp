@@ -2,6 +2,8 @@
 
 #include "commfuse/Pipelines/Compile.h"
 #include "CodeGen.h"
+#include "Conversion/SchedToLLVM/HostCode.h"
+#include "Phases.h"
 
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/CostModel/Tiles.h"
@@ -9,6 +11,7 @@
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Pass/PassManager.h"
 #include "llvm/ADT/StringExtras.h"
+#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 #include "llvm/Support/SHA256.h"
 #include "llvm/Support/ScopedPrinter.h"
@@ -16,12 +19,47 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-static LogicalResult run(Operation *op,
-                         function_ref<void(OpPassManager &)> build) {
-  PassManager pm(op->getName());
-  build(pm);
-  return pm.run(op);
-}
+namespace {
+class PhaseRunner {
+public:
+  PhaseRunner(ModuleOp module, const Choices &choices, bool forGpu,
+              DumpHandler handler)
+      : module(module), choices(choices), forGpu(forGpu), handler(handler) {}
+
+  LogicalResult run(ArrayRef<Phase> phases) {
+    for (const Phase &phase : phases) {
+      PassManager pm(module->getName());
+      phase.addPasses(pm, choices, forGpu);
+      if (pm.empty())
+        continue;
+      std::string header = "// From " + lastFile + ", by: ";
+      llvm::raw_string_ostream stream(header);
+      pm.printAsTextualPipeline(stream);
+      if (failed(pm.run(module)) || failed(dump(phase.name, header + "\n")))
+        return failure();
+    }
+    return success();
+  }
+
+  /// The IR follows `text`.
+  LogicalResult dump(StringRef name, std::string text = "") {
+    lastFile = llvm::formatv("{0}-{1}.mlir", files++, name);
+    if (!handler)
+      return success();
+    llvm::raw_string_ostream stream(text);
+    module.print(stream);
+    return handler(lastFile, text);
+  }
+
+private:
+  ModuleOp module;
+  const Choices &choices;
+  bool forGpu;
+  DumpHandler handler;
+  std::string lastFile;
+  int files = 0;
+};
+} // namespace
 
 static FailureOr<TargetProfile> loadProfile(StringRef target, Device device,
                                             Location loc) {
@@ -40,14 +78,12 @@ static FailureOr<KernelCode> extractKernels(ModuleOp module) {
   if (found.empty())
     return KernelCode();
   gpu::GPUModuleOp kernels = *found.begin();
-  StringRef arch = getPtxArch(kernels);
-  if (failed(run(kernels, buildKernelPipeline)))
-    return failure();
-  FailureOr<std::string> ptx = emitPtx(kernels, arch);
+  const Chip &chip = getChip(kernels);
+  FailureOr<std::string> ptx = emitPtx(kernels, chip);
   kernels.erase();
   if (failed(ptx))
     return failure();
-  return KernelCode{std::move(*ptx), arch.str()};
+  return KernelCode{std::move(*ptx), &chip};
 }
 
 static std::string hashPlan(ModuleOp module) {
@@ -58,8 +94,11 @@ static std::string hashPlan(ModuleOp module) {
 
 static std::string listTiles(ModuleOp module, const TargetProfile &profile) {
   SmallVector<ProductAttr> products;
-  module.walk(
-      [&](LaunchOp launch) { products.append(launch.getProductList()); });
+  module.walk([&](Operation *op) {
+    TypeSwitch<Operation *>(op)
+        .Case<GemmOp, AllGatherGemmOp, GemmReduceScatterOp>(
+            [&](auto gemm) { products.append(gemm.getFusion().products); });
+  });
   std::string lines;
   for (TileAttr tile : getTiles(module.getContext(), profile, products)) {
     std::string text = llvm::to_string(tile);
@@ -70,7 +109,8 @@ static std::string listTiles(ModuleOp module, const TargetProfile &profile) {
 
 FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
                                                const Choices &choices,
-                                               Artifact artifact) {
+                                               Artifact artifact,
+                                               DumpHandler dump) {
   Location nowhere = UnknownLoc::get(module.getContext());
   FailureOr<TargetProfile> profile =
       loadProfile(choices.target, device, nowhere);
@@ -78,47 +118,50 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
     return failure();
   bool forGpu = device == Device::Cuda;
   std::string source = llvm::to_string(module);
-  if (failed(
-          run(module, [&](auto &pm) { buildOptimizePipeline(pm, choices); })))
+  PhaseRunner phases(module, choices, forGpu, dump);
+  if (failed(phases.dump("source")) ||
+      failed(phases.run(getOptimizingPhases())))
     return failure();
   std::string planHash = hashPlan(module);
-  if (failed(run(module, [&](auto &pm) { buildLowerPipeline(pm, forGpu); })))
-    return failure();
-
   if (artifact == Artifact::Tiles)
     return listTiles(module, *profile);
+  if (failed(phases.run(getLoweringPhases())) ||
+      failed(phases.run(getKernelPhase())))
+    return failure();
+
   FailureOr<KernelCode> kernels = extractKernels(module);
   if (failed(kernels))
+    return failure();
+  if (forGpu && (failed(phases.dump("host")) ||
+                 (dump && failed(dump("kernels.ptx", kernels->ptx)))))
     return failure();
   if (artifact == Artifact::Ptx)
     return kernels->ptx;
   if (!kernels->ptx.empty())
     assemble(*kernels, profile->arch, nowhere);
 
-  // Lowering loses the bounds of views, and keeps the launches in their order.
-  llvm::json::Object fields = describeHostCode(module);
-  if (failed(run(module, buildHostLoopsPipeline)))
+  // Lowering loses the bounds of views, and keeps the ops in their order.
+  FailureOr<schema::Manifest> described = describeHostCode(module);
+  if (failed(described))
     return failure();
+  described->device = forGpu ? schema::Device::Cuda : schema::Device::Cpu;
+  described->ranks = getNumRanks(module);
+  described->target = profile->name;
+  described->planHash = planHash;
   // A GPU program's host code only launches, and should run anywhere.
-  StringRef hostCpu = forGpu ? "generic" : detectHostCpu();
-  fields["abi_version"] = abi::kVersion;
-  fields["device"] = forGpu ? "cuda" : "cpu";
-  fields["ranks"] = getNumRanks(module);
-  fields["target"] = profile->name;
-  fields["plan_hash"] = planHash;
-  fields["host_cpu"] = hostCpu;
-  if (!kernels->ptx.empty())
-    fields["ptx_arch"] = kernels->ptxArch;
-  if (!kernels->cubin.empty())
-    fields["cubin_arch"] = kernels->cubinArch;
-  std::string manifest =
-      llvm::formatv("{0:2}\n", llvm::json::Value(std::move(fields)));
+  described->hostCpu = forGpu ? "generic" : detectHostCpu();
+  if (kernels->chip)
+    described->ptxArch = kernels->chip->name;
+  described->cubinArch = kernels->cubinArch;
+  std::string manifest = toJson(*described);
+  if (dump && failed(dump("manifest.json", manifest)))
+    return failure();
   if (artifact == Artifact::Manifest)
     return manifest;
 
-  if (failed(run(module, buildHostLLVMPipeline)))
+  if (failed(phases.run(getHostPhase())))
     return failure();
-  return linkProgram(module, hostCpu,
+  return linkProgram(module, described->hostCpu,
                      {{abi::kManifestSymbol, manifest},
                       {abi::kSourceSymbol, source},
                       {abi::kPtxSymbol, kernels->ptx},

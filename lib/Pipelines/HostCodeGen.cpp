@@ -51,7 +51,7 @@ static void defineBFloat16Rounding(llvm::Module &module) {
     llvm::reportFatalInternalError(problem.getMessage());
 }
 
-/// Each launch ends a block, and several of LLVM's passes take quadratic time
+/// Each op ends a block, and several of LLVM's passes take quadratic time
 /// in the length of a function. So long runs of blocks become functions, in
 /// several levels, since each extraction scans the function that it is from.
 static void splitLongRuns(llvm::Function &function) {

@@ -68,26 +68,15 @@ static void markAssemblyConvergent(llvm::Module &module) {
         call->setConvergent();
 }
 
-StringRef mlir::commfuse::getPtxArch(Operation *kernels) {
-  StringRef arch = "sm_80";
-  kernels->walk([&](LLVM::InlineAsmOp op) {
-    if (op.getAsmString().starts_with("multimem"))
-      arch = "sm_90";
-  });
-  kernels->walk([&](NVVM::WgmmaMmaAsyncOp) { arch = "sm_90a"; });
-  return arch;
-}
-
 FailureOr<std::string> mlir::commfuse::emitPtx(Operation *kernels,
-                                               StringRef arch) {
+                                               const Chip &chip) {
   llvm::LLVMContext context;
   std::unique_ptr<llvm::Module> module = translate(kernels, context);
   if (!module || failed(linkMathLibrary(kernels, *module)))
     return failure();
   markAssemblyConvergent(*module);
   return emitCode(*module,
-                  {"nvptx64-nvidia-cuda", arch.str(),
-                   arch == "sm_80" ? "+ptx80" : "+ptx82"},
+                  {"nvptx64-nvidia-cuda", chip.name.str(), chip.features.str()},
                   llvm::CodeGenFileType::AssemblyFile, kernels->getLoc());
 }
 
@@ -95,8 +84,8 @@ void mlir::commfuse::assemble(KernelCode &code, StringRef arch, Location loc) {
   std::string assembler = getToolkitFile("bin/ptxas");
   if (!llvm::sys::fs::can_execute(assembler))
     return;
-  if (StringRef(code.ptxArch).ends_with("a"))
-    arch = code.ptxArch;
+  if (code.chip->isExclusive)
+    arch = code.chip->name;
   llvm::Expected<std::string> cubin =
       runTool(assembler, code.ptx, "ptx", {"-O3", "--gpu-name", arch});
   if (!cubin) {

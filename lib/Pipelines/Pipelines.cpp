@@ -1,8 +1,7 @@
 //===- Pipelines.cpp - The passes in order --------------------------------===//
 
 #include "commfuse/Pipelines/Pipelines.h"
-#include "Transforms/Check/CheckInlinedSize.h"
-#include "Conversion/SchedToLLVM/OutlineLoops.h"
+#include "Phases.h"
 
 #include "commfuse/Conversion/Passes.h"
 
@@ -17,6 +16,7 @@
 #include "mlir/Dialect/Arith/Transforms/Passes.h"
 #include "mlir/Dialect/Bufferization/Transforms/Passes.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
+#include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/Linalg/Passes.h"
 #include "mlir/Dialect/Math/Transforms/Passes.h"
 #include "mlir/Dialect/MemRef/Transforms/Passes.h"
@@ -31,18 +31,22 @@ static void addCleanup(OpPassManager &pm) {
   pm.addPass(createCSEPass());
 }
 
-void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
-                                           const Choices &choices) {
-  // Import. Nothing is folded before the check has seen it.
+static void addImport(OpPassManager &pm, const Choices &, bool) {
   pm.addPass(createConvertShardToCommFuse());
   pm.addPass(createCheckInlinedSize());
-  pm.addPass(createInlinerPass({}, [](OpPassManager &) {}));
+  // Nothing is folded before the check has seen it.
+  std::unique_ptr<Pass> inliner = createInlinerPass();
+  (void)inliner->initializeOptions("default-pipeline=",
+                                   [](const Twine &) { return failure(); });
+  pm.addPass(std::move(inliner));
   pm.addPass(createSymbolDCEPass());
   pm.addPass(createCheckProgram());
+  pm.addPass(createRotateLoops());
   pm.addNestedPass<func::FuncOp>(createBoundSizes());
   pm.addPass(createConvertLinalgToCommFuse());
+}
 
-  // Normalize.
+static void addNormalization(OpPassManager &pm, const Choices &choices, bool) {
   pm.addPass(createConvertElementwiseToLinalgPass());
   pm.addPass(createLinalgGeneralizeNamedOpsPass());
   pm.addNestedPass<func::FuncOp>(createBoundSizes());
@@ -52,13 +56,13 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   pm.addPass(createCSEPass());
   bool overlaps = choices.overlap != OverlapMode::Never;
   pm.addPass(createRewriteGathersAndScatters(
-      {choices.target, choices.fuse, overlaps}));
+      {choices.target, choices.fuse, overlaps, choices.gemm}));
   addCleanup(pm);
   // Before the elementwise ops merge, which would hide the residual.
   bool keepsAllReduces =
       choices.deterministic || choices.allReduce != AllReduceMode::Auto;
-  pm.addPass(
-      createRewriteAllReduces({choices.target, choices.fuse, keepsAllReduces}));
+  pm.addPass(createRewriteAllReduces(
+      {choices.target, choices.fuse, keepsAllReduces, choices.gemm}));
 
   // A GEMM that took in a narrow bias has left an arith op to widen it.
   pm.addPass(createConvertElementwiseToLinalgPass());
@@ -67,32 +71,28 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
   // Upstream's passes ask tensors for their sizes, which would count as uses.
   pm.addNestedPass<func::FuncOp>(createBoundSizes());
   addCleanup(pm);
-
-  // Decide.
-  pm.addPass(createFuseAllGatherGemm({choices.target, choices.fuse, overlaps}));
-  pm.addPass(
-      createFuseGemmReduceScatter({choices.target, choices.fuse, overlaps}));
-  auto addLastDecisions = [=](OpPassManager &last) {
-    last.addPass(createChooseCollectives({choices.target, choices.allReduce,
-                                          choices.deterministic, choices.fuse,
-                                          overlaps}));
-    last.addPass(createChooseGemmKernels({choices.target, choices.gemm}));
-    last.addPass(
-        createPipelineEmbeddings({choices.target, choices.lookupOrder,
-                                  choices.overlap, choices.overlapMemory}));
-    last.addPass(createOverlapCollectives(
-        {choices.target, choices.overlap, choices.overlapMemory}));
-  };
-  pm.addPass(createGroupAllToAllsBefore({choices.target, choices.fuse, overlaps,
-                                         choices.group, choices.groupThreshold},
-                                        addLastDecisions));
-  addLastDecisions(pm);
 }
 
-void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
-  pm.addPass(createConvertCommFuseToLaunches({forGpu}));
-  if (forGpu)
-    pm.addPass(createFuseEpilogues());
+static void addDecisions(OpPassManager &pm, const Choices &choices, bool) {
+  bool overlaps = choices.overlap != OverlapMode::Never;
+  pm.addPass(createFuseAllGatherGemm(
+      {choices.target, choices.fuse, overlaps, choices.gemm}));
+  pm.addPass(createFuseGemmReduceScatter(
+      {choices.target, choices.fuse, overlaps, choices.gemm}));
+  GroupAllToAllsOptions grouping{
+      choices.target,        choices.fuse,           overlaps,
+      choices.group,         choices.groupThreshold, choices.allReduce,
+      choices.deterministic, choices.gemm,           choices.lookupOrder,
+      choices.overlap,       choices.overlapMemory};
+  pm.addPass(createGroupAllToAlls(grouping));
+  addPassesAfterGrouping(pm, grouping);
+}
+
+static void addDecomposition(OpPassManager &pm, const Choices &, bool forGpu) {
+  pm.addPass(createConvertCommFuseToSched({forGpu}));
+}
+
+static void addBufferization(OpPassManager &pm, const Choices &, bool forGpu) {
   pm.addPass(createWidenSums());
   pm.addPass(createPrepareBufferization());
   pm.addPass(bufferization::createEmptyTensorEliminationPass());
@@ -103,12 +103,16 @@ void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
   addCleanup(pm);
   addCleanup(pm);
   pm.addNestedPass<func::FuncOp>(createLegalizeBuffers({forGpu}));
-  pm.addPass(createExpandSwitches());
   pm.addPass(createPlanArenas());
+}
+
+static void addKernelGeneration(OpPassManager &pm, const Choices &,
+                                bool forGpu) {
   if (!forGpu)
     return;
   pm.addPass(createOutlineKernels());
-  pm.addPass(createConvertCommFuseToNVVM());
+  pm.addPass(createSpecializeSchedules());
+  pm.addPass(createConvertSchedToTile());
 }
 
 /// Leaves scalar arithmetic, loads, stores and branches.
@@ -124,7 +128,12 @@ static void addScalarLowering(OpPassManager &pm, bool hasBFloat16) {
   pm.addPass(createSCFToControlFlowPass());
 }
 
-void mlir::commfuse::buildKernelPipeline(OpPassManager &pm) {
+static void addKernelLowering(OpPassManager &module, const Choices &,
+                              bool forGpu) {
+  if (!forGpu)
+    return;
+  OpPassManager &pm = module.nest<gpu::GPUModuleOp>();
+  pm.addPass(createConvertTileToNVVM());
   addScalarLowering(pm, /*hasBFloat16=*/true);
   ConvertGpuOpsToNVVMOpsOptions options;
   options.useBarePtrCallConv = true;
@@ -133,15 +142,54 @@ void mlir::commfuse::buildKernelPipeline(OpPassManager &pm) {
   pm.addPass(createReconcileUnrealizedCastsPass());
 }
 
-void mlir::commfuse::buildHostLoopsPipeline(OpPassManager &pm) {
+static void addHostLowering(OpPassManager &pm, const Choices &, bool) {
   pm.addPass(createOutlineLoops());
-  pm.addPass(createConvertLinalgToLoopsPass());
-  addScalarLowering(pm, /*hasBFloat16=*/false);
-}
-
-void mlir::commfuse::buildHostLLVMPipeline(OpPassManager &pm) {
-  pm.addPass(createConvertCommFuseToLLVM());
+  OpPassManager &functions = pm.nest<func::FuncOp>();
+  functions.addPass(createConvertLinalgToLoopsPass());
+  addScalarLowering(functions, /*hasBFloat16=*/false);
+  pm.addPass(createConvertSchedToLLVM());
+  pm.addPass(createSCFToControlFlowPass());
   pm.addPass(createConvertMathToLibmPass());
   pm.addPass(createConvertToLLVMPass());
   pm.addPass(createReconcileUnrealizedCastsPass());
+}
+
+static constexpr Phase kOptimizing[] = {{"imported", addImport},
+                                        {"normalized", addNormalization},
+                                        {"decided", addDecisions}};
+static constexpr Phase kLowering[] = {{"sched", addDecomposition},
+                                      {"buffers", addBufferization},
+                                      {"tile", addKernelGeneration}};
+
+ArrayRef<Phase> mlir::commfuse::getOptimizingPhases() { return kOptimizing; }
+ArrayRef<Phase> mlir::commfuse::getLoweringPhases() { return kLowering; }
+Phase mlir::commfuse::getKernelPhase() { return {"nvvm", addKernelLowering}; }
+Phase mlir::commfuse::getHostPhase() { return {"llvm", addHostLowering}; }
+
+void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
+                                           const Choices &choices) {
+  for (const Phase &phase : kOptimizing)
+    phase.addPasses(pm, choices, /*forGpu=*/false);
+}
+
+void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
+  for (const Phase &phase : kLowering)
+    phase.addPasses(pm, Choices(), forGpu);
+}
+
+void mlir::commfuse::registerUpstreamPasses() {
+  registerTransformsPasses();
+  affine::registerAffineExpandIndexOps();
+  arith::registerArithPasses();
+  bufferization::registerBufferizationPasses();
+  math::registerMathPasses();
+  memref::registerExpandStridedMetadataPass();
+  registerLinalgPasses();
+  registerPass([] { return createLowerAffinePass(); });
+  registerPass([] { return createSCFToControlFlowPass(); });
+  registerPass([] { return createConvertGpuOpsToNVVMOps(); });
+  registerPass([] { return createConvertNVVMToLLVMPass(); });
+  registerPass([] { return createConvertMathToLibmPass(); });
+  registerPass([] { return createConvertToLLVMPass(); });
+  registerPass([] { return createReconcileUnrealizedCastsPass(); });
 }

@@ -1,7 +1,10 @@
 //===- Registration.cpp - Dialects and passes by name ---------------------===//
 
+#include "Phases.h"
+
 #include "commfuse/Conversion/Passes.h"
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Sched.h"
+#include "commfuse/Dialect/Tile.h"
 #include "commfuse/Pipelines/Pipelines.h"
 
 #include "mlir/Conversion/ArithToLLVM/ArithToLLVM.h"
@@ -38,18 +41,19 @@
 #include "mlir/Dialect/Tensor/IR/ValueBoundsOpInterfaceImpl.h"
 #include "mlir/Dialect/Tensor/Transforms/BufferizableOpInterfaceImpl.h"
 #include "mlir/Dialect/Tensor/Transforms/SubsetInsertionOpInterfaceImpl.h"
+#include "mlir/Dialect/UB/IR/UBOps.h"
+#include "mlir/Dialect/Vector/IR/VectorOps.h"
 #include "mlir/Pass/PassManager.h"
 #include "mlir/Target/LLVMIR/Dialect/Builtin/BuiltinToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/GPU/GPUToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/LLVMIR/LLVMToLLVMIRTranslation.h"
 #include "mlir/Target/LLVMIR/Dialect/NVVM/NVVMToLLVMIRTranslation.h"
-#include "mlir/Transforms/Passes.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
 
 static void registerBufferization(DialectRegistry &registry) {
-  registerBufferizationModels(registry);
+  sched::registerBufferizationModels(registry);
   affine::registerValueBoundsOpInterfaceExternalModels(registry);
   arith::registerBufferizableOpInterfaceExternalModels(registry);
   arith::registerBufferViewFlowOpInterfaceExternalModels(registry);
@@ -81,12 +85,14 @@ static void registerLoweringToLLVM(DialectRegistry &registry) {
 }
 
 void mlir::commfuse::registerDialects(DialectRegistry &registry) {
-  registry.insert<CommFuseDialect, affine::AffineDialect, arith::ArithDialect,
-                  bufferization::BufferizationDialect, cf::ControlFlowDialect,
-                  func::FuncDialect, gpu::GPUDialect, linalg::LinalgDialect,
-                  LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
-                  NVVM::NVVMDialect, scf::SCFDialect, shard::ShardDialect,
-                  tensor::TensorDialect>();
+  registry
+      .insert<CommFuseDialect, sched::SchedDialect, tile::TileDialect,
+              affine::AffineDialect, arith::ArithDialect,
+              bufferization::BufferizationDialect, cf::ControlFlowDialect,
+              func::FuncDialect, gpu::GPUDialect, linalg::LinalgDialect,
+              LLVM::LLVMDialect, math::MathDialect, memref::MemRefDialect,
+              NVVM::NVVMDialect, scf::SCFDialect, shard::ShardDialect,
+              tensor::TensorDialect, ub::UBDialect, vector::VectorDialect>();
   func::registerInlinerExtension(registry);
   registerBufferization(registry);
   registerLoweringToLLVM(registry);
@@ -102,8 +108,7 @@ struct OptimizeOptions : PassPipelineOptions<OptimizeOptions> {
   Option<AllReduceMode> allReduce{*this, "all-reduce",
                                   llvm::cl::desc("The all-reduce algorithm"),
                                   getAllReduceModeValues()};
-  Option<GemmMode> gemm{*this, "gemm",
-                        llvm::cl::desc("Who computes unfused GEMMs"),
+  Option<GemmMode> gemm{*this, "gemm", llvm::cl::desc("Who computes GEMMs"),
                         getGemmModeValues()};
   Option<OverlapMode> overlap{*this, "overlap",
                               llvm::cl::desc("When to overlap"),
@@ -135,7 +140,7 @@ struct LowerOptions : PassPipelineOptions<LowerOptions> {
 void mlir::commfuse::registerPasses() {
   registerCommFuseConversionPasses();
   registerCommFuseTransformsPasses();
-  registerTransformsPasses();
+  registerUpstreamPasses();
   PassPipelineRegistration<OptimizeOptions>(
       "commfuse-optimize", "Import, normalize and decide",
       [](OpPassManager &pm, const OptimizeOptions &options) {
@@ -145,7 +150,7 @@ void mlir::commfuse::registerPasses() {
                  options.group, options.groupThreshold, options.lookupOrder});
       });
   PassPipelineRegistration<LowerOptions>(
-      "commfuse-lower", "Lower an optimized program to launches on buffers",
+      "commfuse-lower", "Lower an optimized program to schedules on buffers",
       [](OpPassManager &pm, const LowerOptions &options) {
         buildLowerPipeline(pm, options.gpu);
       });

@@ -36,18 +36,38 @@ static llvm::Expected<SourceBuffer> admit(StringRef text, StringRef name) {
   return llvm::MemoryBuffer::getMemBufferCopy(text, name);
 }
 
-llvm::Expected<SourceBuffer> mlir::commfuse::readSource(StringRef path) {
+llvm::Expected<SourceBuffer>
+mlir::commfuse::readSourceOrProgram(StringRef path) {
   StringRef name = path == "-" ? "<stdin>" : path;
   llvm::Expected<std::string> text = readInput(path, kMostSourceBytes);
   if (!text)
     return blame(name, text.takeError());
-  return admit(*text, name);
+  return llvm::MemoryBuffer::getMemBufferCopy(*text, name);
+}
+
+llvm::Expected<SourceBuffer> mlir::commfuse::readSource(StringRef path) {
+  llvm::Expected<SourceBuffer> file = readSourceOrProgram(path);
+  if (!file)
+    return file;
+  return admit((*file)->getBuffer(), (*file)->getBufferIdentifier());
+}
+
+static llvm::Expected<SourceBuffer>
+findSource(StringRef bytes, StringRef name,
+           std::optional<StoredProgram> &stored) {
+  if (!StoredProgram::isOne(bytes))
+    return admit(bytes, name);
+  if (llvm::Error error = StoredProgram::read(bytes).moveInto(stored))
+    return blame(name, std::move(error));
+  return admit(stored->source, name);
 }
 
 FailureOr<std::string> mlir::commfuse::processSource(
     StringRef text, StringRef name, raw_ostream &diagnostics,
-    function_ref<FailureOr<std::string>(ModuleOp)> produce) {
-  llvm::Expected<SourceBuffer> buffer = admit(text, name);
+    function_ref<FailureOr<std::string>(ModuleOp, const StoredProgram *)>
+        produce) {
+  std::optional<StoredProgram> stored;
+  llvm::Expected<SourceBuffer> buffer = findSource(text, name, stored);
   if (!buffer) {
     diagnostics << "error: " << toString(buffer.takeError()) << "\n";
     return failure();
@@ -70,5 +90,5 @@ FailureOr<std::string> mlir::commfuse::processSource(
   OwningOpRef<ModuleOp> module = parseSourceFile<ModuleOp>(sources, &context);
   if (!module)
     return failure();
-  return produce(*module);
+  return produce(*module, stored ? &*stored : nullptr);
 }

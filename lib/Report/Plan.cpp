@@ -136,12 +136,15 @@ json::Value Plan::toJson() const {
       json::Object alternatives;
       for (const Decision::Alternative &alternative : decision.alternatives)
         alternatives[alternative.choice] = alternative.predictedUs;
-      decisions.push_back(
-          json::Object{{"kind", decision.kind},
-                       {"choice", decision.choice},
-                       {"reason", json::fixUTF8(decision.reason)},
-                       {"location", json::fixUTF8(describeLocation(loc))},
-                       {"alternatives", std::move(alternatives)}});
+      json::Object fields{{"basis", "predicted"},
+                          {"kind", decision.kind},
+                          {"choice", decision.choice},
+                          {"reason", json::fixUTF8(decision.reason)},
+                          {"location", json::fixUTF8(describeLocation(loc))},
+                          {"alternatives", std::move(alternatives)}};
+      if (!decision.schedule.empty())
+        fields["schedule"] = decision.schedule;
+      decisions.push_back(std::move(fields));
     }
     described.push_back(
         json::Object{{"name", json::fixUTF8(function.name)},

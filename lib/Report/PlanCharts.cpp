@@ -84,7 +84,10 @@ static json::Object describeChart(const TargetProfile &profile,
     bool isPeer = llvm::is_contained(kPeerMethods, method);
     lines.push_back(json::Object{
         {"label", (isPeer ? "" : "library: ") + getMethodName(method).str()},
-        {"colour", llvm::to_underlying(method)},
+        {"colour", isPeer
+                       ? std::ssize(kLibraryMethods) +
+                             (llvm::find(kPeerMethods, method) - kPeerMethods)
+                       : llvm::find(kLibraryMethods, method) - kLibraryMethods},
         {"peer", isPeer},
         {"points", points}});
   }
@@ -92,7 +95,7 @@ static json::Object describeChart(const TargetProfile &profile,
     marks.push_back(
         json::Object{{"at", x.place(bytes)}, {"label", formatBytes(bytes)}});
   std::string title =
-      formatv("{0}, {1} ranks", stringifyLaunchKind(collective.kind),
+      formatv("{0}, {1} ranks", stringifyCollectiveKind(collective.kind),
               collective.members);
   if (collective.nodes > 1)
     title += formatv(" on {0} nodes", collective.nodes);
@@ -104,7 +107,8 @@ static json::Object describeChart(const TargetProfile &profile,
 }
 
 json::Array mlir::commfuse::describeCharts(const Plan &plan) {
-  std::map<std::tuple<LaunchKind, int64_t, int64_t>, std::set<double>> sizes;
+  std::map<std::tuple<CollectiveKind, int64_t, int64_t>, std::set<double>>
+      sizes;
   for (auto [kind, members, nodes, bytes] : plan.collectives)
     if (members > 1 && bytes > 0)
       sizes[{kind, members, nodes}].insert(bytes);

@@ -44,18 +44,18 @@ json::Value Thresholds::toJson() const {
   json::Array bands, sizes;
   for (auto [algorithm, limit] :
        llvm::zip_longest(choices.getChoices(), choices.getLimits()))
-    bands.push_back(json::Object{{"algorithm", getAlgorithmName(*algorithm)},
+    bands.push_back(json::Object{{"algorithm", getMethodName(*algorithm)},
                                  {"up_to_bytes", limit}});
   for (int64_t bytes = kLeastBytes; bytes <= kMostBytes; bytes *= 2) {
     json::Object algorithms;
     for (Algorithm algorithm : candidates)
       if (Exchange exchange = reduce.predict(algorithm, bytes);
           std::isfinite(exchange.us))
-        algorithms[getAlgorithmName(algorithm)] = json::Object{
+        algorithms[getMethodName(algorithm)] = json::Object{
             {"time_us", exchange.us}, {"sms", countMultiprocessors(exchange)}};
     sizes.push_back(
         json::Object{{"bytes", bytes},
-                     {"choice", getAlgorithmName(choices.select(bytes))},
+                     {"choice", getMethodName(choices.select(bytes))},
                      {"algorithms", std::move(algorithms)}});
   }
   return json::Object{{"version", 1},
@@ -72,20 +72,20 @@ void Thresholds::print(raw_ostream &out) const {
                  reduce.members, toPlainText(reduce.profile.name));
   for (auto [algorithm, limit] :
        llvm::zip_longest(choices.getChoices(), choices.getLimits()))
-    out << formatv("  {0,-9} {1}\n", getAlgorithmName(*algorithm),
+    out << formatv("  {0,-9} {1}\n", getMethodName(*algorithm),
                    limit ? "up to " + formatBytes(*limit)
                    : choices.getLimits().empty() ? "at every size"
                                                  : "above");
 
   out << formatv("\n{0,9}  {1,-9}", "", "");
   for (Algorithm algorithm : candidates)
-    out << formatv(" {0,14}", getAlgorithmName(algorithm));
+    out << formatv(" {0,14}", getMethodName(algorithm));
   out << formatv("\n{0,9}  {1,-9}", "Size", "Choice");
   for (size_t column = 0; column < candidates.size(); ++column)
     out << formatv(" {0,10} {1,3}", "us", "SMs");
   for (int64_t bytes = kLeastBytes; bytes <= kMostBytes; bytes *= 2) {
     out << formatv("\n{0,9}  {1,-9}", formatBytes(bytes),
-                   getAlgorithmName(choices.select(bytes)));
+                   getMethodName(choices.select(bytes)));
     for (Algorithm algorithm : candidates) {
       Exchange exchange = reduce.predict(algorithm, bytes);
       if (std::isinf(exchange.us))

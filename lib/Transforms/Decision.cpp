@@ -10,6 +10,7 @@ using namespace mlir::commfuse;
 
 static constexpr StringLiteral kChoiceKey = "Choice";
 static constexpr StringLiteral kReasonKey = "Reason";
+static constexpr StringLiteral kScheduleKey = "Schedule";
 static constexpr StringLiteral kAlternativePrefix = "PredictedUs.";
 
 void Decision::report(Operation *op) const {
@@ -25,6 +26,8 @@ void Decision::report(Operation *op) const {
   using Arg = remark::detail::Remark::Arg;
   remark::detail::InFlightRemark remark = emit(op->getLoc(), options);
   remark << Arg(kChoiceKey, choice) << Arg(kReasonKey, reason);
+  if (!schedule.empty())
+    remark << Arg(kScheduleKey, schedule);
   for (const Alternative &alternative : alternatives)
     remark << Arg(kAlternativePrefix.str() + alternative.choice,
                   llvm::formatv("{0:F3}", alternative.predictedUs).str());
@@ -38,6 +41,8 @@ Decision Decision::fromRemark(const remark::detail::Remark &remark) {
       decision.choice = arg.val;
     else if (key == kReasonKey)
       decision.reason = arg.val;
+    else if (key == kScheduleKey)
+      decision.schedule = arg.val;
     else if (key.consume_front(kAlternativePrefix))
       decision.alternatives.push_back({key.str(), std::stod(arg.val)});
   }

@@ -5,6 +5,7 @@
 //
 //===----------------------------------------------------------------------===//
 
+#include "commfuse-rt/ElementTypes.h"
 #include "commfuse-rt/Runtime.h"
 
 #include <atomic>
@@ -39,21 +40,18 @@ const char *check(const char *text) {
   return text;
 }
 
-/// In the order of CommfuseType.
-constexpr struct {
-  const char *name;
-  Code code;
-  uint8_t bits;
-} kTypes[] = {{"float32", Code::Float, 32}, {"bfloat16", Code::Bfloat, 16},
-              {"float16", Code::Float, 16}, {"int32", Code::Int, 32},
-              {"int64", Code::Int, 64},     {"float64", Code::Float, 64},
-              {"int16", Code::Int, 16},     {"int8", Code::Int, 8}};
+using commfuse::abi::kElementTypes;
 
 CommfuseType findType(nb::dlpack::dtype dtype) {
-  for (CommfuseType type = 0; type < std::ssize(kTypes); ++type)
-    if (dtype == nb::dlpack::dtype{static_cast<uint8_t>(kTypes[type].code),
-                                   kTypes[type].bits, 1})
+  for (CommfuseType type = 0; type < std::ssize(kElementTypes); ++type) {
+    const commfuse::abi::ElementTypeInfo &info = kElementTypes[type];
+    Code code = type == COMMFUSE_BF16 ? Code::Bfloat
+                : info.isFloat        ? Code::Float
+                                      : Code::Int;
+    if (dtype == nb::dlpack::dtype{static_cast<uint8_t>(code),
+                                   static_cast<uint8_t>(8 * info.bytes), 1})
       return type;
+  }
   throw Error("a tensor must hold floats of 16 to 64 bits, or signed integers");
 }
 
@@ -111,13 +109,22 @@ nb::list describe(const CommfuseTensor *tensors, const int32_t *batchDimensions,
                   int32_t count) {
   nb::list list;
   for (const CommfuseTensor &tensor : std::span(tensors, count))
-    list.append(nb::make_tuple(kTypes[tensor.type].name, getShape(tensor),
-                               *batchDimensions++));
+    list.append(nb::make_tuple(kElementTypes[tensor.type].numpyName,
+                               getShape(tensor), *batchDimensions++));
   return list;
 }
 
+struct Outdated : Error {
+  using Error::Error;
+};
+
 struct Program {
-  explicit Program(const char *path) { check(commfuseOpenProgram(path, &raw)); }
+  explicit Program(const char *path) {
+    CommfuseStatus status = commfuseOpenProgram(path, &raw);
+    if (status == COMMFUSE_OUTDATED)
+      throw Outdated(commfuseGetLastError());
+    check(status);
+  }
   Program(const Program &) = delete;
   ~Program() { commfuseCloseProgram(raw); }
 
@@ -384,6 +391,7 @@ NB_MODULE(_runtime, module) {
   // PyTorch keeps compiled graphs, and so ranks, beyond the interpreter's end.
   nb::set_leak_warnings(false);
   nb::exception<Error> error(module, "Error", PyExc_RuntimeError);
+  nb::exception<Outdated> outdated(module, "Outdated", error);
   error.attr("__module__") = "commfuse";
 
   nb::class_<Tensor> opaque(module, "Tensor");
@@ -392,7 +400,7 @@ NB_MODULE(_runtime, module) {
   });
   module.def("describe", [](nb::handle object) {
     Tensor tensor = Tensor::from(object, false);
-    return nb::make_tuple(kTypes[tensor.type].name,
+    return nb::make_tuple(kElementTypes[tensor.type].numpyName,
                           getShape(tensor.describe()));
   });
   module.def("hash_bytes", [](nb::handle object) {

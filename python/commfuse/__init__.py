@@ -3,9 +3,9 @@
 import importlib
 from types import ModuleType
 
-from ._compile import Choices, compile, plan
+from ._compile import Choices, compile, load, plan
 from ._plan import Decision, Plan
-from ._program import Device, Program, load
+from ._program import Device, Program
 from ._rank import Rank
 from ._runtime import Error
 from ._signature import Function, TensorType

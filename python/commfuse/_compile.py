@@ -5,13 +5,14 @@ import json
 import os
 import warnings
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Literal, TypedDict, Unpack
 
 from . import _cache, _gpus
 from ._limits import MOST_PROFILE_BYTES, check_size
 from ._plan import Plan
-from ._program import Device, Program, check_device, load
-from ._runtime import Error
+from ._program import Device, Program, check_device
+from ._runtime import Error, Outdated
 
 Target = str | os.PathLike[str]
 
@@ -51,7 +52,24 @@ def compile(
     return _cache.fetch(
         [*key, profile, source],
         lambda: _produce(source, options, _compiler.PROGRAM),
-        lambda path: load(path, device),
+        lambda path: Program(path, device),
+    )
+
+
+def load(path: str | os.PathLike[str], device: Device | None = None) -> Program:
+    """Opens a compiled program. It is native code, so trust it as you would any library.
+
+    One from an earlier ABI version is compiled again, into the cache.
+    """
+    with contextlib.suppress(Outdated):
+        return Program(Path(path), device)
+    from . import _compiler
+
+    old = Path(path).read_bytes()
+    return _cache.fetch(
+        [_compiler.FINGERPRINT.encode(), old],
+        lambda: _produce(old, {}, _compiler.PROGRAM, Path(path).name),
+        lambda upgraded: Program(upgraded, device),
     )
 
 
@@ -88,10 +106,10 @@ def _spell(target: Target, choices: Mapping[str, object]) -> dict[str, str]:
     }
 
 
-def _produce(source: bytes, options: dict[str, str], kind: int) -> bytes:
+def _produce(source: bytes, options: dict[str, str], kind: int, name: str = "<string>") -> bytes:
     from . import _compiler
 
-    artifact, diagnostics = _compiler.compile(source, "<string>", options, kind)
+    artifact, diagnostics = _compiler.compile(source, name, options, kind)
     message = diagnostics.decode(errors="replace").strip()
     if artifact is None:
         raise Error(message)

@@ -14,6 +14,10 @@ class Decision:
     location: str
     # The predicted time of each choice, in microseconds.
     alternatives: dict[str, float]
+    # Where the times are from: "predicted" or "measured".
+    basis: str
+    # Of a GEMM that might fuse: "sequence", "pipeline" or "kernel".
+    schedule: str | None
 
 
 class Plan(dict[str, Any]):
@@ -27,7 +31,14 @@ class Plan(dict[str, Any]):
     def decisions(self) -> list[Decision]:
         return [
             Decision(
-                f["name"], d["kind"], d["choice"], d["reason"], d["location"], d["alternatives"]
+                f["name"],
+                d["kind"],
+                d["choice"],
+                d["reason"],
+                d["location"],
+                d["alternatives"],
+                d["basis"],
+                d.get("schedule"),
             )
             for f in self["functions"]
             for d in f["decisions"]

@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, Literal
@@ -25,11 +24,6 @@ MOST_THREADS = 256
 def check_device(device: str) -> None:
     if device not in DEVICES:
         raise Error(f"the device must be cpu, cuda or sim, not {device!r}")
-
-
-def load(path: str | os.PathLike[str], device: Device | None = None) -> "Program":
-    """Opens a compiled program. It is native code, so trust it as you would any library."""
-    return Program(Path(path), device)
 
 
 def _make_types(tensors: list[tuple[str, list[int], int]]) -> tuple[TensorType, ...]:

@@ -99,13 +99,13 @@ void checkOptions(const Manifest &manifest,
   if (options.simRanksPerNode != 0 &&
       options.simCollectives == COMMFUSE_SIM_COPIES)
     fail("simulated nodes need the double of NCCL");
-  if (manifest.forGpu == (options.device == COMMFUSE_CPU))
-    fail("the program was compiled for ", manifest.forGpu ? "cuda" : "cpu",
-         ", so it runs only on ", manifest.forGpu ? "cuda and sim" : "cpu");
+  if (manifest.forGpu() == (options.device == COMMFUSE_CPU))
+    fail("the program was compiled for ", manifest.forGpu() ? "cuda" : "cpu",
+         ", so it runs only on ", manifest.forGpu() ? "cuda and sim" : "cpu");
   if (options.shareGpu && options.simCollectives != COMMFUSE_SIM_COPIES)
     fail("NCCL does not serve ranks that share a GPU");
   if (double rate = options.emulatedLinkGbPerS;
-      rate != 0 && !(rate > 0 && manifest.forGpu && options.rank == 0))
+      rate != 0 && !(rate > 0 && manifest.forGpu() && options.rank == 0))
     fail("an emulated link needs a positive rate, a GPU and rank 0");
 }
 

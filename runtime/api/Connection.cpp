@@ -2,8 +2,7 @@
 
 #include "api/Connection.h"
 
-#include "sim/Simulator.h"
-#include "sim/doubles/NcclDouble.h"
+#include "devices/cuda/Simulator.h"
 
 namespace commfuse::runtime {
 
@@ -52,9 +51,9 @@ void Connection::useNccl(CommfuseRankOptions &options, Milliseconds patience) {
   if (options.device == COMMFUSE_CPU)
     fail("an NCCL communicator cannot connect cpu ranks");
   bool isSimulated = options.device == COMMFUSE_SIM;
-  nccl.emplace(isSimulated ? sim::getDriver() : cu::loadDriver(),
-               isSimulated ? doubles::startNccl(doubles::defaultNcclModel)
-                           : nccl::load(),
+  nccl.emplace(isSimulated ? cuda::getSimulator().getDriver()
+                           : cu::loadDriver(),
+               isSimulated ? cuda::getSimulator().startNccl() : nccl::load(),
                static_cast<nccl::Comm>(options.ncclComm), patience);
   options.rank = nccl->rank;
   options.gpu = nccl->ordinal;

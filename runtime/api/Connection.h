@@ -4,8 +4,8 @@
 #define COMMFUSE_RUNTIME_API_CONNECTION_H
 
 #include "core/Bootstrap.h"
-#include "transports/nccl/CallersCommunicator.h"
 #include "transports/mpi/Network.h"
+#include "transports/nccl/CallersCommunicator.h"
 
 namespace commfuse::runtime {
 

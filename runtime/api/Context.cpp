@@ -5,7 +5,7 @@
 #include "api/Checks.h"
 #include "devices/cpu/CpuDevice.h"
 #include "devices/cuda/GpuDevice.h"
-#include "sim/doubles/SimPlatform.h"
+#include "devices/cuda/Simulator.h"
 
 #include <pthread.h>
 
@@ -60,9 +60,10 @@ void Context::connect() {
   if (options.device == COMMFUSE_CPU)
     device = cpu::createDevice(setup);
   else
-    device = cuda::createDevice(setup, options.device == COMMFUSE_SIM
-                                           ? doubles::createSimPlatform(setup)
-                                           : cuda::loadPlatform(options));
+    device = cuda::createDevice(setup,
+                                options.device == COMMFUSE_SIM
+                                    ? cuda::getSimulator().createPlatform(setup)
+                                    : cuda::loadPlatform(options));
 }
 
 void Context::dropUnloadedPrograms() {

@@ -66,8 +66,6 @@ CallId Rank::identifyCurrent() const {
 void Rank::Overlap::add(const Op &op) {
   if (op.isAsync)
     ++starts;
-  else if (op.kind == OpKind::Wait)
-    ++waits;
   else if (starts != waits && op.communicates())
     fail(op.describe(), " comes between the start of an async op and its wait");
   else if (starts != waits)
@@ -75,24 +73,42 @@ void Rank::Overlap::add(const Op &op) {
 }
 
 void Rank::Exchanges::add(const Op &op) {
-  counts += !op.exchange.tables.empty();
-  payloads += op.kind == OpKind::AllToAll || !op.exchange.parts.empty();
-  votes += op.kind == OpKind::AllToAllV && op.exchange.parts.empty();
+  if (!op.exchange) {
+    payloads += op.name == "all_to_all";
+    return;
+  }
+  counts += !op.exchange->tables.empty();
+  ++(op.exchange->parts.empty() ? votes : payloads);
+}
+
+void Rank::execute(const OpCall &call) {
+  if (call.batch > call.op.maxBatch)
+    fail(call.op.describe(), " has a smaller max_batch than its function");
+  overlap.add(call.op);
+  exchanges.add(call.op);
+  runTraced({nullptr, &call.op, call.batch},
+            [&] { entry->executable->runOp(call); });
+}
+
+void Rank::join(const Op &op) {
+  if (!op.isAsync)
+    fail("the program waits for ", op.describe(), ", which is not async");
+  ++overlap.waits;
+  runTraced({nullptr, &op, 1, /*isJoin=*/true},
+            [&] { entry->executable->join(op); });
 }
 
 int32_t Rank::runOp(void *rank, int32_t op, const uint64_t *operands) {
   Rank &self = *static_cast<Rank *>(rank);
   try {
     const std::vector<Op> &ops = self.program->manifest.ops;
-    if (static_cast<size_t>(op) >= ops.size())
-      fail("the program asks for op ", op, ", which its manifest lacks");
-    OpCall call(ops[op], self.current.batch, operands);
-    if (call.batch > call.op.maxBatch)
-      fail(call.op.describe(), " has a smaller max_batch than its function");
-    self.overlap.add(call.op);
-    self.exchanges.add(call.op);
-    self.runTraced({nullptr, &call.op, call.batch},
-                   [&] { self.entry->executable->runOp(call); });
+    size_t index = op < 0 ? ~op : op;
+    if (index >= ops.size())
+      fail("the program asks for op ", index, ", which its manifest lacks");
+    if (op < 0)
+      self.join(ops[index]);
+    else
+      self.execute({ops[index], self.current.batch, operands});
     return 0;
   } catch (...) {
     self.opError = std::current_exception();
@@ -261,7 +277,7 @@ const std::string &Rank::finishTrace() {
   if (!trace)
     fail("the rank's trace has not started");
   runOrFail([&] {
-    latestTrace = trace->finish(program->manifest, context->getOptions());
+    latestTrace = trace->finish(context->getOptions());
     trace.reset();
   });
   return latestTrace;

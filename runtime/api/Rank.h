@@ -75,6 +75,8 @@ private:
             std::span<const CommfuseTensor> arguments,
             std::span<const CommfuseTensor> results);
   void runCurrent();
+  void execute(const OpCall &call);
+  void join(const Op &op);
   static int32_t runOp(void *rank, int32_t op, const uint64_t *operands);
 
   /// As Context::runOrFail does.

@@ -24,7 +24,7 @@ struct CommfuseProgram {
            addBatchDimensions(function.results), addUpdates(function)});
       functions.push_back(&signatures.back());
     }
-    info = {manifest.forGpu ? COMMFUSE_CUDA : COMMFUSE_CPU,
+    info = {manifest.forGpu() ? COMMFUSE_CUDA : COMMFUSE_CPU,
             manifest.ranks,
             static_cast<int32_t>(functions.size()),
             functions.data(),
@@ -84,6 +84,9 @@ CommfuseStatus guard(Work work) {
   try {
     work();
     return COMMFUSE_OK;
+  } catch (const OutdatedProgram &error) {
+    lastError = error.what();
+    return COMMFUSE_OUTDATED;
   } catch (const std::bad_alloc &) {
     lastError = "out of memory";
   } catch (const std::exception &error) {

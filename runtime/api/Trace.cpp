@@ -15,28 +15,22 @@ using Json = nlohmann::json;
 
 constexpr int kTraceVersion = 1;
 
-Track findTrack(const Op *op) {
-  if (!op || !op->isAsync)
+Track findTrack(const Trace::Subject &subject) {
+  if (!subject.op || !subject.op->isAsync || subject.isJoin)
     return Track::Stream;
-  return op->communicates() ? Track::Communication : Track::Lookups;
+  return subject.op->communicates() ? Track::Communication : Track::Lookups;
 }
 
-std::string nameOf(const Trace::Subject &subject, const Manifest &manifest) {
+std::string nameOf(const Trace::Subject &subject) {
   if (!subject.op)
     return subject.function->name;
-  if (subject.op->kind == OpKind::Wait)
-    return "wait for " + manifest.ops[subject.op->awaited].describe();
-  return subject.op->describe();
+  return (subject.isJoin ? "wait for " : "") + subject.op->describe();
 }
 
-const char *categoryOf(const Op *op) {
-  if (!op)
+std::string categoryOf(const Trace::Subject &subject) {
+  if (!subject.op)
     return "call";
-  if (op->kind == OpKind::Wait)
-    return "wait";
-  if (op->isFused())
-    return "fused";
-  return op->communicates() ? "communication" : "compute";
+  return subject.isJoin ? "wait" : subject.op->schedule->category;
 }
 
 /// Viewers count nanoseconds, and a span must not round past its parent's end.
@@ -56,7 +50,7 @@ std::optional<size_t> Trace::open(Subject subject) {
   Span &span = spans.emplace_back(Span{subject});
   span.hostStart = Clock::now();
   if (streams) {
-    span.track = findTrack(subject.op);
+    span.track = findTrack(subject);
     span.startStamp = streams->stampStart(span.track);
   }
   return spans.size() - 1;
@@ -68,8 +62,7 @@ void Trace::close(Span &span) {
   span.hostEnd = Clock::now();
 }
 
-std::string Trace::finish(const Manifest &manifest,
-                          const CommfuseRankOptions &options) {
+std::string Trace::finish(const CommfuseRankOptions &options) {
   std::vector<double> stamps;
   if (streams)
     stamps = streams->read();
@@ -81,8 +74,8 @@ std::string Trace::finish(const Manifest &manifest,
     start = roundToNanoseconds(start);
     events.push_back(
         {{"ph", "X"},
-         {"name", nameOf(span.subject, manifest)},
-         {"cat", categoryOf(span.subject.op)},
+         {"name", nameOf(span.subject)},
+         {"cat", categoryOf(span.subject)},
          {"pid", options.rank},
          {"tid", track},
          {"ts", start},

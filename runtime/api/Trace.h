@@ -17,6 +17,8 @@ public:
     const FunctionSpec *function;
     const Op *op;
     int64_t batch;
+    /// Whether it is the wait for `op`.
+    bool isJoin = false;
   };
 
   /// `streams` is null if the device works on the calling thread.
@@ -32,8 +34,7 @@ public:
   }
 
   /// Waits for the recorded work, and returns Chrome's trace format.
-  std::string finish(const Manifest &manifest,
-                     const CommfuseRankOptions &options);
+  std::string finish(const CommfuseRankOptions &options);
 
 private:
   struct Span {

@@ -31,14 +31,23 @@ void CallLog::check() {
       CallId mine = own.calls[number % kKeptCalls],
              theirs = other.calls[number % kKeptCalls];
       if (mine != theirs &&
-          std::max(count, other.count.load()) < number + kKeptCalls)
+          std::max(count, other.count.load()) < number + kKeptCalls) {
+        own.differsFrom = neighbours[peer] + 1;
         fail("the ranks are out of step: call ", number, " is of ",
              directory.describeCall(mine), " on this rank, and of ",
              directory.describeCall(theirs), " on rank ", neighbours[peer]);
+      }
     }
     if (other.hasStopped && other.count < count)
       throw BadInput(other.reason);
   }
+}
+
+void CallLog::checkNeighboursAgree() const {
+  for (size_t peer = 0; peer < records.size(); ++peer)
+    if (int other = records[peer].differsFrom)
+      fail("the ranks are out of step: ranks ", neighbours[peer], " and ",
+           other - 1, " have made different calls");
 }
 
 void CallLog::stop(const BadInput &reason) {

@@ -26,6 +26,9 @@ public:
   /// BadInput if one has stopped for that, before a call that this rank has
   /// made.
   void check();
+  /// Throws if any rank of this machine has found such a difference, and so may
+  /// have aborted NCCL. Any thread may call this.
+  void checkNeighboursAgree() const;
   /// Says that this rank will make no more calls.
   void stop(const BadInput &reason);
 
@@ -41,6 +44,8 @@ private:
     std::atomic<uint64_t> count;
     std::atomic<CallId> calls[kKeptCalls];
     std::atomic<bool> hasStopped;
+    /// The rank, plus one, whose calls this one has found to differ.
+    std::atomic<int> differsFrom;
     char reason[512];
   };
 

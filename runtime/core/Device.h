@@ -6,7 +6,7 @@
 #include "core/Backoff.h"
 #include "core/Directory.h"
 #include "core/Hosts.h"
-#include "core/OpCall.h"
+#include "core/PreparedAlternative.h"
 #include "core/StreamClock.h"
 
 #include <functional>
@@ -49,9 +49,6 @@ struct GemmOptions {
   auto operator<=>(const GemmOptions &) const = default;
 };
 
-/// Carries out, or enqueues, one op of the manifest.
-using PreparedOp = std::function<void(OpCall)>;
-
 /// A program with all of its ops prepared. Destroying it is not collective, and
 /// needs the device to be idle or to have failed.
 class Executable {
@@ -61,6 +58,8 @@ public:
   /// Returns the scratch arena, which moves when another program is loaded.
   virtual Address beginCall() = 0;
   virtual void runOp(const OpCall &call) = 0;
+  /// Makes later work follow an async op.
+  virtual void join(const Op &op) = 0;
   virtual void endCall() = 0;
 
   /// Returns a function that does the work of `call`, faster if it can.

@@ -3,36 +3,17 @@
 #ifndef COMMFUSE_RUNTIME_CORE_ELEMENTTYPE_H
 #define COMMFUSE_RUNTIME_CORE_ELEMENTTYPE_H
 
+#include "commfuse-rt/Schema.h"
+
 #include <bit>
 #include <cstddef>
 #include <cstdint>
-#include <string_view>
 
 namespace commfuse::runtime {
 
-/// The values are those of CommfuseType in the C ABI.
-enum class ElementType { F32, BF16, F16, I32, I64, F64, I16, I8 };
-
-enum class Reduction { Sum, Avg, Min, Max };
-
-struct ElementTypeInfo {
-  std::string_view name;
-  size_t bytes;
-};
-
-inline constexpr ElementTypeInfo kElementTypes[] = {
-    {"f32", 4}, {"bf16", 2}, {"f16", 2}, {"i32", 4},
-    {"i64", 8}, {"f64", 8},  {"i16", 2}, {"i8", 1}};
-
-constexpr size_t sizeOf(ElementType type) {
-  return kElementTypes[static_cast<int>(type)].bytes;
-}
-
-constexpr std::string_view nameOf(ElementType type) {
-  return kElementTypes[static_cast<int>(type)].name;
-}
-
-constexpr bool isFloat(ElementType type) { return nameOf(type)[0] != 'i'; }
+using abi::ElementType;
+using abi::kElementTypes;
+using schema::Reduction;
 
 using Float16 = _Float16;
 

@@ -23,8 +23,14 @@ std::string concat(const Parts &...parts) {
 }
 
 template <typename... Parts>
-[[noreturn]] void fail(const Parts &...parts) {
+[[noreturn, gnu::cold, gnu::noinline]] void fail(const Parts &...parts) {
   throw Error(concat(parts...));
+}
+
+template <typename... Parts>
+void require(bool condition, const Parts &...parts) {
+  if (!condition)
+    fail(parts...);
 }
 
 } // namespace commfuse::runtime

@@ -10,8 +10,8 @@ namespace {
 using abi::Fault;
 
 std::string describeCounts(Fault kind, const Op &op, size_t index) {
-  const abi::CountedTable &table = op.exchange.tables.at(index);
-  std::string name = concat("table '", op.exchange.names[index], "' ");
+  const abi::CountedTable &table = op.exchange->tables.at(index);
+  std::string name = concat("table '", op.exchange->names[index], "' ");
   if (kind == Fault::NegativeCount)
     return name + "has a negative count";
   if (kind == Fault::BeyondCapacity)
@@ -23,9 +23,9 @@ std::string describeCounts(Fault kind, const Op &op, size_t index) {
 }
 
 std::string describeBags(Fault kind, const Op &op, size_t index, int rank) {
-  const EmbeddingSpec &table = op.embeddings.at(index);
-  const EmbeddingSpec::Shard &shard =
-      table.shards[Membership(op.shards, rank).index];
+  const EmbeddingSpec &table = op.embeddings->tables.at(index);
+  const schema::Shard &shard =
+      table.shards[Membership(op.embeddings->shards, rank).index];
   std::string name = concat("table '", shard.name, "' ");
   if (kind == Fault::BadId)
     return concat(name, "has an id outside its ", shard.rows, " rows");
@@ -60,8 +60,8 @@ void checkFault(uint64_t word, const Manifest &manifest) {
 
 uint64_t Headers::findFaultOf(size_t sender) const {
   uint64_t word = of(sender).fault;
-  for (size_t index = 0; index < op.exchange.tables.size(); ++index) {
-    const abi::CountedTable &table = op.exchange.tables[index];
+  for (size_t index = 0; index < op.exchange->tables.size(); ++index) {
+    const abi::CountedTable &table = op.exchange->tables[index];
     uint64_t total = 0;
     bool isNegative = false;
     for (size_t to = 0; to < (table.isShared ? 1 : members.size()); ++to) {
@@ -83,11 +83,11 @@ uint64_t Headers::findFault() const {
     if (of(member).batch != of(0).batch)
       word = std::max(word,
                       encodeFault(Fault::OtherBatch, op, 0, members[member]));
-    for (size_t index = 0; index < op.exchange.tables.size(); ++index) {
+    for (size_t index = 0; index < op.exchange->tables.size(); ++index) {
       uint64_t total = 0;
       for (size_t from = 0; from < members.size(); ++from)
         total += rows(index, from, member);
-      if (total > op.exchange.tables[index].capacity)
+      if (total > op.exchange->tables[index].capacity)
         word = std::max(word, encodeFault(Fault::BeyondCapacity, op, index,
                                           members[member]));
     }

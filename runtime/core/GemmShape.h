@@ -19,6 +19,8 @@ struct GemmShape {
   bool hasBias = false;
   /// Whether the product is added to what the result holds.
   bool accumulates = false;
+  /// Of the lhs and the result.
+  uint32_t alignment = abi::kTensorAlignment;
 
   size_t lhsBytes() const { return m * k * sizeOf(inputType); }
   size_t weightBytes() const { return n * k * sizeOf(inputType); }

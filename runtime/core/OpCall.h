@@ -1,4 +1,4 @@
-//===- OpCall.h - An op as one call runs it ---------------------*- C++ -*-===//
+//===- OpCall.h - An op, or one of its steps, as a call runs it -*- C++ -*-===//
 
 #ifndef COMMFUSE_RUNTIME_CORE_OPCALL_H
 #define COMMFUSE_RUNTIME_CORE_OPCALL_H
@@ -6,60 +6,90 @@
 #include "core/Manifest.h"
 #include "core/Operands.h"
 
+#include <numeric>
+
 namespace commfuse::runtime {
 
-/// Gives the op's sizes at the call's batch, and its operands in order.
 class OpCall {
 public:
   OpCall(const Op &op, int64_t batch, const uint64_t *operands)
       : op(op), batch(op.maxBatch == 1 ? 1 : batch), operands(operands) {}
 
-  /// `largest` is one of the op's sizes that vary.
-  size_t scale(size_t largest) const { return largest / op.maxBatch * batch; }
-  size_t chunkElements() const { return scale(op.chunkElements); }
-  size_t chunkBytes() const { return scale(op.chunkBytes()); }
-  size_t inputBytes() const { return scale(op.inputBytes()); }
-
-  size_t runBytes(Run run) const {
-    if (run.elements == 0)
-      return chunkBytes();
-    return (run.varies ? scale(run.elements) : run.elements) * sizeOf(op.type);
-  }
-
-  GemmShape scale(GemmShape largest) const {
-    largest.m = scale(largest.m);
-    return largest;
-  }
-
-  Address peek(size_t ahead = 0) const { return operands[ahead]; }
-  Address take() { return *operands++; }
-
-  /// Takes the weight, the bias if `shape` has one, and the result.
-  GemmOperands takeGemm(Address lhs, const GemmShape &shape) {
-    return {lhs, take(), shape.hasBias ? take() : 0, take()};
-  }
-
-  /// Takes all operands of a sum of GEMMs, and returns the op's result. The
-  /// products are for `visit(shape, operands)` to add up in `sum`.
-  template <typename Visit>
-  Address takeTerms(Address sum, Visit visit) {
-    for (const GemmShape &shape : op.gemms)
-      visit(scale(shape),
-            GemmOperands{take(), take(), shape.hasBias ? take() : 0, sum});
-    return take();
-  }
-
-  /// Where an all-reduce leaves the sum of a part.
-  Address sumOf(size_t part) const {
-    return peek(op.hasNorm ? 3 : op.parts.size() + part);
-  }
+  uint64_t operator[](size_t index) const { return operands[index]; }
 
   const Op &op;
   const int64_t batch;
+  const uint64_t *const operands;
+};
+
+/// Whether each member gets its own part of what a rank contributes.
+inline bool scatters(const schema::Collective &collective) {
+  return collective.pattern == schema::Pattern::AllToAll ||
+         collective.pattern == schema::Pattern::ReduceScatter;
+}
+
+inline bool reduces(const schema::Collective &collective) {
+  return collective.pattern == schema::Pattern::AllReduce ||
+         collective.pattern == schema::Pattern::ReduceScatter;
+}
+
+/// Of all parts, at the largest batch.
+inline size_t findMostChunkBytes(const schema::Collective &collective) {
+  return std::reduce(collective.parts.begin(), collective.parts.end()) *
+         sizeOf(collective.type);
+}
+
+/// Gives the operands of a `collective` step their names.
+class CollectiveCall : public OpCall {
+public:
+  CollectiveCall(const OpCall &call, const schema::Step &step)
+      : OpCall(call), spec(std::get<schema::Collective>(step.primitive)),
+        parts(spec.parts.size()), hasRuns(step.operands > 3 * parts) {
+    for (size_t part = 0; part < parts; ++part)
+      chunkBytes += bytes(part);
+  }
+
+  Address input(size_t part = 0) const { return operands[part]; }
+  Address result(size_t part = 0) const { return operands[parts + part]; }
+  size_t elements(size_t part = 0) const { return operands[2 * parts + part]; }
+  size_t bytes(size_t part) const { return elements(part) * sizeOf(spec.type); }
+
+  /// The members' chunks are cut into runs, which take turns in a tensor.
+  size_t inputRunBytes() const { return runBytes(0); }
+  size_t resultRunBytes() const { return runBytes(1); }
+
+  const schema::Collective &spec;
+  const size_t parts;
+  /// What one member passes to one other, of all parts.
+  size_t chunkBytes = 0;
 
 private:
-  const uint64_t *operands;
+  size_t runBytes(size_t side) const {
+    return hasRuns ? operands[3 * parts + side] * sizeOf(spec.type)
+                   : chunkBytes;
+  }
+
+  bool hasRuns;
 };
+
+inline GemmShape shapeOf(const schema::Gemm &gemm, size_t rows) {
+  return {static_cast<int64_t>(rows),
+          static_cast<int64_t>(gemm.n),
+          static_cast<int64_t>(gemm.k),
+          gemm.inputType,
+          gemm.resultType,
+          gemm.transposed,
+          gemm.hasBias,
+          gemm.accumulates,
+          static_cast<uint32_t>(gemm.alignment)};
+}
+
+inline GemmOperands operandsOf(const schema::Gemm &gemm, const OpCall &call) {
+  return {.lhs = call[1],
+          .weight = call[2],
+          .bias = gemm.hasBias ? call[4] : 0,
+          .result = call[3]};
+}
 
 } // namespace commfuse::runtime
 

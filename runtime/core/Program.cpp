@@ -20,8 +20,6 @@ bool canRunHostCode(const std::string &hostCpu) {
   return hostCpu == "generic";
 }
 
-bool launchesKernels(const Op &op) { return op.kernel || op.normAlone; }
-
 /// The descriptor's number is used again, so the path spells a counter in steps
 /// that lead nowhere. Open descriptors would limit the number of programs.
 std::string makeUniquePath(const FileDescriptor &file) {
@@ -43,6 +41,8 @@ Program::Program(const std::string &path) {
       fail("its host code needs a CPU of the kind '", manifest.hostCpu,
            "'; compile it on this machine");
     bindSymbols();
+  } catch (const OutdatedProgram &error) {
+    throw OutdatedProgram(concat("cannot load ", path, ": ", error.what()));
   } catch (const Error &error) {
     fail("cannot load ", path, ": ", error.what());
   }
@@ -65,7 +65,7 @@ void Program::load(std::span<const std::byte> file) {
 
 void Program::bindSymbols() {
   source = getText(abi::kSourceSymbol);
-  if (manifest.forGpu && std::ranges::any_of(manifest.ops, launchesKernels))
+  if (!manifest.ptxArch.empty())
     ptx = getText(abi::kPtxSymbol);
   if (!manifest.cubinArch.empty())
     cubin = getData(abi::kCubinSymbol);
@@ -76,8 +76,11 @@ void Program::bindSymbols() {
     constants = constants.first(manifest.constantsBytes);
   }
   for (const FunctionSpec &function : manifest.functions)
-    entries.push_back(reinterpret_cast<abi::Entry>(
-        const_cast<std::byte *>(getData(function.symbol).data())));
+    entries.push_back(getFunction<abi::Entry>(function.symbol));
+  for (const schema::Schedule &schedule : *manifest.schedules)
+    for (const schema::Alternative &alternative : schedule.alternatives)
+      alternatives[&alternative] =
+          getFunction<abi::ScheduleFunction>(alternative.symbol);
 }
 
 std::span<const std::byte> Program::getData(const std::string &symbol) const {

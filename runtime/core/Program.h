@@ -20,6 +20,7 @@ public:
   Manifest manifest;
   /// One for each of the manifest's functions.
   std::vector<abi::Entry> entries;
+  std::map<const schema::Alternative *, abi::ScheduleFunction> alternatives;
   const char *source = nullptr;
   /// These may be absent.
   const char *ptx = nullptr;
@@ -30,6 +31,12 @@ private:
   void bindSymbols();
   std::span<const std::byte> getData(const std::string &symbol) const;
   const char *getText(const std::string &symbol) const;
+
+  template <typename Function>
+  Function getFunction(const std::string &symbol) const {
+    return reinterpret_cast<Function>(
+        const_cast<std::byte *>(getData(symbol).data()));
+  }
 
   struct Unload {
     void operator()(void *handle) const;

@@ -3,36 +3,31 @@
 #include "core/Tables.h"
 
 #include "commfuse-rt/ProgramAbi.h"
-#include "core/Field.h"
 #include "core/Manifest.h"
+#include "core/Sizes.h"
 
 namespace commfuse::runtime {
 namespace {
 
 constexpr size_t kMostTables = 4096;
 
-std::vector<Field> listTables(const Field &field) {
-  std::vector<Field> tables = field["tables"].list();
-  field.require(tables.size() <= kMostTables, "has too many tables");
-  return tables;
-}
-
-size_t parseIndexBytes(const Field &field) {
-  ElementType type = field.elementType();
-  field.require(type == ElementType::I32 || type == ElementType::I64,
-                "must be i32 or i64");
+size_t getIndexBytes(ElementType type) {
+  require(type == ElementType::I32 || type == ElementType::I64,
+          "has counts, ids or lengths that are not i32 or i64");
   return sizeOf(type);
 }
 
-abi::ScaledBytes parseScaled(const Field &field, const Op &op) {
-  if (field["varies"].flag())
-    return {0, field["bytes"].multipleOf(op.maxBatch) / op.maxBatch};
-  return {field["bytes"].number(0), 0};
+abi::ScaledBytes scale(schema::Extent extent, const Op &op) {
+  if (!extent.varies)
+    return {extent.bytes, 0};
+  require(extent.bytes != 0 && extent.bytes % op.maxBatch == 0,
+          "has a size that must be a multiple of max_batch");
+  return {0, extent.bytes / op.maxBatch};
 }
 
 /// The part's input has `rows` rows.
 void addPart(abi::ExchangePart part, size_t rows, Op &op) {
-  ExchangeSpec &spec = op.exchange;
+  ExchangeSpec &spec = *op.exchange;
   size_t rowBytes = bytesAt(part.row, op.maxBatch), members = op.groupSize();
   size_t mostRows = part.table == abi::kOneRowEach
                         ? 1
@@ -52,35 +47,34 @@ void addPart(abi::ExchangePart part, size_t rows, Op &op) {
   spec.parts.push_back(part);
 }
 
-void addFixed(const Field &table, Op &op) {
+void addTable(const schema::FixedTable &table, Op &op) {
   abi::ExchangePart part{.table = abi::kOneRowEach,
-                         .row = parseScaled(table["chunk"], op),
+                         .row = scale(table.chunk, op),
                          .capacity = op.groupSize()};
-  for (auto [key, run] : {std::pair("input_run", &part.inputRun),
-                          std::pair("result_run", &part.resultRun)}) {
-    if (!table.has(key))
+  for (auto [given, run] : {std::pair(table.inputRun, &part.inputRun),
+                            std::pair(table.resultRun, &part.resultRun)}) {
+    if (!given)
       continue;
-    *run = parseScaled(table[key], op);
+    *run = scale(*given, op);
     for (int64_t batch : {int64_t{1}, op.maxBatch})
-      table.require(bytesAt(*run, batch) != 0 &&
-                        bytesAt(part.row, batch) % bytesAt(*run, batch) == 0,
-                    "has a run that does not divide its chunk");
+      require(bytesAt(*run, batch) != 0 &&
+                  bytesAt(part.row, batch) % bytesAt(*run, batch) == 0,
+              "has a run that does not divide its chunk");
   }
   addPart(part, op.groupSize(), op);
 }
 
-void addCounted(const Field &field, Op &op) {
-  ExchangeSpec &spec = op.exchange;
+void addTable(const schema::CountedTable &given, Op &op) {
+  ExchangeSpec &spec = *op.exchange;
   abi::CountedTable table{.counts = spec.parts.size() + 1,
-                          .countBytes = parseIndexBytes(field["count_type"]),
-                          .countsPerMember =
-                              field["counts_per_member"].number(0, INT32_MAX),
-                          .isShared = field["shared"].flag(),
-                          .isExact = field["exact"].flag(),
-                          .rows = field["rows"].number(0, INT32_MAX),
-                          .capacity = field["capacity"].number(0, INT32_MAX)};
+                          .countBytes = getIndexBytes(given.countType),
+                          .countsPerMember = given.countsPerMember,
+                          .isShared = given.isShared,
+                          .isExact = given.isExact,
+                          .rows = given.rows,
+                          .capacity = given.capacity};
   addPart({.table = spec.tables.size(),
-           .row = {field["row_bytes"].number(0)},
+           .row = {given.rowBytes},
            .capacity = table.capacity,
            .isShared = table.isShared},
           table.rows, op);
@@ -90,43 +84,41 @@ void addCounted(const Field &field, Op &op) {
            .isShared = table.isShared},
           table.isShared ? 1 : op.groupSize(), op);
   spec.tables.push_back(table);
-  spec.names.push_back(field["name"].text());
+  spec.names.push_back(given.name);
 }
 
 /// Peers can write a result only once its header shows that its owner is there.
-void layOutDataArea(const Field &field, Op &op) {
-  ExchangeSpec &spec = op.exchange;
-  if (field.has("direct")) {
-    std::vector<Field> flags = field["direct"].list();
-    field.require(!spec.tables.empty() && flags.size() == spec.parts.size(),
-                  "needs counts, and a flag for each result, to be direct");
-    for (size_t i = 0; i < flags.size(); ++i)
-      spec.parts[i].isDirect =
-          flags[i].flag() && bytesAt(spec.parts[i].resultRun, 1) == 0;
+void layOutDataArea(const std::vector<size_t> &direct, Op &op) {
+  ExchangeSpec &spec = *op.exchange;
+  for (size_t result : direct) {
+    require(!spec.tables.empty() && result < spec.parts.size(),
+            "has a direct result that is not there, or no counts");
+    spec.parts[result].isDirect = bytesAt(spec.parts[result].resultRun, 1) == 0;
   }
   Layout layout;
   layout.add(op.groupSize() * spec.headerBytes);
   for (abi::ExchangePart &part : spec.parts) {
-    op.usesSymmetricScratch |= part.isDirect;
+    spec.writesScratch |= part.isDirect;
     if (!part.isDirect)
       part.staging = layout.add(part.capacity * bytesAt(part.row, op.maxBatch));
   }
-  op.dataBytes = layout.size();
+  spec.dataBytes = layout.size();
 }
 
 } // namespace
 
-void parseExchange(const Field &field, Op &op) {
-  ExchangeSpec &spec = op.exchange;
-  for (const Field &table : listTables(field))
-    (table.has("chunk") ? addFixed : addCounted)(table, op);
+void readExchange(const schema::Exchange &exchange, Op &op) {
+  require(exchange.tables.size() <= kMostTables, "has too many tables");
+  ExchangeSpec &spec = op.exchange.emplace(ExchangeSpec());
+  for (const auto &table : exchange.tables)
+    std::visit([&](const auto &given) { addTable(given, op); }, table);
   if (spec.hasHeaders())
     spec.headerBytes =
         alignUp(sizeof(abi::ExchangeHeader) +
                     spec.tables.size() * op.groupSize() * sizeof(uint32_t),
                 abi::kTensorAlignment);
   op.operandCount = 2 * spec.parts.size();
-  layOutDataArea(field, op);
+  layOutDataArea(exchange.direct, op);
 }
 
 abi::EmbeddingTable EmbeddingSpec::describeFor(int member) const {
@@ -137,36 +129,30 @@ abi::EmbeddingTable EmbeddingSpec::describeFor(int member) const {
   return table;
 }
 
-void parseEmbeddings(const Field &field, Op &op, int abiVersion) {
-  size_t indexBytes = 0;
-  for (const Field &table : listTables(field)) {
-    ElementType type = table["type"].elementType();
-    table.require(isFloat(type) && type != ElementType::F64,
-                  "must be f32, bf16 or f16");
-    EmbeddingSpec &spec = op.embeddings.emplace_back();
-    spec.common = {.type = static_cast<uint64_t>(type),
-                   .rowBytes = table["columns"].number(1) * sizeOf(type),
-                   .isMean = table["mean"].flag(),
-                   .ids = table["ids"].number(0, INT32_MAX),
-                   .idBytes = parseIndexBytes(table["id_type"]),
-                   .bags = table["bags"].number(0, INT32_MAX),
-                   .lengthBytes = parseIndexBytes(table["length_type"]),
-                   .indexOffset = indexBytes};
-    size_t ids = spec.common.ids;
-    indexBytes += (abiVersion == 1 ? ids + 1 : abi::countIndexWords(ids)) *
-                  sizeof(uint32_t);
-    for (const Field &shard : table["shards"].list())
-      spec.shards.push_back({shard["name"].text(), shard["rows"].number(0),
-                             shard["first_row"].number(0),
-                             shard["own_rows"].number(0)});
-    table.require(spec.shards.size() == op.shards.front().size(),
-                  "needs a shard for each member");
+void readEmbeddings(const schema::Embedding &embedding, Op &op) {
+  size_t tables = embedding.tables.size(), indexBytes = 0;
+  require(tables != 0 && tables <= kMostTables, "has no table, or too many");
+  op.embeddings = {embedding.stage, embedding.shards};
+  for (const schema::EmbeddingTable &table : embedding.tables) {
+    require(describe(table.type).isMultiplied,
+            "has a table that is not f32, bf16 or f16");
+    require(table.shards.size() == embedding.shards.front().size(),
+            "needs a shard for each member");
+    op.embeddings->tables.push_back(
+        {{.type = static_cast<uint64_t>(table.type),
+          .rowBytes = table.columns * sizeOf(table.type),
+          .isMean = table.isMean,
+          .ids = table.ids,
+          .idBytes = getIndexBytes(table.idType),
+          .bags = table.bags,
+          .lengthBytes = getIndexBytes(table.lengthType),
+          .indexOffset = indexBytes},
+         table.shards});
+    indexBytes += abi::countIndexWords(table.ids) * sizeof(uint32_t);
   }
-  size_t tables = op.embeddings.size();
-  field.require(tables != 0, "has no table");
-  op.operandCount = op.kind == OpKind::EmbeddingIndex    ? 3 * tables + 1
-                    : op.kind == OpKind::EmbeddingUpdate ? 4 * tables + 2
-                                                         : 4 * tables;
+  op.operandCount = embedding.stage == schema::Stage::Index    ? 3 * tables + 1
+                    : embedding.stage == schema::Stage::Update ? 4 * tables + 2
+                                                               : 4 * tables;
 }
 
 } // namespace commfuse::runtime

@@ -3,6 +3,7 @@
 #ifndef COMMFUSE_RUNTIME_CORE_TABLES_H
 #define COMMFUSE_RUNTIME_CORE_TABLES_H
 
+#include "commfuse-rt/Schema.h"
 #include "commfuse-rt/TablesAbi.h"
 
 #include <cstddef>
@@ -11,7 +12,6 @@
 
 namespace commfuse::runtime {
 
-class Field;
 struct Op;
 
 inline size_t bytesAt(abi::ScaledBytes bytes, int64_t batch) {
@@ -29,25 +29,29 @@ struct ExchangeSpec {
   size_t headerBytes = 0;
   /// The most that a member sends to one other, and to all.
   size_t mostMessageBytes = 0, mostSentBytes = 0;
+  /// These two are for a channel between GPUs.
+  size_t dataBytes = 0;
+  bool writesScratch = false;
 };
 
 struct EmbeddingSpec {
-  /// A table as one member holds it.
-  struct Shard {
-    std::string name;
-    size_t rows, firstRow, ownRows;
-  };
-
   abi::EmbeddingTable describeFor(int member) const;
 
   /// Lacks what `shards` has.
   abi::EmbeddingTable common;
-  std::vector<Shard> shards;
+  std::vector<schema::Shard> shards;
 };
 
-/// These read the op's `tables`. Its groups or shards must be in place.
-void parseExchange(const Field &field, Op &op);
-void parseEmbeddings(const Field &field, Op &op, int abiVersion);
+struct EmbeddingsSpec {
+  schema::Stage stage;
+  /// The groups whose members hold the shards.
+  schema::Groups shards;
+  std::vector<EmbeddingSpec> tables;
+};
+
+/// These fill in the op's part for tables. Its groups must be in place.
+void readExchange(const schema::Exchange &exchange, Op &op);
+void readEmbeddings(const schema::Embedding &embedding, Op &op);
 
 } // namespace commfuse::runtime
 

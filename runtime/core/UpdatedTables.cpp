@@ -10,15 +10,15 @@ namespace commfuse::runtime {
 
 UpdatedTables::UpdatedTables(const Manifest &manifest, int rank) : rank(rank) {
   for (const Op &op : manifest.ops)
-    if (op.kind == OpKind::EmbeddingIndex || op.kind == OpKind::EmbeddingUpdate)
-      for (size_t table = 0; table < op.embeddings.size(); ++table)
+    if (op.embeddings && op.embeddings->stage != schema::Stage::Lookup)
+      for (size_t table = 0; table < op.embeddings->tables.size(); ++table)
         if (numbers.try_emplace(keyOf(op, table), tables.size()).second)
           tables.push_back(keyOf(op, table));
 }
 
 auto UpdatedTables::keyOf(const Op &op, size_t table) const -> Key {
-  const auto &all = op.embeddings;
-  int member = Membership(op.shards, rank).index;
+  const auto &all = op.embeddings->tables;
+  int member = Membership(op.embeddings->shards, rank).index;
   const std::string &name = all[table].shards[member].name;
   // Tables of one op that share a name still have counts of their own.
   auto earlier =

@@ -4,7 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # Choices of commfuse-compile.
-FUSED = ["--fuse", "always"]
+KERNEL = ["--fuse", "always", "--gemm", "generated"]
+PIPELINE = ["--fuse", "always", "--gemm", "library"]
 LIBRARIES = ["--fuse", "never", "--gemm", "library", "--overlap", "never"]
 GENERATED = ["--gemm", "generated"]
 

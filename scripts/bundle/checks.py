@@ -4,12 +4,16 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import programs
-from cases import FUSED, GENERATED, LIBRARIES, MOST_PUSHED_BYTES, Check, Setting, Variant
+from cases import GENERATED, KERNEL, LIBRARIES, MOST_PUSHED_BYTES, PIPELINE, Check, Setting, Variant
 from programs import Matrix, Weight
 
 
+def fused_both_ways(source: str) -> dict[str, Variant]:
+    return {"fused": Variant(source, KERNEL), "pipeline": Variant(source, PIPELINE)}
+
+
 def fused_and_unfused(source: str) -> dict[str, Variant]:
-    return {"unfused": Variant(source, LIBRARIES), "fused": Variant(source, FUSED)}
+    return {"unfused": Variant(source, LIBRARIES)} | fused_both_ways(source)
 
 
 def mlps(setting: Setting) -> Iterator[Check]:
@@ -31,10 +35,16 @@ def mlps(setting: Setting) -> Iterator[Check]:
         yield Check(name, source, fused_and_unfused(source))
 
 
+def pipelines_in_f32(setting: Setting) -> Iterator[Check]:
+    for ranks, rows in [(3, 5)] if setting.small else [(3, 5), (4, 1025), (8, 513)]:
+        source = programs.mlp(ranks, Matrix(rows, 77 if setting.small else 1031, "f32"), Weight(45))
+        yield Check(f"mlp-{ranks}x{rows}-f32", source, {"pipeline": Variant(source, PIPELINE)})
+
+
 def check_every_tile(setting: Setting) -> Check:
     shard, up = Matrix(9 if setting.small else 300, 264, "bf16"), Weight(520)
     tiles = setting.tiles[:1] if setting.small else setting.tiles
-    variants = {t: Variant(programs.mlp(2, shard, replace(up, tile=t)), FUSED) for t in tiles}
+    variants = {t: Variant(programs.mlp(2, shard, replace(up, tile=t)), KERNEL) for t in tiles}
     return Check("mlp-every-tile", programs.mlp(2, shard, up), variants)
 
 
@@ -75,7 +85,7 @@ def stress(setting: Setting) -> Iterator[Check]:
     calls = ["--calls", "4" if setting.small else "100", "--batch", f"{rows // 8},{rows},3"]
     for ranks in [2] if setting.small else [2, 4]:
         source = programs.mlp(ranks, Matrix(rows, hidden, "bf16", varies=True), Weight(ffn))
-        both, fused = fused_and_unfused(source), {"fused": Variant(source, FUSED)}
+        both, fused = fused_and_unfused(source), fused_both_ways(source)
         lagging = [*calls, "--delay-rank", "1", "--first-epoch", str(2**32 - 3)]
         yield Check(f"lagging-rank-{ranks}", source, both, lagging)
         yield Check(f"graphs-{ranks}", source, both, [*calls, "--graph"])
@@ -92,7 +102,7 @@ def full_grid_in_a_graph(setting: Setting) -> Iterator[Check]:
     shard = Matrix(200, 16, "bf16") if setting.small else Matrix(1024, 1024, "bf16")
     for ranks in [2] if setting.small else [2, 8]:
         source = programs.mlp(ranks, shard, Weight(264 if setting.small else 4096))
-        fused, flags = {"fused": Variant(source, FUSED)}, ["--graph", "--calls", "2"]
+        fused, flags = fused_both_ways(source), ["--graph", "--calls", "2"]
         yield Check(f"graphs-full-grid-{ranks}", source, fused, flags, gpus=ranks)
 
 
@@ -103,7 +113,7 @@ def sanitized(setting: Setting) -> Iterator[Check]:
     gemms = {t: Variant(programs.gemm(x, replace(weight, tile=t)), GENERATED) for t in tiles}
     for tool in ["memcheck"] if setting.small else ["memcheck", "synccheck", "racecheck"]:
         yield Check(f"{tool}-gemm", programs.gemm(x, weight), gemms, sanitizer=tool)
-    fused = {t: Variant(programs.mlp(2, x, replace(weight, tile=t)), FUSED) for t in tiles}
+    fused = {t: Variant(programs.mlp(2, x, replace(weight, tile=t)), KERNEL) for t in tiles}
     yield Check("memcheck-fused", "", fused, ["--emulate-link", "inf"], sanitizer="memcheck")
     if setting.small:
         return
@@ -130,15 +140,19 @@ def through_nccl(setting: Setting) -> Iterator[Check]:
 
 
 def in_pieces(setting: Setting) -> Iterator[Check]:
-    """Fused ops without peer memory: compiled for one node, and for more ranks than one has."""
+    """Pipelines over NCCL: on the ranks of one node, and on more ranks than one has."""
     if setting.small:
         return
     for ranks in [2, setting.profile["ranks_per_node"] + 1]:
         rows = 4608 // ranks + 1
         f = programs.Function(ranks)
-        hidden = f.all_gather_gemm(f.input(Matrix(rows, 520, "bf16", varies=True)), Weight(263))
-        source = f.returning(hidden, f.gemm_reduce_scatter(hidden, Weight(136, bias=True)))
-        fused = {"fused": Variant(source, FUSED)}
+        switch = f"[<sequence, upTo = {3 * ranks}>, <pipeline, chunks = 3, library = true>]"
+        x = f.input(Matrix(rows, 520, "bf16", varies=True))
+        hidden = f.all_gather_gemm(x, Weight(263, schedules=switch))
+        source = f.returning(
+            hidden, f.gemm_reduce_scatter(hidden, Weight(136, bias=True, schedules=switch))
+        )
+        fused = {"fused": Variant(source, KERNEL)}
         calls = ["--calls", "6", "--batch", f"{rows},3,{rows // 2}", "--delay-rank", "1"]
         yield Check(f"nccl-pieces-{ranks}", source, fused, [*calls, "--virtual-hosts"])
         if ranks != 2:
@@ -154,6 +168,7 @@ def in_pieces(setting: Setting) -> Iterator[Check]:
 def list_checks(setting: Setting) -> list[Check]:
     return [
         *mlps(setting),
+        *pipelines_in_f32(setting),
         check_every_tile(setting),
         *other_ops(setting),
         *all_reduces(setting),

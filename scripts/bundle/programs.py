@@ -28,6 +28,7 @@ class Weight:
     bias: bool = False
     # Such as "<m = 64, ...>". By default the compiler chooses.
     tile: str = ""
+    schedules: str = ""
 
 
 class Function:
@@ -59,7 +60,8 @@ class Function:
             types.append(f"tensor<{n}x{x.dtype}>")
             operands += f" bias {self._argument(types[2])}"
         tile = f" tile {weight.tile}" if weight.tile else ""
-        op = f"{form.format(operands)}{tile} : ({', '.join(types)}) ->"
+        using = f" using {weight.schedules}" if weight.schedules else ""
+        op = f"{form.format(operands)}{tile}{using} : ({', '.join(types)}) ->"
         return self._add(op, replace(x, rows=rows, columns=n))
 
     def input(self, x: Matrix) -> Matrix:
@@ -82,6 +84,14 @@ class Function:
         op = f"commfuse.all_to_all {x.name} split 0 concat 0 {self.over} : {x.type} ->"
         return self._add(op, x)
 
+    def ring(self, x: Matrix, peer: bool) -> Matrix:
+        sources = [(rank - 1) % self.ranks for rank in range(self.ranks)]
+        op = f"commfuse.collective_permute {x.name} from {sources} {self.over} {'peer' * peer} :"
+        return self._add(op, x)
+
+    def broadcast(self, x: Matrix, peer: bool) -> Matrix:
+        return self._add(f"commfuse.broadcast {x.name} root 1 {self.over} {'peer' * peer} :", x)
+
     def absolute(self, x: Matrix) -> Matrix:
         return self._add(f"math.absf {x.name} :", x)
 
@@ -89,14 +99,14 @@ class Function:
         return self._multiply(f"commfuse.gemm {x.name}, {{}}", x, weight, x.rows)
 
     def all_gather_gemm(self, x: Matrix, weight: Weight) -> Matrix:
-        """Left to the compiler to fuse, unless a tile is given."""
-        if not weight.tile:
+        """Left to the compiler to fuse, unless a tile or a schedule is given."""
+        if not (weight.tile or weight.schedules):
             return self.gemm(self.all_gather(x), weight)
         form = f"commfuse.all_gather_gemm {x.name} [{{}}] {self.over}"
         return self._multiply(form, x, weight, x.rows * self.ranks)
 
     def gemm_reduce_scatter(self, x: Matrix, weight: Weight) -> Matrix:
-        if not weight.tile:
+        if not (weight.tile or weight.schedules):
             return self.reduce_scatter(self.gemm(x, weight))
         form = f"commfuse.gemm_reduce_scatter sum {x.name}, {{}} {self.over}"
         return self._multiply(form, x, weight, x.rows // self.ranks)
@@ -122,7 +132,10 @@ def gemm(x: Matrix, weight: Weight) -> str:
 def collectives(ranks: int, x: Matrix) -> str:
     f = Function(ranks)
     x = f.input(x)
-    return f.returning(f.all_gather(x), f.reduce_scatter(x), f.all_reduce(x), f.all_to_all(x))
+    permutes = [build(x, peer) for build in (f.ring, f.broadcast) for peer in (False, True)]
+    return f.returning(
+        f.all_gather(x), f.reduce_scatter(x), f.all_reduce(x), f.all_to_all(x), *permutes
+    )
 
 
 def all_reduce(ranks: int, x: Matrix, algorithm: str, name: str = "main") -> str:

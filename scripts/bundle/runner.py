@@ -183,8 +183,9 @@ def add_ratios(case: Json, measured: Json) -> Json:
         }
         functions[name] = facts | {"median_us": times, "speed": speeds}
         if link_us := facts.get("emulated_link_us"):
-            exposed_us = times[others[0]] - times[baseline]
-            functions[name]["hidden_share_of_emulated_link"] = 1 - exposed_us / link_us
+            functions[name]["hidden_share_of_emulated_link"] = {
+                variant: 1 - (times[variant] - times[baseline]) / link_us for variant in speeds
+            }
     variants = measured["variants"]
     for variant in others:
         ratios = [f["speed"][variant] for f in functions.values() if variant in f["speed"]]

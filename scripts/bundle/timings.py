@@ -4,7 +4,16 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import programs
-from cases import FUSED, GENERATED, LIBRARIES, MOST_PUSHED_BYTES, Benchmark, Setting, Variant
+from cases import (
+    GENERATED,
+    KERNEL,
+    LIBRARIES,
+    MOST_PUSHED_BYTES,
+    PIPELINE,
+    Benchmark,
+    Setting,
+    Variant,
+)
 from programs import Matrix, Projection
 
 GATHER, SCATTER = "all_gather_gemm", "gemm_reduce_scatter"
@@ -51,7 +60,10 @@ def on_one_gpu(setting: Setting) -> Iterator[Benchmark]:
     yield Benchmark("time-gemm", library | kernels, facts(shapes, "gemm"))
 
     fused = "".join(p.with_collective() for p in shapes)
-    arrived = {"fused": Variant(fused, FUSED, link="inf")}
+    arrived = {
+        "fused": Variant(fused, KERNEL, link="inf"),
+        "pipeline": Variant(fused, PIPELINE, link="inf"),
+    }
     yield Benchmark("time-data-already-there", library | arrived, facts(shapes))
 
     # A reduce-scatter's stores cannot be slowed to a link's pace, so it is left out.
@@ -63,7 +75,8 @@ def on_one_gpu(setting: Setting) -> Iterator[Benchmark]:
         about[p.name]["emulated_link_us"] = received_bytes / rate / 1000
     variants = {
         "cublaslt": Variant("".join(p.alone() for p in gathers), LIBRARIES),
-        "fused": Variant(fused, FUSED, link=str(rate)),
+        "fused": Variant(fused, KERNEL, link=str(rate)),
+        "pipeline": Variant(fused, PIPELINE, link=str(rate)),
     }
     yield Benchmark("time-emulated-link", variants, about)
 
@@ -71,7 +84,11 @@ def on_one_gpu(setting: Setting) -> Iterator[Benchmark]:
 def on_several_ranks(setting: Setting) -> Iterator[Benchmark]:
     def compare(name: str, shapes: list[Projection], gpus: int) -> Benchmark:
         source = "".join(p.with_collective() for p in shapes)
-        variants = {"unfused": Variant(source, LIBRARIES), "fused": Variant(source, FUSED)}
+        variants = {
+            "unfused": Variant(source, LIBRARIES),
+            "fused": Variant(source, KERNEL),
+            "pipeline": Variant(source, PIPELINE),
+        }
         return Benchmark(name, variants, facts(shapes), gpus)
 
     shapes = sweep(setting)
@@ -108,7 +125,9 @@ def list_tuning_runs(setting: Setting) -> list[Benchmark]:
     shapes = sweep(setting)
     tiles = setting.tiles[-2:] if setting.small else setting.tiles
     plain = {t: Variant("".join(p.alone(t) for p in shapes), GENERATED) for t in tiles}
-    fused = {t: Variant("".join(p.with_collective(t) for p in shapes), FUSED, "inf") for t in tiles}
+    fused = {
+        t: Variant("".join(p.with_collective(t) for p in shapes), KERNEL, "inf") for t in tiles
+    }
     return [
         Benchmark("tune-gemm", plain, facts(shapes, "gemm")),
         Benchmark("tune-fused", fused, facts(shapes)),

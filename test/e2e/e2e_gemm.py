@@ -47,6 +47,7 @@ class Gemm:
     reduction: str = "sum"
     tile: str = ""
     dynamic: bool = False
+    schedules: str = ""
 
     def shapes(self, rows):
         """Of the arguments, and of the result."""
@@ -73,6 +74,7 @@ class Gemm:
             "gemm_reduce_scatter": f"{self.reduction} %x, {weight} {over}",
         }[self.kind]
         tile = f"tile {self.tile}" if self.tile else ""
+        tile += f" using {self.schedules}" if self.schedules else ""
         result = tensor(self.result, *result)
         body = f"%y = commfuse.{self.kind} {operands} {tile} : ({', '.join(types)}) -> {result}"
         arguments = dict(zip("xwb", [types[0] + bound, *types[1:]], strict=False))

@@ -304,6 +304,58 @@ class RandomProgram:
         }}"""
         self.emit(loop, x.dtype, data, x.varying)
 
+    def permute(self, operand):
+        """A permute or a broadcast."""
+        groups = self.groups()
+        size = len(groups[0])
+        sources = [-1 if self.chance(0.2) else int(place) for place in self.rng.permutation(size)]
+        form = f"collective_permute {operand} from {sources}"
+        if self.chance(0.3):
+            sources = [self.pick(range(size))] * size
+            form = f"broadcast {operand} root {sources[0]}"
+
+        def compute(parts, place):
+            return parts[sources[place]] * (sources[place] >= 0)
+
+        return f"commfuse.{form} over {groups} : {{}}", groups, compute
+
+    def step_permute(self, x):
+        form, groups, compute = self.permute(x.name)
+        self.exchange(form, x, groups, compute)
+
+    def step_ring(self, x):
+        """A loop that carries a token, within a region that has one result."""
+        trips, x = self.pick([0, 1, 2, 3]), self.limited(x, LARGEST_EXACT // 8)
+        form, groups, compute = self.permute("OPERAND")
+        total, moved = x.data, self.among(groups, x.data, compute)
+        for _ in range(trips):
+            total, moved = total + moved, self.among(groups, moved, compute)
+
+        def start(operand):
+            op = form.replace("OPERAND", operand)
+            return f"commfuse.start {{\n%moved = {op}\ncommfuse.yield %moved : {{}}\n}}"
+
+        add = "arith.addf" if x.dtype in FLOATS else "arith.addi"
+        middle = [f"%next = {start('%held')}", f"%total = {add} %sum, %held : {{}}"]
+        first, second = middle[:: self.pick([1, -1])]
+        begin, end, step = (self.constant("index", number) for number in (0, trips, 1))
+        ring = f"""scf.if {self.constant("i1", 1)} -> {{}} {{
+          %first = {start(x.name)}
+          %ring:2 = scf.for %i = {begin} to {end} step {step}
+              iter_args(%token = %first, %sum = {x.name}) -> (!commfuse.token, {{}}) {{
+            %held = commfuse.wait %token : {{}}
+            {first}
+            {second}
+            scf.yield %next, %total : !commfuse.token, {{}}
+          }}
+          %last = commfuse.wait %ring#0 : {{}}
+          %all = {add} %ring#1, %last : {{}}
+          scf.yield %all : {{}}
+        }} else {{
+          scf.yield {x.name} : {{}}
+        }}"""
+        self.emit(ring, x.dtype, total + moved, x.varying)
+
     def step_gemm(self, x):
         self.multiply(x, self.size(), self.chance(0.5))
 

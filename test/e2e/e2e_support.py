@@ -129,6 +129,20 @@ def manifest_of(text, *options):
     return json.loads(output_of("commfuse-compile", "-", *flags, input=text))
 
 
+def schedules_of(text, *options):
+    """The schedule of each op, in order."""
+    manifest = manifest_of(text, *options)
+    return [manifest["schedules"][op["schedule"]] for op in manifest["ops"]]
+
+
+def ops_of(text, *options):
+    return [schedule["name"] for schedule in schedules_of(text, *options)]
+
+
+def steps_of(schedule, kind, alternative=0):
+    return [s for s in schedule["alternatives"][alternative]["steps"] if s["kind"] == kind]
+
+
 def decisions_of(text, *options):
     """For a program with one function."""
     plan = json.loads(output_of("commfuse-plan", "-", "--json", *options, input=text))

@@ -12,11 +12,12 @@ from e2e_support import (
     execute,
     execute_calls,
     function,
-    manifest_of,
     normal,
     one_group,
     rounded,
+    schedules_of,
     small_integers,
+    steps_of,
     tensor,
     to_ptx,
 )
@@ -101,7 +102,9 @@ def test_deterministic_bits_whatever_the_size(tmp_path, device, choice):
 @pytest.mark.parametrize("ranks", [4, 8])
 def test_a_switch_at_run_time_while_the_epochs_wrap(tmp_path, ranks):
     text = all_reduce(ranks, tensor("f32", "?"), SWITCH, bound=600)
-    assert [op["algorithm"] for op in manifest_of(text)["ops"]] == ALGORITHMS
+    (schedule,) = schedules_of(text)
+    first = {each.get("max_batch", 1): each["name"] for each in schedule["alternatives"][::-1]}
+    assert [name for _, name in sorted(first.items())] == ALGORITHMS
     rng = np.random.default_rng(19)
     sizes = [16, 17, 1, 128, 600, 129, 512, 513] * 3
     calls = [[[small_integers(rng, "f32", size) for _ in range(ranks)]] for size in sizes]
@@ -228,8 +231,9 @@ def test_multimem_works_in_place_between_two_kernels(tmp_path, count):
       %b = commfuse.all_reduce sum %a over {one_group(4)} using <multimem> : {kind}
       %y = arith.mulf %b, %b : {kind}"""
     text = function({"x": kind}, body, {"y": kind})
-    (op,) = (op for op in manifest_of(text)["ops"] if op["kind"] == "all_reduce")
-    assert op["kernel"]["name"].endswith("_in_out")
+    (schedule,) = (each for each in schedules_of(text) if each["name"] == "all_reduce")
+    (dispatch,) = steps_of(schedule, "dispatch")
+    assert dispatch["kernel"]["name"].endswith("_in_out")
     rng = np.random.default_rng(22)
     inputs = [small_integers(rng, "bf16", count) for _ in range(4)]
     (outputs,) = execute(tmp_path, text, [inputs], *SIM)

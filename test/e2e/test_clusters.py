@@ -7,10 +7,20 @@ import subprocess
 import numpy as np
 import pytest
 from cluster_support import mpirun, mpirun_on_two_hosts, needs_mpi, torchrun
-from e2e_support import EXAMPLES, assert_equal, execute, keyed, manifest_of, small_integers
+from e2e_support import (
+    EXAMPLES,
+    assert_equal,
+    execute,
+    keyed,
+    ops_of,
+    schedules_of,
+    small_integers,
+    steps_of,
+)
 from e2e_tables import SIM, assert_same_bits, draw_exchanges, exchanges
 from runtime_support import DTYPES, ROOT, all_reduce_program, evaluate, run, succeed
 from safetensors.numpy import save_file
+from source_program import SourceProgram
 from test_embeddings import BAD_COUNTS, spoil_counts
 from test_run_ops import Case
 from test_tables import mixed_tables
@@ -70,7 +80,7 @@ def add_every_op(case):
 @pytest.mark.parametrize("hosts", ["aabb", "abac"])
 def test_every_op_across_hosts(tmp_path, hosts):
     """On abac, one pair shares memory while the other uses MPI."""
-    case = Case("cpu", [[2, 0, 3, 1]], batches=[1, 3, 2], max_batch=3)
+    case = Case("cpu", [[2, 0, 3, 1]], batches=[1, 3, 2], max_batch=3, kind=SourceProgram)
     add_every_op(case)
     case.size = 2
     for case.groups in ([[0, 1], [3, 2]], [[0, 2], [1, 3]]):
@@ -128,7 +138,7 @@ def test_two_hosts_in_network_namespaces(tmp_path):
     rows = 5000
     flags = ["--fuse", "always", "--target", write_profile(tmp_path, "host", ranks_per_node=2)]
     check_mlp(tmp_path, rows, *flags, launcher=mpirun_on_two_hosts(tmp_path, 2))
-    kinds = [op["kind"] for op in manifest_of(MLP.format(rows=rows), *flags)["ops"]]
+    kinds = ops_of(MLP.format(rows=rows), *flags)
     assert kinds == ["all_gather_gemm", "gemm_reduce_scatter"]
     # In each op, each of two ranks sends a chunk to each of two on the other host.
     crossing = 2 * 2 * 2 * rows * 8 * 2
@@ -147,7 +157,7 @@ def test_messages_travel_while_a_rank_computes(tmp_path):
     case.program.prologue = """
         if (run(context, 0, buffers)) return 1;
         if (rank == 0) fclose(fopen("gate", "r"));
-        if (run(context, 1, 0)) return 1;
+        if (run(context, ~0, 0)) return 1;
         if (rank == 1) fclose(fopen("gate", "w"));
         return 0;"""
     os.mkfifo(tmp_path / "gate")
@@ -157,7 +167,7 @@ def test_messages_travel_while_a_rank_computes(tmp_path):
 @needs_mpi
 def test_a_fused_op_multiplies_before_all_shards_are_there(tmp_path):
     """Rank 1 makes its call only when rank 0 has written its own rows of the product."""
-    case = Case("cpu", [[0, 1]])
+    case = Case("cpu", [[0, 1]], kind=SourceProgram)
     case.add_all_gather_gemm("f32", 3, returns_gathered=True)
     gathered = len(case.program.arguments) + len(case.program.results) - 1
     case.program.preamble = """
@@ -204,7 +214,7 @@ def test_runs_that_mpirun_cannot_finish(tmp_path, hosts, flags, message):
 
 def test_torchrun(tmp_path):
     """Groups within a host need no MPI, and the results are larger than a message."""
-    case = Case("cpu", [[0, 1], [2, 3]], batches=[1, 1])
+    case = Case("cpu", [[0, 1], [2, 3]], batches=[1, 1], kind=SourceProgram)
     case.add_collective("all_reduce", "f64", 150_000, "sum")
     case.add_all_gather_gemm("f32", 3, returns_gathered=False)
     case.check(tmp_path, launcher=torchrun("aabb"))
@@ -219,11 +229,13 @@ def test_torchrun_cannot_join_cpu_ranks_across_hosts(tmp_path):
 @pytest.mark.parametrize("flags", [[], ["--graph"]])
 def test_gpus_without_peer_memory_run_fused_ops_in_pieces(tmp_path, flags):
     """With 3 ranks, these batches give 1, 2 and 4 pieces, of uneven and unaligned sizes."""
-    case = Case("doubles", [[2, 0, 1]], batches=[1, 3, 7], max_batch=7)
-    case.add_all_gather_gemm("bf16", 229, returns_gathered=True)
-    case.add_gemm_reduce_scatter("f32", 229, "avg")
+    case = Case("doubles", [[2, 0, 1]], batches=[1, 3, 7], max_batch=7, kind=SourceProgram)
+    switch = """[<sequence, upTo = 687>, <pipeline, chunks = 2, library = true, upTo = 2061>,
+                 <pipeline, chunks = 4, library = true>]"""
+    case.add_all_gather_gemm("bf16", 229, returns_gathered=True, schedules=switch)
+    case.add_gemm_reduce_scatter("f32", 229, "avg", schedules=switch)
     case.check(tmp_path, "--delay-rank", 1, "--sim-seed", 5, *flags)
-    done = succeed(tmp_path / "program.so", *case.flags, "--batch", "1,3,7", "--json")
+    done = succeed(tmp_path / "program.so", *case.flags, "--batch", "229,687,1603", "--json")
     assert json.loads(done.stdout)["fused_pieces"] == 2 * (2 + 4)
 
 
@@ -231,10 +243,11 @@ def test_gpus_without_peer_memory_run_fused_ops_in_pieces(tmp_path, flags):
 def test_gpu_programs_compiled_for_several_nodes(tmp_path, collectives, rows):
     flags = ["--fuse", "always", "--target", write_profile(tmp_path, "h100-sxm", ranks_per_node=2)]
     check_mlp(tmp_path, rows, *SIM, "--sim-collectives", collectives, *flags)
-    ops = manifest_of(MLP.format(rows=rows), "--device", "cuda", *flags)["ops"]
-    fused = [op for op in ops if "gemms" in op]
-    assert [op["kind"] for op in fused] == ["all_gather_gemm", "gemm_reduce_scatter"]
-    assert not any("kernel" in op for op in fused)
+    schedules = schedules_of(MLP.format(rows=rows), "--device", "cuda", *flags)
+    fused = [each for each in schedules if steps_of(each, "gemm")]
+    assert [each["name"] for each in fused] == ["all_gather_gemm", "gemm_reduce_scatter"]
+    assert not any("channel" in each["alternatives"][0] for each in fused)
+    assert not any(way["name"] == "kernel" for each in fused for way in each["alternatives"])
 
 
 TENSOR_AND_DATA_PARALLEL = """\

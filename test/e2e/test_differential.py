@@ -14,7 +14,7 @@ CHOICES = {
     "--group": ["auto", "all"],
 }
 SIM_CHOICES = {
-    "--gemm": ["generated", "auto", "auto"],
+    "--gemm": ["generated", "library", "auto"],
     "--sim-seed": range(4),
     "--sim-collectives": ["copies", "copies", "nccl", "nccl-no-windows"],
 }

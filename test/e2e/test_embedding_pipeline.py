@@ -202,10 +202,16 @@ def test_a_missing_rank_is_not_taken_for_bad_input(tmp_path, path):
 
 
 def test_a_pipelined_trip_takes_three_exchanges_and_a_vote():
-    ops = manifest_of(dlrm.write_program(dlrm.Model()))["ops"]
-    first, steady, _ = (i for i, op in enumerate(ops) if op["kind"] == "embedding_lookup")
-    trip = [op for op in ops[first:steady] if "tables" in op]
-    assert [(op["kind"], len(op["tables"]), "async" in op) for op in trip] == [
+    manifest = manifest_of(dlrm.write_program(dlrm.Model()))
+    ops = [
+        (schedule["name"], len(step["tables"]), "async" in op)
+        for op in manifest["ops"]
+        for schedule in [manifest["schedules"][op["schedule"]]]
+        for step in schedule["alternatives"][0]["steps"]
+        if "tables" in step
+    ]
+    first, steady, _ = (i for i, op in enumerate(ops) if op[0] == "embedding_lookup")
+    assert ops[first:steady] == [
         ("embedding_lookup", 14, True),
         ("all_to_all_v", 14, True),
         ("all_to_all_v", 14, True),

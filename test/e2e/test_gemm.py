@@ -1,5 +1,7 @@
 """The inputs are small integers, so every result has one right bit pattern."""
 
+import re
+
 import numpy as np
 import pytest
 from e2e_gemm import KINDS, REDUCTIONS, Gemm, tile_name, tiles_of
@@ -11,8 +13,8 @@ from e2e_support import (
     execute,
     execute_calls,
     function,
-    manifest_of,
     one_group,
+    ops_of,
     rounded,
     small_integers,
     tensor,
@@ -130,7 +132,7 @@ def test_several_weights_with_epilogues(tmp_path, options):
     assert_equal(outputs[2], [np.maximum(rounded(whole @ exact(w), "bf16"), 0) for w in v])
     assert_equal(outputs[3], [whole] * 3)
 
-    assert [op["kind"] for op in manifest_of(text)["ops"]] == ["all_gather_gemm"]
+    assert ops_of(text) == ["all_gather_gemm"]
 
 
 @on_every_device
@@ -178,3 +180,37 @@ def test_work_between_the_product_and_the_scatter(tmp_path, device, scaled):
     ]
     assert_equal(terms, expected)
     assert_equal(np.concatenate(parts), sum(expected))
+
+
+@pytest.mark.parametrize("path", [*DEVICES, "library"])
+@pytest.mark.parametrize(
+    ("kind", "n", "product", "stored"),
+    [
+        ("gemm", 136, "f16", "f32"),
+        ("all_gather_gemm", 136, "f32", "f16"),
+        ("all_gather_gemm", 77, "f16", "f16"),
+    ],
+)
+def test_an_epilogue_reads_other_tensors(tmp_path, kind, n, product, stored, path):
+    gemm = Gemm(kind, 3, 45, n, 72, "f16", product, transposed=True)
+    op, lhs, weight, own = re.search(r"%y = (.*: \((\S+), (\S+)\) -> (\S+))", gemm.text()).groups()
+    result = tensor(stored, 135, n)
+    cast = {"f16 f32": "extf", "f32 f16": "truncf"}.get(f"{product} {stored}", "bitcast")
+    body = f"""%p = {op}
+        %gated = arith.mulf %p, %gate : {own}
+        %cast = arith.{cast} %gated : {own} to {result}
+        %y = arith.addf %cast, %residual : {result}"""
+    text = function(
+        {"x": lhs, "w": weight, "gate": own, "residual": result}, body, {"y": result}, 3
+    )
+    rng = np.random.default_rng(8)
+    inputs = gemm.inputs(rng)
+    gate, residual = (small_integers(rng, dtype, 3, 135, n) for dtype in (product, stored))
+    options = (
+        [*SIM, "--gemm", "library"]
+        if path == "library"
+        else [*DEVICES[path], "--gemm", "generated"]
+    )
+    (outputs,) = execute(tmp_path, text, [*inputs, gate, residual], *options)
+    assert_equal(outputs, np.array(gemm.expect(inputs)) * exact(gate) + exact(residual))
+    assert ops_of(text, "--device", "cuda", "--gemm", "generated") == [kind]

@@ -8,9 +8,10 @@ from e2e_support import (
     exact,
     execute,
     function,
-    manifest_of,
     one_group,
+    schedules_of,
     small_integers,
+    steps_of,
     tensor,
 )
 
@@ -60,5 +61,5 @@ def test_three_gemms_are_one_launch(tmp_path, options, dtype, result, depths, tr
     text = summed_gemms(dtype, result, depths, transposed)
     (parts,) = execute(tmp_path, text, inputs, *options, "--fuse", "always")
     assert_equal(np.concatenate(parts), expected)
-    (op,) = manifest_of(text, "--fuse", "always")["ops"]
-    assert sorted(gemm["k"] for gemm in op["gemms"]) == sorted(depths)
+    (schedule,) = schedules_of(text, "--fuse", "always")
+    assert sorted(gemm["k"] for gemm in steps_of(schedule, "gemm")) == sorted(depths)

@@ -69,6 +69,17 @@ def test_no_spills_with_an_epilogue(tmp_path, target, mlp):
 
 
 @needs_ptxas
+@with_every_tile
+def test_no_spills_with_an_epilogue_that_has_operands(tmp_path, tile):
+    gemm = Gemm("all_gather_gemm", 8, 1024, 3584, 8192, tile=tile)
+    op, x, w, y = re.search(r"%y = (.*: \((\S+), (\S+)\) -> (\S+))", gemm.text()).groups()
+    body = f"%p = {op}\n%q = arith.mulf %p, %gate : {y}\n%y = arith.addf %q, %residual : {y}"
+    ptx = to_ptx(function({"x": x, "w": w, "gate": y, "residual": y}, body, {"y": y}))
+    assert re.search(r"\.entry all_gather_gemm\w*epilogue", ptx)
+    assert_assembles_cleanly(ptx, tmp_path)
+
+
+@needs_ptxas
 @pytest.mark.parametrize("algorithm", ["push", "one_shot", "two_shot", "multimem"])
 @pytest.mark.parametrize("dtype", ["bf16", "f32"])
 def test_no_spills_in_all_reduces(tmp_path, algorithm, dtype):

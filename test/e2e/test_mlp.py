@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from e2e_mlp import Mlp
-from e2e_support import DEVICES, EXAMPLES, decisions_of, execute, execute_calls, manifest_of
+from e2e_support import DEVICES, EXAMPLES, decisions_of, execute, execute_calls, ops_of
 from runtime_support import succeed
 
 on_every_device = pytest.mark.parametrize("device", DEVICES)
@@ -31,8 +31,8 @@ def test_example(tmp_path, device, fuse):
 )
 def test_the_flag_decides_what_runs(device, fuse, kinds):
     text = (EXAMPLES / "sp_mlp.mlir").read_text()
-    manifest = manifest_of(text, "--device", device, "--fuse", fuse)
-    assert [op["kind"] for op in manifest["ops"] if op["kind"] != "kernel"] == kinds
+    ops = ops_of(text, "--device", device, "--fuse", fuse)
+    assert [op for op in ops if op != "kernel"] == kinds
 
 
 @on_every_device
@@ -77,8 +77,8 @@ def test_any_batch_example(device):
 
 def test_the_activation_is_an_epilogue_at_any_batch():
     text = (EXAMPLES / "any_batch.mlir").read_text()
-    manifest = manifest_of(text, "--device", "cuda", "--fuse", "always")
-    assert [op["kind"] for op in manifest["ops"]] == ["all_gather_gemm", "gemm_reduce_scatter"]
+    ops = ops_of(text, "--device", "cuda", "--fuse", "always")
+    assert ops == ["all_gather_gemm", "gemm_reduce_scatter"]
 
 
 @pytest.mark.parametrize("target", ["h100-sxm", "a100-sxm", "l40s-pcie"])

@@ -53,7 +53,7 @@ HARMLESS_WITH_MMA = {
     "no warp barrier": (1, "the last of a tile is followed by a block barrier"),
 }
 HARMLESS_WITH_WGMMA = {
-    "no wgmma fence": (2, "only a tile's first slice follows plain writes of the sums"),
+    "no wgmma fence": (2, "only a tile's first slice follows plain writes of the accumulators"),
     "later wgmma wait": (1, "the first slice, which LLVM peels off, hands no stage back"),
     "no proxy fence": (1, "CUDA's guide has one after mbarrier.init, but the ISA asks for none"),
 }
@@ -85,7 +85,7 @@ class Trial:
         options = ["--device", "cuda", "--target", "h100-sxm", "-o", path]
         output_of("commfuse-compile", "-", *options, input=self.gemm.text())
         # The runtime may use fewer blocks than this says, which gives each several tiles.
-        grid = rb'(?<="grid": \[)\s*(\d\d+|[5-9])(?=,)'
+        grid = rb'(?<="blocks":)\s*(\d\d+|[5-9])(?=,)'
         blocks = b"4" if "cluster" in self.gemm.tile else b"2"
         return re.sub(grid, lambda found: blocks.rjust(len(found[0])), path.read_bytes())
 

@@ -9,8 +9,8 @@ from e2e_support import (
     decisions_of,
     execute,
     function,
-    manifest_of,
     one_group,
+    ops_of,
     tensor,
     tool,
 )
@@ -258,7 +258,7 @@ def test_contraction(tmp_path, device, formula, sizes, gemms):
     g = Graph([[0]], "f32")
     operands = [g.argument(*map(sizes.get, each)) for each in formula.split("->")[0].split(",")]
     results = [g.einsum(formula, *operands)]
-    assert [op["kind"] for op in manifest_of(g.text(results))["ops"]].count("gemm") == gemms
+    assert ops_of(g.text(results)).count("gemm") == gemms
     check(tmp_path, g, results, *DEVICES[device])
 
 

@@ -10,14 +10,16 @@ from e2e_support import (
     exact,
     execute,
     function,
-    manifest_of,
     normal,
     one_group,
+    ops_of,
+    schedules_of,
     small_integers,
+    steps_of,
     tensor,
 )
 
-SIM = DEVICES["h100-sxm"]
+CPU, SIM = DEVICES["cpu"], DEVICES["h100-sxm"]
 on_cpu_and_sim = pytest.mark.parametrize("device", ["cpu", "h100-sxm"])
 KIND = tensor("f32", 4, 8)
 
@@ -28,7 +30,7 @@ def rewrites_of(text, *options):
 
 
 def kinds_of(text):
-    return [op["kind"] for op in manifest_of(text)["ops"] if op["kind"] != "kernel"]
+    return [op for op in ops_of(text) if op != "kernel"]
 
 
 def reduce(name, source, reduction="sum", groups="[[0, 1]]", kind=KIND):
@@ -69,7 +71,11 @@ def test_independent_all_reduces_share_a_launch(tmp_path, device):
     body = reduce("ra", "a") + f"%n = arith.negf %ra : {KIND}\n" + reduce("rb", "b")
     body += reduce("rn", "n") + reduce("rc", "c")
     text = function(dict.fromkeys("abc", KIND), body, dict.fromkeys(["rb", "rn", "rc"], KIND))
-    assert [op["parts"] for op in manifest_of(text)["ops"] if "parts" in op] == [[32] * 3, [32]]
+    collectives = [
+        step for each in schedules_of(text, *CPU) for step in steps_of(each, "collective")
+    ]
+    assert kinds_of(text) == ["all_reduce"] * 2
+    assert [step["parts"] for step in collectives] == [[32] * 3, [32]]
     a, b, c = inputs = three_inputs()
     expected = [[b.sum(0)] * 2, [-2 * a.sum(0)] * 2, [c.sum(0)] * 2]
     assert_equal(execute(tmp_path, text, inputs, *DEVICES[device]), expected)
@@ -168,7 +174,9 @@ def norm_program(body, **more):
 @pytest.mark.parametrize("body", [OP_BY_OP, TWO_GENERICS], ids=["op by op", "two generics"])
 def test_residual_and_norm(tmp_path, device, body):
     text = norm_program(body)
-    assert [op.get("norm") for op in manifest_of(text)["ops"]] == [True]
+    (schedule,) = schedules_of(text)
+    (dispatch,) = steps_of(schedule, "dispatch")
+    assert "norm" in dispatch["kernel"]["name"]
     rng = np.random.default_rng(26)
     x, r = small_integers(rng, "bf16", 2, 2, 2, 3, 16)
     w = normal(rng, "bf16", 2, 16)

@@ -10,8 +10,9 @@ from e2e_support import (
     function,
     keyed,
     keyed_calls,
-    manifest_of,
     one_group,
+    schedules_of,
+    steps_of,
     tensor,
 )
 from e2e_tables import PATHS, SIM, Counted, Fixed, assert_same_bits, draw_exchanges, exchanges
@@ -135,7 +136,8 @@ def test_counts_change_from_call_to_call_while_a_rank_lags(tmp_path, options):
     inputs, (rows, _) = table.types(3)
     body = f"{table.op(0, groups)}\n%twice = arith.addi %y0_0, %y0_0 : {rows}"
     text = function(dict(zip(["x0_0", "x0_1"], inputs, strict=True)), body, {"twice": rows})
-    assert manifest_of(text)["ops"][0]["direct"] == [True, True]
+    (exchange,) = steps_of(schedules_of(text)[0], "exchange")
+    assert exchange["direct"] == [0, 1]
     (tmp_path / "program.mlir").write_text(text)
     rng = np.random.default_rng(1)
     calls, results = zip(*(draw_exchanges(rng, [table], groups) for _ in range(6)), strict=True)

@@ -25,7 +25,7 @@ target_link_libraries(fuzz-safetensors PRIVATE commfuse_runtime_options)
 
 # The cost model and the generated headers come from the ordinary build.
 find_package(MLIR 22.1 REQUIRED CONFIG PATHS /usr/lib/llvm-22/lib/cmake/mlir)
-set(sources Csv.cpp Measurement.cpp NcclLog.cpp)
+set(sources Csv.cpp Measurement.cpp NcclJson.cpp NcclLog.cpp NcclRun.cpp)
 list(TRANSFORM sources PREPEND ${root}/tools/commfuse-calibrate/)
 add_executable(fuzz-measurements FuzzMeasurements.cpp ${sources})
 target_include_directories(fuzz-measurements SYSTEM PRIVATE
@@ -33,4 +33,5 @@ target_include_directories(fuzz-measurements SYSTEM PRIVATE
   ${root}/build/include ${LLVM_INCLUDE_DIRS} ${MLIR_INCLUDE_DIRS})
 target_link_directories(fuzz-measurements PRIVATE ${root}/build/lib)
 target_link_libraries(fuzz-measurements
-  PRIVATE CommFuseCostModel CommFuseDialect CommFuseSupport MLIR LLVM)
+  PRIVATE CommFuseCostModel CommFuseDecompose CommFuseSched CommFuseTarget CommFuseDialect
+          CommFuseSupport MLIR LLVM)

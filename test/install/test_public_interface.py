@@ -66,14 +66,14 @@ def find_variables(*_):
 
 @finds("ops")
 def find_ops(prefix, _):
-    classes = (prefix / "include" / "commfuse" / "Dialect" / "CommFuseOps.h.inc").read_text()
+    classes = (prefix / "include/commfuse/Dialect/CommFuse/CommFuseOps.h.inc").read_text()
     return set(re.findall(r'StringLiteral\("commfuse\.(\w+)"\)', classes))
 
 
 @finds("attributes")
 def find_attributes(prefix, _):
     pattern = r'"(commfuse\.\w+)"'
-    dialect = (prefix / "include" / "commfuse" / "Dialect" / "CommFuseDialect.h.inc").read_text()
+    dialect = (prefix / "include/commfuse/Dialect/CommFuse/CommFuseDialect.h.inc").read_text()
     return set(re.findall(pattern, dialect)) | search_sources(pattern, "include", "lib")
 
 
@@ -81,7 +81,11 @@ def find_attributes(prefix, _):
 def find_passes(prefix, title):
     passes, pipelines = call(prefix, "commfuse-opt", "--help").split("Pass Pipelines:")
     return set(
-        re.findall(r"^ {6}--(\S*commfuse\S*)", passes if title == "passes" else pipelines, re.M)
+        re.findall(
+            r"^ {6}--(\S*commfuse\S*|convert-(?:sched|tile)\S*)",
+            passes if title == "passes" else pipelines,
+            re.M,
+        )
     )
 
 
@@ -106,7 +110,7 @@ def find_headers(prefix, _):
 
 @finds("mlir::commfuse")
 def find_declarations(prefix, title):
-    code = " ".join(path.read_text() for path in prefix.glob("include/commfuse/*/*"))
+    code = " ".join(path.read_text() for path in (prefix / "include" / "commfuse").rglob("*.h*"))
     declared = r"(?:class|struct) {0} [:{{]|^\S+ {0}\("
     return {name for name in listed(title) if re.search(declared.format(name), code, re.M)}
 

@@ -19,4 +19,4 @@ config.test_exec_root = str(build / "test" / "lit")
 config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), "/usr/lib/llvm-22/bin", os.environ["PATH"]]
 )
-config.substitutions += [("%inputs", str(here / "Inputs")), ("%examples", str(root / "examples"))]
+config.substitutions += [("%examples", str(root / "examples"))]

@@ -30,7 +30,9 @@ def test_a_70b_mlp_on_h100s_is_fused_only_for_many_tokens(tokens, choice):
 
 
 def test_the_profile_alone_flips_the_decisions(tmp_path):
-    slow_kernels = write_profile(tmp_path, H100, wgmma_share=0.5, mma_sync_share=0.5)
+    slow_kernels = write_profile(
+        tmp_path, H100, wgmma_share=0.5, mma_sync_share=0.5, pipeline_step_us=200
+    )
     assert choices(llama_mlp(8192), slow_kernels) == ["unfused", "unfused"]
     slow_library = write_profile(tmp_path, H100, collective_launch_us=500)
     assert choices(llama_mlp(8), slow_library) == ["fused", "fused"]

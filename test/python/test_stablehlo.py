@@ -74,6 +74,24 @@ def test_jax_program(name):
     assert_matches(stablehlo.run(text, *arguments, device="sim", fuse="always"), expected)
 
 
+def test_a_broadcast_comes_from_the_first_of_each_group():
+    """JAX lowers it for GPUs only, so NumPy gives the reference."""
+    both = P(("dp", "tp"))
+    broadcast = manual(mesh(dp=2, tp=3), both, both, check_vma=False)(
+        lambda x: lax.pbroadcast(x, ("tp",), 2)
+    )
+    (x,) = normals((6, 4))
+    text = jax.jit(broadcast).trace(x).lower(lowering_platforms=("cuda",)).as_text()
+    assert "commfuse.broadcast" in stablehlo.convert(text)
+    assert_matches(stablehlo.run(text, x), [np.repeat(x[2::3], 3, axis=0)])
+
+
+def test_a_ring_is_one_permute():
+    assert re.findall(
+        r"commfuse\.(all_\w+|collective_\w+)", stablehlo.convert(evaluate("ring_of_three")[0])
+    ) == ["collective_permute"]
+
+
 def test_a_gradient_fuses_on_gpus():
     assert fusions_of(evaluate("sp_gradient_bf16")[0], "h100-sxm") == ["fused"] * 4
 

@@ -10,7 +10,7 @@ endfunction()
 function(commfuse_runtime_test name)
   add_executable(commfuse-${name}-tests ${ARGN})
   target_link_libraries(commfuse-${name}-tests PRIVATE
-    commfuse_runtime_objects commfuse_sim_rig GTest::gmock GTest::gtest_main)
+    commfuse_runtime_objects commfuse_sim_doubles commfuse_sim_rig GTest::gmock GTest::gtest_main)
   target_include_directories(commfuse-${name}-tests PRIVATE ../sim)
   target_compile_options(commfuse-${name}-tests PRIVATE -O0)
   add_test(NAME ${name} COMMAND commfuse-${name}-tests)
@@ -20,32 +20,30 @@ endfunction()
 commfuse_runtime_test(runtime
   ApiTest.cpp
   BlasLtDoubleTest.cpp
+  CallersCommunicatorTest.cpp
   ContextTest.cpp
   GpuSetupTest.cpp
   NcclDoubleTest.cpp
-  OwnStreamTest.cpp
   SteadyStateTest.cpp
   TinyRanks.cpp
-  TwoNodeTest.cpp
   WindowTest.cpp
 )
 target_compile_definitions(commfuse-runtime-tests
-  PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}"
-          RELEASED_PROGRAM="${CMAKE_CURRENT_SOURCE_DIR}/released/abi1-cuda.so")
+  PRIVATE TINY_PROGRAM_DIR="${CMAKE_CURRENT_BINARY_DIR}")
 if(COMMFUSE_BUILD_COMPILER)
-  set(source ${CMAKE_CURRENT_SOURCE_DIR}/calls.mlir)
-  add_custom_command(OUTPUT current.so DEPENDS commfuse-compile ${source}
-    COMMAND commfuse-compile ${source} --device cuda --target h100-sxm -o current.so)
-  add_custom_target(commfuse-current-program DEPENDS current.so)
-  add_dependencies(commfuse-runtime-tests commfuse-current-program)
-  target_compile_definitions(commfuse-runtime-tests
-    PRIVATE CURRENT_PROGRAM="${CMAKE_CURRENT_BINARY_DIR}/current.so")
+  target_sources(commfuse-runtime-tests PRIVATE LoadingTest.cpp OwnStreamTest.cpp TwoNodeTest.cpp)
+  foreach(name calls nodes)
+    set(source ${CMAKE_CURRENT_SOURCE_DIR}/${name}.mlir)
+    add_custom_command(OUTPUT tiny-${name}.so DEPENDS commfuse-compile ${source}
+      COMMAND commfuse-compile ${source} --device cuda --target h100-sxm -o tiny-${name}.so)
+    add_custom_target(tiny-${name} DEPENDS tiny-${name}.so)
+    add_dependencies(commfuse-runtime-tests tiny-${name})
+  endforeach()
 endif()
 commfuse_tiny_program(cpu TinyProgram.c cpu 01)
 commfuse_tiny_program(other TinyProgram.c cpu 02)
 commfuse_tiny_program(cuda TinyProgram.c cuda 03)
 commfuse_tiny_program(multicast TinyProgram.c cuda 04 WANTS_MULTICAST)
-commfuse_tiny_program(nodes TwoNodeProgram.c cuda 05)
 
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)

@@ -55,61 +55,6 @@ TEST(Discovery, ABuiltInProfileOfAnotherGpuIsReported) {
   EXPECT_EQ(describeMismatch(gpu, "mine"), "");
 }
 
-/// The released program's kernels, on a driver that a test may change first.
-struct Loading : testing::Test {
-  Kernels load() {
-    return {gpu, {{options, bootstrap, hosts, directory, nullptr}, program, 0}};
-  }
-  const KernelSpec &getGemm() { return *program.manifest.ops.front().kernel; }
-
-  sim::Lease lease = sim::acquire({.multiprocessors = 8});
-  cu::Driver driver = sim::getDriver();
-  Gpu gpu{driver, 0};
-  Program program{RELEASED_PROGRAM};
-  CommfuseRankOptions options{.device = COMMFUSE_CUDA};
-  Bootstrap bootstrap{0, 1, nullptr};
-  Hosts hosts{bootstrap, 0};
-  Directory directory;
-};
-
-TEST_F(Loading, ARefusedCubinIsReported) {
-  EXPECT_EQ(load().whyCubinIsUnused(), "");
-  program.cubin = std::as_bytes(std::span("\177ELF"));
-  program.manifest.cubinArch = "sm_90a";
-  EXPECT_THAT(load().whyCubinIsUnused(),
-              HasSubstr("cannot load the cubin for sm_90a"));
-}
-
-TEST_F(Loading, AKernelThatWouldWaitForRegistersIsRefused) {
-  Kernels kernels = load();
-  kernels.loadSpinning(getGemm());
-  driver.funcGetAttribute = [](int *value, cu::FunctionAttribute,
-                               cu::Function) {
-    *value = 160;
-    return cu::Result::Success;
-  };
-  EXPECT_THAT([&] { kernels.loadSpinning(getGemm()); },
-              testing::ThrowsMessage<Error>(HasSubstr(
-                  "160 registers a thread, and would hang without 168")));
-}
-
-TEST_F(Loading, AResidentGridLeavesTheReservedMultiprocessors) {
-  static unsigned blocks;
-  driver.launchKernel = [](cu::Function, unsigned x, auto...) {
-    blocks = x;
-    return cu::Result::Success;
-  };
-  Kernels kernels = load();
-  KernelSpec large = getGemm();
-  large.grid[0] = 100;
-  Kernel kernel = kernels.loadSpinning(large);
-  for (auto [reserved, expected] :
-       {std::pair(0u, 8u), {1, 6}, {4, 4}, {99, 2}}) {
-    kernel.launchResident(reserved);
-    EXPECT_EQ(blocks, expected);
-  }
-}
-
 TEST(VirtualRanks, NewBatchesLoadNoKernelAndUseNoLargeCluster) {
   sim::Lease lease = sim::acquire({.multiprocessors = 17});
   Gpu gpu(doubles::getDriverWithGraphs(), 0);

@@ -336,6 +336,7 @@ TEST(NvidiaAbi, Nccl) {
   expectBound(table.commCount, ncclCommCount);
   expectBound(table.commUserRank, ncclCommUserRank);
   expectBound(table.commCuDevice, ncclCommCuDevice);
+  expectBound(table.broadcast, ncclBroadcast);
   expectBound(table.allGather, ncclAllGather);
   expectBound(table.reduceScatter, ncclReduceScatter);
   expectBound(table.allReduce, ncclAllReduce);

@@ -164,8 +164,7 @@ private:
   cu::GraphExec graph = nullptr;
 };
 
-/// Each test has the program of the first release, and today's.
-class OwnStream : public testing::TestWithParam<const char *> {
+class OwnStream : public testing::Test {
 protected:
   void run(const char *function, Caller::Way way,
            const std::function<void(Caller &)> &body) {
@@ -174,7 +173,7 @@ protected:
     for (int index : {0, 1})
       threads[index] = std::jthread([&, index] {
         Caller caller(meeting, index);
-        caller.create(GetParam(), options, function);
+        caller.create(TINY_PROGRAM_DIR "/tiny-calls.so", options, function);
         caller.prepare(way);
         body(caller);
       });
@@ -186,7 +185,7 @@ protected:
                               .simCollectives = COMMFUSE_SIM_NCCL};
 };
 
-TEST_P(OwnStream, WithoutATrapTheNextCallOrReplayFails) {
+TEST_F(OwnStream, WithoutATrapTheNextCallOrReplayFails) {
   options.trapOnTimeout = -1;
   for (const char *function : {"mlp", "sum", "exchange"})
     for (Caller::Way way : {Caller::Call, Caller::Replay})
@@ -203,7 +202,7 @@ TEST_P(OwnStream, WithoutATrapTheNextCallOrReplayFails) {
       });
 }
 
-TEST_P(OwnStream, ATimeOutFailsItsOwnWait) {
+TEST_F(OwnStream, ATimeOutFailsItsOwnWait) {
   run("mlp", Caller::Call, [](Caller &caller) {
     EXPECT_EQ(caller.stallSecondGpu(), Result::LaunchFailed);
     if (caller.index == 0)
@@ -212,13 +211,13 @@ TEST_P(OwnStream, ATimeOutFailsItsOwnWait) {
   });
 }
 
-TEST_P(OwnStream, ATimeOutInItsOwnGraphFailsItsWait) {
+TEST_F(OwnStream, ATimeOutInItsOwnGraphFailsItsWait) {
   run("sum", Caller::OwnGraph, [](Caller &caller) {
     EXPECT_EQ(caller.stallSecondGpu(), Result::LaunchFailed);
   });
 }
 
-TEST_P(OwnStream, TheWatchdogEndsAStallInNccl) {
+TEST_F(OwnStream, TheWatchdogEndsAStallInNccl) {
   options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
   options.trapOnTimeout = -1;
   for (Caller::Way way : {Caller::Call, Caller::Replay})
@@ -233,14 +232,14 @@ TEST_P(OwnStream, TheWatchdogEndsAStallInNccl) {
   });
 }
 
-TEST_P(OwnStream, TheWatchdogEndsAStallInNcclInItsOwnGraph) {
+TEST_F(OwnStream, TheWatchdogEndsAStallInNcclInItsOwnGraph) {
   options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
   run("sum", Caller::OwnGraph, [](Caller &caller) {
     EXPECT_EQ(caller.stallSecondGpu(), Result::LaunchFailed);
   });
 }
 
-TEST_P(OwnStream, APauseBetweenLaunchesOfItsOwnGraphIsNoStall) {
+TEST_F(OwnStream, APauseBetweenLaunchesOfItsOwnGraphIsNoStall) {
   options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
   options.timeoutMs = 1;
   run("sum", Caller::OwnGraph, [](Caller &caller) {
@@ -254,7 +253,7 @@ TEST_P(OwnStream, APauseBetweenLaunchesOfItsOwnGraphIsNoStall) {
   });
 }
 
-TEST_P(OwnStream, TheCallersOwnLongWorkIsNoStall) {
+TEST_F(OwnStream, TheCallersOwnLongWorkIsNoStall) {
   options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
   options.timeoutMs = 1;
   run("sum", Caller::Call, [](Caller &caller) {
@@ -278,7 +277,7 @@ void spoilCounts(Caller &caller) {
   caller.barrier();
 }
 
-TEST_P(OwnStream, AfterBadCountsTheNextCallOrReplayFails) {
+TEST_F(OwnStream, AfterBadCountsTheNextCallOrReplayFails) {
   for (Caller::Way way : {Caller::Call, Caller::Replay})
     run("exchange", way, [](Caller &caller) {
       spoilCounts(caller);
@@ -290,7 +289,7 @@ TEST_P(OwnStream, AfterBadCountsTheNextCallOrReplayFails) {
     });
 }
 
-TEST_P(OwnStream, AfterBadCountsItsOwnGraphFailsTheNextTime) {
+TEST_F(OwnStream, AfterBadCountsItsOwnGraphFailsTheNextTime) {
   run("exchange", Caller::OwnGraph, [](Caller &caller) {
     spoilCounts(caller);
     for (Result expected : {Result::Success, Result::LaunchFailed}) {
@@ -303,7 +302,7 @@ TEST_P(OwnStream, AfterBadCountsItsOwnGraphFailsTheNextTime) {
 }
 
 /// A host learns of it at whichever call it has reached.
-TEST_P(OwnStream, ARankThatIsAheadStillLearnsOfBadInputAndKeepsItsMemory) {
+TEST_F(OwnStream, ARankThatIsAheadStillLearnsOfBadInputAndKeepsItsMemory) {
   options.timeoutMs = 60'000;
   run("exchange", Caller::Call, [](Caller &caller) {
     spoilCounts(caller);
@@ -320,14 +319,7 @@ TEST_P(OwnStream, ARankThatIsAheadStillLearnsOfBadInputAndKeepsItsMemory) {
   });
 }
 
-INSTANTIATE_TEST_SUITE_P(Released, OwnStream,
-                         testing::Values(RELEASED_PROGRAM));
-#ifdef CURRENT_PROGRAM
-INSTANTIATE_TEST_SUITE_P(Current, OwnStream, testing::Values(CURRENT_PROGRAM));
-
-class OwnGraphs : public OwnStream {};
-
-TEST_P(OwnGraphs, RanksThatLaunchDifferentOnesFail) {
+TEST_F(OwnStream, RanksThatLaunchDifferentOnesFail) {
   options.timeoutMs = 60'000;
   for (auto collectives : {COMMFUSE_SIM_NCCL, COMMFUSE_SIM_NCCL_NO_WINDOWS}) {
     options.simCollectives = collectives;
@@ -339,9 +331,6 @@ TEST_P(OwnGraphs, RanksThatLaunchDifferentOnesFail) {
     EXPECT_THAT(errors, testing::Contains(HasSubstr("out of step")));
   }
 }
-
-INSTANTIATE_TEST_SUITE_P(Current, OwnGraphs, testing::Values(CURRENT_PROGRAM));
-#endif
 
 } // namespace
 } // namespace commfuse::runtime

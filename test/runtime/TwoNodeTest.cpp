@@ -20,7 +20,7 @@ constexpr int kPieces = 4;
 
 void enqueueLayer(TinyRank &rank) {
   static constexpr int64_t kShapes[][2] = {
-      {1024, 2}, {2, 2}, {4096, 2}, {1024, 2}};
+      {1024, 2}, {2, 2}, {4096, 2}, {2048, 2}};
   std::vector<CommfuseTensor> tensors;
   for (const auto &shape : kShapes) {
     std::vector<float> ones(shape[0] * shape[1], 1);
@@ -62,7 +62,7 @@ TEST(TwoNodes, GroupsWithinANodeKeepTheirKernels) {
     auto report = nlohmann::json::parse(commfuseGetReport(rank.handle));
     EXPECT_EQ(report["fallback"], "rank 0: its group is not within one node");
     EXPECT_EQ(report["fused_pieces"], 2 * kPieces);
-    EXPECT_THAT(report["sim_counters"].dump(), HasSubstr("idle"));
+    EXPECT_THAT(report["sim_counters"].dump(), HasSubstr("all_gather_w2"));
   });
 }
 
@@ -87,56 +87,11 @@ void expectProductsBeside(int collective, int products, const std::string &op) {
 }
 
 TEST(TwoNodes, GemmsRunWhileALaterPieceIsGathered) {
-  expectProductsBeside(2, 2, "all_gather_gemm at nodes.mlir:1:1");
+  expectProductsBeside(2, 2, "all_gather_gemm at ");
 }
 
 TEST(TwoNodes, GemmsRunWhileAnEarlierPieceIsReduced) {
-  expectProductsBeside(kPieces, 2 * kPieces,
-                       "gemm_reduce_scatter at nodes.mlir:2:1");
-}
-
-TEST(CallersCommunicator, ConnectsTheRanksAndStaysTheCallers) {
-  sim::Lease lease = sim::acquire({.gpus = kTinyRanks});
-  const nccl::Api &api = doubles::startNccl({});
-  nccl::UniqueId id;
-  api.getUniqueId(&id);
-  TinyRank::forEach(COMMFUSE_SIM, [&](TinyRank &rank) {
-    nccl::Comm comm = nullptr;
-    auto settle = [&] {
-      nccl::Result state = nccl::Result::InProgress;
-      while (state == nccl::Result::InProgress)
-        api.commGetAsyncError(comm, &state);
-      EXPECT_EQ(state, nccl::Result::Success);
-    };
-    cuda::Gpu gpu(sim::getDriver(), rank.index);
-    nccl::Config config{.blocking = 0};
-    api.commInit(&comm, kTinyRanks, id, rank.index, &config);
-    settle();
-
-    rank.options.ncclComm = comm;
-    EXPECT_THAT(rank.create(), HasSubstr("set only one of"));
-    rank.options.allGather = nullptr;
-    rank.options.rank = 0;
-    rank.options.simCollectives = COMMFUSE_SIM_NCCL_NO_WINDOWS;
-    ASSERT_EQ(rank.create(), "");
-    rank.expectRightResult();
-    EXPECT_EQ(rank.destroy(), "");
-
-    api.commFinalize(comm);
-    settle();
-    EXPECT_EQ(api.commDestroy(comm), nccl::Result::Success);
-  });
-}
-
-TEST(CallersCommunicator, MustSuitTheProcessAndTheDevice) {
-  TinyRank::forEach(COMMFUSE_CPU, [](TinyRank &rank) {
-    rank.options.allGather = nullptr;
-    rank.options.mpiComm = &rank;
-    EXPECT_EQ(rank.create(), "this process has no MPI library");
-    rank.options.mpiComm = nullptr;
-    rank.options.ncclComm = &rank;
-    EXPECT_THAT(rank.create(), HasSubstr("cannot connect cpu ranks"));
-  });
+  expectProductsBeside(kPieces, 2 * kPieces, "gemm_reduce_scatter at ");
 }
 
 } // namespace

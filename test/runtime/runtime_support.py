@@ -33,14 +33,13 @@ DTYPES = {
     "i64": np.int64,
 }
 
-# Manifests for cuda must name kernels. Ops that the libraries carry never look them up.
-UNUSED_KERNEL = {"name": "unused", "grid": [1, 1, 1], "block": [32, 1, 1], "shared_bytes": 0}
+SHOTS = {"library": 0, "push": 1, "one_shot": 1, "two_shot": 2}
 EMPTY_PTX = ".version 8.0\n.target sm_80\n.address_size 64\n"
 
 
 @dataclass
 class Program:
-    """One function that runs its ops in order, each on arguments and results of its own."""
+    """One function that runs its ops in order. Each is one step, on tensors of its own."""
 
     ranks: int
     device: str = "cpu"
@@ -48,7 +47,7 @@ class Program:
     arguments: list = field(default_factory=list)
     results: list = field(default_factory=list)
     ops: list = field(default_factory=list)
-    operands: list = field(default_factory=list)
+    calls: list = field(default_factory=list)
     # C code: outside the function, and at its start.
     preamble: str = ""
     prologue: str = ""
@@ -67,21 +66,42 @@ class Program:
     def result(self, dtype, *shape):
         return ("result", self._declare(self.results, dtype, shape, True))
 
-    def add(self, kind, operands, **keys):
-        if self.device == "cuda" and "groups" in keys:
-            keys |= dict.fromkeys(["kernel", "acquire", "collect"], UNUSED_KERNEL)
-            keys |= {"channel": "unused", "data_bytes": 0}
-        if kind == "all_reduce":
-            keys = {"algorithm": "library", "parts": [keys["chunk_elements"]]} | keys
-        keys["max_batch"] = self.max_batch
-        self.ops.append({"kind": kind, "location": f"made.mlir:{len(self.ops) + 1}:1", **keys})
-        self.operands.append(operands)
+    def add_step(self, name, step, operands, groups=(), is_async=False):
+        """An operand is a tensor, or C code for a size."""
+        alternative = {"name": "library", "symbol": f"schedule{len(self.ops)}"}
+        alternative |= {"max_batch": self.max_batch, "steps": [step | {"operands": len(operands)}]}
+        schedule = {"name": name, "category": "communication" if groups else "compute"}
+        schedule |= {"groups": groups, "max_batch": self.max_batch, "alternatives": [alternative]}
+        self.calls.append((len(self.ops), operands))
+        self.ops.append({"schedule": schedule, "async": is_async})
+
+    def scaled(self, largest):
+        return f"batch * {largest // self.max_batch}"
+
+    def add(self, kind, operands, groups=(), **keys):
+        """Takes `chunk_elements`, or an all-reduce's `parts`, or a GEMM's `gemms`."""
+        if kind == "wait":
+            return self.calls.append((~keys["op"], []))
+        if kind == "gemm":
+            (gemm,) = keys["gemms"]
+            step = gemm | {"kind": "gemm", "max_rows": gemm["m"], "alignment": 16}
+            lhs, weight, *bias, result = operands
+            return self.add_step(kind, step, [self.scaled(gemm["m"]), lhs, weight, result, *bias])
+        parts = keys.get("parts") or [keys["chunk_elements"]]
+        step = {"kind": "collective", "pattern": kind, "type": keys["type"], "parts": parts}
+        step |= {"reduction": keys.get("reduction") or "sum"}
+        step |= {"shots": SHOTS[keys.get("algorithm", "library")]}
+        sizes = [self.scaled(part) for part in parts]
+        return self.add_step(kind, step, [*operands, *sizes], groups, keys.get("async", False))
+
+    def step_of(self, op):
+        return self.ops[op]["schedule"]["alternatives"][0]["steps"][0]
 
     def manifest(self):
         function = {"name": "main", "symbol": "entry", "scratch_bytes": 0}
         function["max_batch"] = self.max_batch
         return {
-            "abi_version": 1,
+            "abi_version": 2,
             "device": self.device,
             "ranks": self.ranks,
             "target": "host",
@@ -89,7 +109,11 @@ class Program:
             "host_cpu": "generic",
             "constants_bytes": 0,
             "functions": [function | {"arguments": self.arguments, "results": self.results}],
-            "ops": self.ops,
+            "schedules": [op["schedule"] for op in self.ops],
+            "ops": [
+                op | {"schedule": index, "location": f"made.mlir:{index + 1}:1"}
+                for index, op in enumerate(self.ops)
+            ],
         }
 
     def build(self, path, manifest=None):
@@ -103,14 +127,23 @@ class Program:
         code = "#include <stdint.h>\n#include <stdio.h>\n#include <signal.h>\n#include <unistd.h>\n"
         for name, text in texts.items():
             code += f"const char commfuse_{name}[] = {json.dumps(text)};\n"
+        first, calls = {"argument": 0, "result": len(self.arguments)}, ""
+        for op, operands in self.calls:
+            tensors = [each for each in operands if not isinstance(each, str)]
+            words = ", ".join(f"buffers[{first[role] + i}]" for role, i in tensors) or "0"
+            calls += f"if (run(context, {op}, (uint64_t[]){{{words}}})) return 1;\n"
+            if op < 0:
+                continue
+            words = (e if isinstance(e, str) else f"tensors[{tensors.index(e)}]" for e in operands)
+            code += f"""void schedule{op}(uint64_t (*run)(void *, int, const uint64_t *),
+                void *context, const uint64_t *tensors, const uint64_t *frame) {{
+              uint64_t batch = frame[0];
+              run(context, 0, (uint64_t[]){{{", ".join(words)}}});
+            }}\n"""
         code += f"{self.preamble}\n"
         code += "int entry(int (*run)(void *, int, const uint64_t *), void *context,"
         code += f" const uint64_t *buffers, int64_t rank, int64_t batch) {{\n{self.prologue}\n"
-        first = {"argument": 0, "result": len(self.arguments)}
-        for index, operands in enumerate(self.operands):
-            words = ", ".join(f"buffers[{first[role] + i}]" for role, i in operands) or "0"
-            code += f"if (run(context, {index}, (uint64_t[]){{{words}}})) return 1;\n"
-        compile_c(code + "return 0;\n}\n", path, "-shared", "-fPIC")
+        compile_c(code + calls + "return 0;\n}\n", path, "-shared", "-fPIC")
         return path
 
 

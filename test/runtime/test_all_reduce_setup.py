@@ -97,7 +97,7 @@ def test_tensors_may_lie_anywhere_but_not_in_place(tmp_path, algorithm):
         return runtime["commfuse" + name](*arguments) and runtime.commfuseGetLastError().decode()
 
     narrow, wide = compile_sum(tmp_path, algorithm), tmp_path / "wide.so"
-    widened, grids = re.subn(rb'("grid": \[\s*)1,', rb"\g<1>3,", narrow.read_bytes())
+    widened, grids = re.subn(rb'("blocks": )1,', rb"\g<1>3,", narrow.read_bytes())
     assert grids > 0
     wide.write_bytes(widened)
     programs = [c_void_p(), c_void_p()]

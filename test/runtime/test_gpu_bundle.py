@@ -63,7 +63,9 @@ def test_every_case_passes(bundle, tmp_path):
     up = paced["functions"]["up"]
     library, fused = up["median_us"]["cublaslt"], up["median_us"]["fused"]
     assert up["speed"]["fused"] == pytest.approx(library / fused)
-    assert up["hidden_share_of_emulated_link"] == pytest.approx(1 - (fused - library) / link_us)
+    hidden = up["hidden_share_of_emulated_link"]
+    assert hidden["fused"] == pytest.approx(1 - (fused - library) / link_us)
+    assert "pipeline" in hidden.keys() & results["cases"]["missing-rank-2"]["variants"].keys()
     assert "waiting for rank 1" in results["cases"]["missing-rank-2"]["variants"]["fused"]["error"]
 
     assert "tensor-bf16 passed on rank 1" in results["cases"]["pytorch-llama"]["output"]
@@ -133,7 +135,8 @@ def test_failures_are_recorded_and_the_other_cases_still_run(bundle, tmp_path):
     done, results = run_bundle(tmp_path / "copy", tmp_path, "--device", "sim")
     assert done.returncode == 1
     assert "check failed" in results["cases"]["wrong"]["reason"]
-    assert results["cases"]["unnoticed"]["reason"] == "fused: did not fail with 'timed out'"
+    unnoticed = [f"{variant}: did not fail with 'timed out'" for variant in ("fused", "pipeline")]
+    assert results["cases"]["unnoticed"]["reason"] == "; ".join(unnoticed)
     assert results["cases"]["right"]["status"] == "passed"
     skipped = results["cases"]["unsupported"]
     assert skipped["status"] == "skipped"

@@ -118,8 +118,9 @@ def test_other_files_are_no_programs(tmp_path):
     assert "not a commfuse program" in refuse(tmp_path / "other.so")
 
 
-GEMM = {"m": 3, "n": 2, "k": 2, "input_type": "f32", "result_type": "f32"}
-GEMM |= {"transposed": False, "bias": False}
+GEMM = {"kind": "gemm", "max_rows": 3, "n": 2, "k": 2, "alignment": 16}
+GEMM |= {"input_type": "f32", "result_type": "f32"}
+KERNEL = {"name": "k", "blocks": 3, "threads": 32}
 
 
 @pytest.mark.parametrize(
@@ -129,7 +130,7 @@ GEMM |= {"transposed": False, "bias": False}
         (None, {"ranks": 0}, "manifest.ranks must be a whole number from 1 to 4096"),
         (None, {"host_cpu": "x86-64-v9"}, "needs a CPU of the kind 'x86-64-v9'"),
         (None, {"constants_bytes": 8}, "lacks the symbol commfuse_constants"),
-        (None, {"device": "cuda"}, "manifest.ops[0] has no 'kernel'"),
+        (None, {"ptx_arch": 80}, "manifest.ptx_arch must be a string"),
         (None, {"functions": []}, "has no function to run"),
         (None, {"ops": []}, "asks for op 0, which its manifest lacks"),
         ("functions", {"symbol": "printf"}, "lacks the symbol printf"),
@@ -137,32 +138,41 @@ GEMM |= {"transposed": False, "bias": False}
         ("functions", {"results": [{"type": "f32", "shape": [2**40]}]}, "not enough memory"),
         ("functions", {"results": [{"type": "f32", "shape": [2**40, 2**40]}]}, "would exceed"),
         ("functions", {"max_batch": 2}, "has no tensor that gives its batch"),
-        ("functions", {"results": [{"type": "f32", "shape": [4], "batch_dim": 1}]}, "from 0 to 0"),
-        ("ops", {"max_batch": 3}, "chunk_elements must be a multiple of max_batch"),
-        ("ops", {"kind": "gemm", "gemms": [GEMM | {"epilogue": True}]}, "epilogue but no kernel"),
-        ("ops", {"parts": [1, 2]}, "parts that do not add up"),
-        ("ops", {"norm": True}, "has a norm, which is only for cuda"),
-        ("ops", {"kind": "wait", "op": 0}, "waits for an op that is not async"),
-        ("ops", {"async": True}, "left an async op without its wait"),
         (
-            "ops",
-            {"kind": "all_gather", "result_run": {"elements": 3, "varies": False}},
-            "result_run does not divide a chunk",
+            "functions",
+            {"results": [{"type": "f32", "shape": [4], "batch_dim": 1}]},
+            "a batch_dim that",
         ),
-        ("ops", {"kind": "broadcast"}, "manifest.ops[0].kind has the unknown value 'broadcast'"),
-        ("ops", {"kind": "copy"}, "only for cuda programs"),
-        ("ops", {"groups": [[0, 0]]}, "must hold every rank once"),
-        ("ops", {"groups": [[0], [1]]}, "two or more ranks"),
-        ("ops", {"type": "i32", "reduction": "avg"}, "averages integers"),
-        ("ops", {"kind": "all_gather", "chunk_elements": 2**40}, "not enough memory"),
-        ("ops", {"kind": "gemm_reduce_scatter", "gemms": [GEMM]}, "do not divide"),
-        ("ops", {"kind": "gemm", "gemms": [GEMM | {"input_type": "i8"}]}, "must be f32, bf16"),
+        ("ops", {"async": True}, "left an async op without its wait"),
+        ("ops", {"schedule": 1}, "manifest.ops[0] names a schedule that is not there"),
+        ("schedules", {"groups": [[0, 0]]}, "do not hold every rank once"),
+        ("schedules", {"groups": [[0], [1]]}, "in groups of one rank"),
+        ("schedules", {"groups": []}, "communicates, but has no groups"),
+        ("schedules", {"alternatives": []}, "manifest.schedules[0] has no alternative"),
+        ("alternative", {"symbol": "printf"}, "lacks the symbol printf"),
+        ("alternative", {"steps": []}, "asks for step 0, which its manifest lacks"),
+        ("alternative", {"staging_bytes": 2**45}, "not enough memory"),
+        ("step", {"kind": "scan"}, "steps[0].kind has the unknown value 'scan'"),
+        ("step", {"queue": "other"}, "steps[0].queue has the unknown value 'other'"),
+        ("step", {"kind": "record"}, "only for cuda programs"),
+        ("step", {"kind": "signal"}, "has a step that needs a channel"),
+        (
+            "step",
+            {"kind": "dispatch", "kernel": KERNEL | {"cluster": 2}},
+            "multiple of its cluster",
+        ),
+        ("step", {"pattern": "all_gather", "parts": [1, 2]}, "the wrong number of parts"),
+        ("step", {"pattern": "collective_permute"}, "needs a source for each member"),
+        ("step", {"type": "i32", "reduction": "avg"}, "averages integers"),
+        ("step", {"pattern": "all_gather", "parts": [2**40]}, "not enough memory"),
+        ("step", GEMM | {"input_type": "i8"}, "a type that is not f32, bf16 or f16"),
     ],
 )
 def test_bad_manifests(tmp_path, part, change, message):
     program = all_reduce_program()
     manifest = program.manifest()
-    (manifest[part][0] if part else manifest).update(change)
+    parts = {"step": program.step_of(0), "alternative": manifest["schedules"][0]["alternatives"][0]}
+    (parts.get(part) or manifest[part][0] if part else manifest).update(change)
     assert message in refuse(program.build(tmp_path / "p.so", manifest))
 
 
@@ -183,9 +193,9 @@ def test_what_the_libraries_lack_is_refused_at_load(tmp_path):
     assert "all_reduce at made.mlir:1:1: NCCL cannot reduce i16" in message
 
     program = Program(1, "cuda")
-    program.ops = [{"kind": "gemm", "location": "here", "gemms": [GEMM | {"result_type": "f16"}]}]
+    program.add_step("gemm", GEMM | {"result_type": "f16"}, ["0"] * 4)
     message = refuse(program.build(tmp_path / "p.so"), *flags)
-    assert "gemm at here: cuBLASLt cannot multiply 3x2 by 2x2 from f32 to f16" in message
+    assert "gemm at made.mlir:1:1: cuBLASLt cannot multiply 3x2 by 2x2 from f32 to f16" in message
 
 
 def test_kernels_for_another_chip(tmp_path):

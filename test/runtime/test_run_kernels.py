@@ -48,9 +48,9 @@ def program(request, tmp_path_factory):
     manifest = subprocess.check_output(
         [*command, "--emit", "manifest", "-o", "-"], input=SOURCE, text=True
     )
-    gather = json.loads(manifest)["ops"][0]
-    assert gather["returns_gathered"]
-    assert [bool(gemm.get("epilogue")) for gemm in gather["gemms"]] == [False, True]
+    schedules = json.loads(manifest)["schedules"]
+    assert sorted(each["name"] for each in schedules) == ["all_gather_gemm", "gemm_reduce_scatter"]
+    assert [each["alternatives"][0]["name"] for each in schedules] == ["kernel"] * 2
     return path
 
 

@@ -1,4 +1,4 @@
-"""Every op of the manifest against NumPy, on the CPU and through the doubles."""
+"""Every op against NumPy, on the CPU and through the doubles."""
 
 import itertools
 import json
@@ -6,7 +6,17 @@ import os
 
 import numpy as np
 import pytest
-from runtime_support import DTYPES, Program, all_reduce_program, compile_c, evaluate, succeed
+from runtime_support import (
+    DTYPES,
+    SHOTS,
+    Program,
+    all_reduce_program,
+    compile_c,
+    evaluate,
+    needs_compiler,
+    succeed,
+)
+from source_program import SourceProgram
 
 DEVICES = {
     "cpu": ("cpu", []),
@@ -29,10 +39,10 @@ class Case:
     sums are exact and results must be equal.
     """
 
-    def __init__(self, device, groups, batches=(1,), max_batch=1):
+    def __init__(self, device, groups, batches=(1,), max_batch=1, kind=Program):
         self.groups, self.batches = groups, batches
         self.size = len(groups[0])
-        self.program = Program(self.size * len(groups), DEVICES[device][0], max_batch=max_batch)
+        self.program = kind(self.size * len(groups), DEVICES[device][0], max_batch=max_batch)
         self.flags = [*DEVICES[device][1], "--calls", len(batches)]
         self.inputs, self.expected = {}, {}
         self.random = np.random.default_rng(0)
@@ -95,13 +105,7 @@ class Case:
 
         ranks = range(self.program.ranks)
         result = self.result("i32", [np.stack([receive(v, r) for r in ranks]) for v in values])
-        chunk = np.array([self.largest_rows(values), *shape[1:]])
-        if split is not None:
-            chunk[split] //= self.size
-        for key, axis in [("input_run", split), ("result_run", concat)]:
-            if axis is not None:
-                keys[key] = {"elements": int(chunk[axis:].prod()), "varies": axis == 0}
-        keys |= {"groups": self.groups, "type": "i32", "chunk_elements": int(chunk.prod())}
+        keys |= {"groups": self.groups, "axes": (split, concat)}
         self.program.add(kind, [operand, result], reduction="sum", **keys)
 
     def add_all_reduce(self, dtype, parts, algorithm, **keys):
@@ -133,7 +137,7 @@ class Case:
         gemm = {"m": m, "n": n, "k": k, "transposed": transposed, "bias": bias, **types}
         return gemm, operands, [y.astype(DTYPES[result_type]).astype(np.float64) for y in product]
 
-    def add_all_gather_gemm(self, dtype, rows, returns_gathered):
+    def add_all_gather_gemm(self, dtype, rows, returns_gathered, schedules=None):
         shard, values = self.argument(dtype, rows, 19)
         gathered = self.communicate("all_gather", values)
         gemms, operands = [], [shard]
@@ -143,14 +147,15 @@ class Case:
             operands += [*more, self.result(result_type, product)]
         if returns_gathered:
             operands.append(self.result(dtype, gathered))
-        keys = {"groups": self.groups, "gemms": gemms, "returns_gathered": returns_gathered}
+        keys = {"groups": self.groups, "gemms": gemms, "schedules": schedules}
         self.program.add("all_gather_gemm", operands, **keys)
 
-    def add_gemm_reduce_scatter(self, dtype, rows, reduction):
+    def add_gemm_reduce_scatter(self, dtype, rows, reduction, schedules=None):
         lhs, values = self.argument(dtype, rows * self.size, 200)
         gemm, more, product = self.multiply(values, 21, dtype, dtype, bias=True)
         result = self.result(dtype, self.communicate("reduce_scatter", product, reduction))
         keys = {"groups": self.groups, "gemms": [gemm], "reduction": reduction}
+        keys["schedules"] = schedules
         self.program.add("gemm_reduce_scatter", [lhs, *more, result], **keys)
 
     def check(self, directory, *flags, **keys):
@@ -196,8 +201,9 @@ def test_gemms(tmp_path, device):
 
 @pytest.mark.parametrize("groups", GROUPS)
 @pytest.mark.parametrize("device", DEVICES)
+@needs_compiler
 def test_fused_ops(tmp_path, device, groups):
-    case = Case(device, GROUPS[groups])
+    case = Case(device, GROUPS[groups], kind=SourceProgram)
     for dtype, rows, reduction in [("f32", 1, "avg"), ("bf16", 13, "sum"), ("f16", 4, "max")]:
         case.add_all_gather_gemm(dtype, rows, returns_gathered=rows != 13)
         case.add_gemm_reduce_scatter(dtype, rows, reduction)
@@ -205,8 +211,9 @@ def test_fused_ops(tmp_path, device, groups):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@needs_compiler
 def test_buffers_are_reused_safely_while_a_rank_lags_and_counters_wrap(tmp_path, device):
-    case = Case(device, [[0, 1, 2, 3]], batches=[1] * 30)
+    case = Case(device, [[0, 1, 2, 3]], batches=[1] * 30, kind=SourceProgram)
     case.add_all_gather_gemm("f32", 3, returns_gathered=True)
     case.add_collective("all_reduce", "f32", 9000, "sum")
     case.add_collective("all_reduce", "f32", 2, "sum")
@@ -218,8 +225,11 @@ def test_buffers_are_reused_safely_while_a_rank_lags_and_counters_wrap(tmp_path,
 
 @pytest.mark.parametrize("flags", [[], ["--graph"]])
 @pytest.mark.parametrize("device", DEVICES)
+@needs_compiler
 def test_the_batch_differs_from_call_to_call(tmp_path, device, flags):
-    case = Case(device, GROUPS["3-shuffled"], batches=[2, 7, 1, 5, 2], max_batch=7)
+    case = Case(
+        device, GROUPS["3-shuffled"], batches=[2, 7, 1, 5, 2], max_batch=7, kind=SourceProgram
+    )
     case.add_all_gather_gemm("bf16", 3, returns_gathered=True)
     case.add_gemm_reduce_scatter("f32", 2, "sum")
     # The CPU reduces the larger batches in two steps.
@@ -232,8 +242,9 @@ def test_the_batch_differs_from_call_to_call(tmp_path, device, flags):
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@needs_compiler
 def test_strided_layouts(tmp_path, device):
-    case = Case(device, GROUPS["3-shuffled"], batches=[2, 1, 4], max_batch=4)
+    case = Case(device, GROUPS["3-shuffled"], batches=[2, 1, 4], max_batch=4, kind=SourceProgram)
     for axis in range(3):
         case.add_along_axes("all_gather", (2, 5, 3), None, axis)
         case.add_along_axes("reduce_scatter", (3, 6, 9), axis, None)
@@ -258,8 +269,9 @@ def test_all_reduces_of_several_parts(tmp_path, device, groups):
 
 @pytest.mark.parametrize("flags", [[], ["--graph"]])
 @pytest.mark.parametrize("device", DEVICES)
+@needs_compiler
 def test_async_ops_overlap_each_other_and_a_gemm(tmp_path, device, flags):
-    case = Case(device, [[0, 1, 2, 3]], batches=[1, 2, 1], max_batch=2)
+    case = Case(device, [[0, 1, 2, 3]], batches=[1, 2, 1], max_batch=2, kind=SourceProgram)
     started = {"async": True}
     case.add_all_reduce("f32", [40000, 5], "two_shot", **started)
     case.add_along_axes("all_to_all", (4, 8), 1, 0, **started)
@@ -303,7 +315,7 @@ def test_a_cpu_start_waits_for_nobody(tmp_path):
         if (rank == 1) fclose(fopen("gate", "r"));
         if (run(context, 0, buffers)) return 1;
         if (rank == 0) fclose(fopen("gate", "w"));
-        return run(context, 1, 0);"""
+        return run(context, ~0, 0);"""
     os.mkfifo(tmp_path / "gate")
     inputs = {"arg0": np.float32([1, 2, 3, 4])}
     outputs = evaluate(program.build(tmp_path / "p.so"), inputs, cwd=tmp_path)
@@ -314,7 +326,8 @@ def test_a_cpu_start_waits_for_nobody(tmp_path):
 @pytest.mark.parametrize("count", [1, 70000, 600000])
 def test_cpu_sums_in_member_order(tmp_path, count, algorithm):
     program = all_reduce_program(4, count=count)
-    program.ops[0] |= {"groups": [[3, 1, 2, 0]], "algorithm": algorithm}
+    program.ops[0]["schedule"]["groups"] = [[3, 1, 2, 0]]
+    program.step_of(0)["shots"] = SHOTS[algorithm]
     values = {3: 1e8, 1: 1, 2: -1e8, 0: 2}
     inputs = {f"arg0.{rank}": np.full(count, value, np.float32) for rank, value in values.items()}
     outputs = evaluate(program.build(tmp_path / "p.so"), inputs)

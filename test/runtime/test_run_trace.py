@@ -99,7 +99,7 @@ def test_a_replayed_graph_is_one_span(tmp_path):
 def test_a_full_trace_says_what_it_lacks(tmp_path):
     program = all_reduce_program()
     program.ops *= 1000
-    program.operands *= 1000
+    program.calls = [(op, program.calls[0][1]) for op in range(1000)]
     options = ["--trace", tmp_path / "trace.json", "--calls", 100]
     done = succeed(program.build(tmp_path / "p.so"), *options)
     assert "lacks a rank's last 100 calls and ops" in done.stderr

@@ -1,3 +1,5 @@
+find_package(Eigen3 REQUIRED NO_MODULE)
+
 commfuse_library(CommFuseCalibration
   BaseProfile.cpp
   Csv.cpp
@@ -9,5 +11,5 @@ commfuse_library(CommFuseCalibration
   NcclLog.cpp
   NcclRun.cpp
   Report.cpp
-  LINK CommFuseCostModel)
+  LINK CommFuseCostModel Eigen3::Eigen)
 commfuse_tool(commfuse-calibrate commfuseCalibrateMain CommFuseCalibration)

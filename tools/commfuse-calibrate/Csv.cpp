@@ -22,7 +22,8 @@ static constexpr StringRef kSkippedTags[] = {"[eager]", "[noisy]", "[spike]",
                                              "[staged]"};
 
 /// Takes one record off `text`, as RFC 4180 has it. Nothing if a quote does not
-/// close at the end of its field.
+/// close at the end of its field. No parser that both Debian and conda-forge
+/// ship reads fields of several lines.
 static std::optional<Cells> takeRecord(StringRef &text, char separator) {
   Cells cells(1);
   bool isQuoted = false;
@@ -105,7 +106,7 @@ public:
     return options.front().second;
   }
 
-  Collective readGroup(LaunchKind kind, const Hints &hints) {
+  Collective readGroup(CollectiveKind kind, const Hints &hints) {
     int64_t ranks = parseCount("ranks", (*this)["ranks"], 2);
     int64_t nodes = header.has("nodes") ? count("nodes")
                                         : std::max<int64_t>(hints.nodes, 1);
@@ -162,14 +163,14 @@ static Error checkColumns(const Header &header) {
 
 static SmallVector<Measurement, 2> readCollective(Row &row,
                                                   const Hints &hints) {
-  std::optional<LaunchKind> kind = findCollectiveName(row["collective"]);
+  std::optional<CollectiveKind> kind = findCollectiveName(row["collective"]);
   if (!kind)
     row.complain("collective",
                  "all_gather, reduce_scatter, all_reduce or all_to_all",
                  row["collective"]);
   Measurement measured;
   measured.collective =
-      row.readGroup(kind.value_or(LaunchKind::AllReduce), hints);
+      row.readGroup(kind.value_or(CollectiveKind::AllReduce), hints);
   measured.collective->bytes = row.count("bytes");
   measured.timeUs = row.time("time_us");
   ArrayRef<Method> library = kLibraryMethods, peer = kPeerMethods;
@@ -186,14 +187,14 @@ static SmallVector<Measurement, 2> readCollective(Row &row,
 
 /// m, n and k are those of the whole product, before it is sharded.
 static SmallVector<Measurement, 2> readGemm(Row &row, const Hints &hints) {
-  auto kind =
-      row.choose<LaunchKind>("op", {{"ag_gemm", LaunchKind::AllGather},
-                                    {"gemm_rs", LaunchKind::ReduceScatter}});
+  auto kind = row.choose<CollectiveKind>(
+      "op", {{"ag_gemm", CollectiveKind::AllGather},
+             {"gemm_rs", CollectiveKind::ReduceScatter}});
   auto width = row.choose<int64_t>(
       "dtype", {{"bf16", 2}, {"fp16", 2}, {"f16", 2}, {"fp32", 4}, {"f32", 4}});
   Collective collective = row.readGroup(kind, hints);
   double m = row.count("m"), n = row.count("n"), k = row.count("k");
-  bool gathers = kind == LaunchKind::AllGather;
+  bool gathers = kind == CollectiveKind::AllGather;
   collective.bytes = m * (gathers ? k : n) * width;
   (gathers ? n : k) /= collective.members;
 

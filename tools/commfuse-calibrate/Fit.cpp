@@ -130,7 +130,7 @@ static TargetProfile fitStage(const TargetProfile &base,
   Vector best;
   double bestCost = std::numeric_limits<double>::infinity();
   for (double lowered : {0.0, -3.0}) {
-    Vector variables(firmness.size());
+    Vector variables = Vector::Zero(firmness.size());
     variables[unknowns.latencies.size()] = lowered;
     // Holding firmly at first moves the curves as a whole, so that each
     // algorithm keeps its range of sizes.
@@ -138,8 +138,7 @@ static TargetProfile fitStage(const TargetProfile &base,
       hold = next;
       variables = minimizeSquares(variables, residualsAt);
     }
-    if (double cost = std::pow(residualsAt(variables), 2).sum();
-        cost < bestCost) {
+    if (double cost = residualsAt(variables).squaredNorm(); cost < bestCost) {
       best = variables;
       bestCost = cost;
     }

@@ -5,16 +5,16 @@
 
 #include "llvm/ADT/STLFunctionalExtras.h"
 
-#include <valarray>
+#include <Eigen/Core>
 
 namespace mlir::commfuse {
 
-using Vector = std::valarray<double>;
+using Vector = Eigen::VectorXd;
+using Residuals = llvm::function_ref<Vector(const Vector &)>;
 
 /// A point near `start` at which the sum of the squared residuals is least. For
 /// a few variables, each on a scale of about one.
-Vector minimizeSquares(Vector start,
-                       llvm::function_ref<Vector(const Vector &)> residualsAt);
+Vector minimizeSquares(Vector start, Residuals residualsAt);
 
 } // namespace mlir::commfuse
 

@@ -50,21 +50,23 @@ static std::string makeProgram(int64_t ranks, StringRef arguments,
                  ranks, arguments, result, body);
 }
 
-static Experiment makeCollective(LaunchKind kind, int64_t ranks,
+static Experiment makeCollective(CollectiveKind kind, int64_t ranks,
                                  int64_t bytes) {
   int64_t chunk = std::max<int64_t>(bytes / 16 / ranks, 1) * 4;
   std::string part = formatv("tensor<{0}xf32>", chunk);
   std::string whole = formatv("tensor<{0}xf32>", chunk * ranks);
-  std::string input = kind == LaunchKind::AllGather ? part : whole;
-  std::string result = kind == LaunchKind::ReduceScatter ? part : whole;
-  StringRef operands = kind == LaunchKind::AllGather   ? "%x dim 0"
-                       : kind == LaunchKind::AllReduce ? "sum %x"
-                       : kind == LaunchKind::AllToAll  ? "%x split 0 concat 0"
-                                                       : "sum %x dim 0";
-  std::string body = formatv(
-      "%y = commfuse.{0} {1} over [[{2}]] : {3}{4}", stringifyLaunchKind(kind),
-      operands, llvm::iterator_range(llvm::to_vector(llvm::seq(ranks))), input,
-      kind == LaunchKind::AllReduce ? "" : " -> " + result);
+  std::string input = kind == CollectiveKind::AllGather ? part : whole;
+  std::string result = kind == CollectiveKind::ReduceScatter ? part : whole;
+  StringRef operands = kind == CollectiveKind::AllGather   ? "%x dim 0"
+                       : kind == CollectiveKind::AllReduce ? "sum %x"
+                       : kind == CollectiveKind::AllToAll
+                           ? "%x split 0 concat 0"
+                           : "sum %x dim 0";
+  std::string body =
+      formatv("%y = commfuse.{0} {1} over [[{2}]] : {3}{4}",
+              stringifyCollectiveKind(kind), operands,
+              llvm::iterator_range(llvm::to_vector(llvm::seq(ranks))), input,
+              kind == CollectiveKind::AllReduce ? "" : " -> " + result);
   return {{.collective = Collective{kind, ranks, 1, 4.0 * chunk * ranks}},
           formatBytes(bytes),
           makeProgram(ranks, "%x: " + input, result, body)};
@@ -95,15 +97,16 @@ static std::vector<Experiment> listExperiments(const MachineOptions &options) {
   std::vector<Experiment> experiments;
   for (int64_t bytes = 1024; bytes <= options.maxBytes; bytes *= 4) {
     experiments.push_back(makeCopy(options.ranks, bytes));
-    for (LaunchKind kind : {LaunchKind::AllGather, LaunchKind::ReduceScatter,
-                            LaunchKind::AllReduce, LaunchKind::AllToAll})
+    for (CollectiveKind kind :
+         {CollectiveKind::AllGather, CollectiveKind::ReduceScatter,
+          CollectiveKind::AllReduce, CollectiveKind::AllToAll})
       // On CPUs the library's all-reduce is one of the two below.
-      if (options.onGpus || kind != LaunchKind::AllReduce)
+      if (options.onGpus || kind != CollectiveKind::AllReduce)
         experiments.push_back(makeCollective(kind, options.ranks, bytes));
     // Not multimem, which the machine may lack.
     for (const Method &method : ArrayRef(kPeerMethods).take_front(2)) {
       experiments.push_back(
-          makeCollective(LaunchKind::AllReduce, options.ranks, bytes));
+          makeCollective(CollectiveKind::AllReduce, options.ranks, bytes));
       experiments.back().row.methods = method;
     }
   }

@@ -27,7 +27,7 @@ std::string Measurement::describe() const {
   if (!collective)
     return gemm ? "gemm" : "copy";
   std::string text = gemm ? "gemm + " : "";
-  text += stringifyLaunchKind(collective->kind);
+  text += stringifyCollectiveKind(collective->kind);
   if (methods.size() == 1)
     text += formatv(" ({0})", getMethodName(methods.front()));
   text += formatv(", {0} ranks", collective->members);
@@ -36,18 +36,20 @@ std::string Measurement::describe() const {
   return text;
 }
 
-std::optional<LaunchKind> mlir::commfuse::findCollectiveName(StringRef text) {
+std::optional<CollectiveKind>
+mlir::commfuse::findCollectiveName(StringRef text) {
   auto lettersOf = [](StringRef words) {
     std::string letters = words.lower();
     llvm::erase_if(letters, std::not_fn(llvm::isAlpha));
     return letters;
   };
   std::string letters = lettersOf(text);
-  std::optional<LaunchKind> found;
+  std::optional<CollectiveKind> found;
   size_t latest = 0;
-  for (LaunchKind kind : {LaunchKind::AllGather, LaunchKind::ReduceScatter,
-                          LaunchKind::AllReduce, LaunchKind::AllToAll}) {
-    size_t place = letters.rfind(lettersOf(stringifyLaunchKind(kind)));
+  for (CollectiveKind kind :
+       {CollectiveKind::AllGather, CollectiveKind::ReduceScatter,
+        CollectiveKind::AllReduce, CollectiveKind::AllToAll}) {
+    size_t place = letters.rfind(lettersOf(stringifyCollectiveKind(kind)));
     if (place != std::string::npos && place >= latest) {
       found = kind;
       latest = place;

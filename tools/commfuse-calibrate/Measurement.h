@@ -44,7 +44,7 @@ struct Measurements {
 
 /// What the user says where the input does not.
 struct Hints {
-  std::optional<LaunchKind> collective;
+  std::optional<CollectiveKind> collective;
   int64_t ranks = 0, nodes = 0;
   /// Selects rows of a CSV file.
   std::string gpu;
@@ -57,7 +57,7 @@ llvm::Error makeError(const char *format, Values &&...values) {
 }
 
 /// The last collective that `text` names, as "all_reduce" or "AllReduce" do.
-std::optional<LaunchKind> findCollectiveName(StringRef text);
+std::optional<CollectiveKind> findCollectiveName(StringRef text);
 
 /// Reads fields and keeps the first complaint about them.
 class NumberParser {

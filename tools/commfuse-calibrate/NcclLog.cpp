@@ -178,7 +178,7 @@ Error LogReader::readLine(StringRef line) {
   if (isComment || words.size() < 3 ||
       2 * static_cast<size_t>(llvm::count_if(words, isNumber)) <=
           words.size()) {
-    if (std::optional<LaunchKind> named = findCollectiveName(line))
+    if (std::optional<CollectiveKind> named = findCollectiveName(line))
       next.title = named;
     return Error::success();
   }

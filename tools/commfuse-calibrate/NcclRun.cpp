@@ -37,9 +37,9 @@ void NcclRun::takeRanks(const NcclRun &other) {
 
 /// Those that could have printed the row, whose size is `parts` times its
 /// count, or which has none if that is 0. Sets `isCertain` if just one could.
-static SmallVector<LaunchKind> listPossibleKinds(NcclRow &row, int64_t parts,
-                                                 bool &isCertain) {
-  using enum LaunchKind;
+static SmallVector<CollectiveKind>
+listPossibleKinds(NcclRow &row, int64_t parts, bool &isCertain) {
+  using enum CollectiveKind;
   bool isChecked = !row["check"].empty() && row["check"] != "N/A";
   // Only all-to-all and send-receive have no check in place.
   bool skipsInPlace = isChecked && row["in-place check"] == "N/A";
@@ -67,22 +67,23 @@ static SmallVector<LaunchKind> listPossibleKinds(NcclRow &row, int64_t parts,
   return {AllGather, AllToAll, AllReduce, ReduceScatter};
 }
 
-Expected<LaunchKind> NcclRun::findKind(NcclRow &row, int64_t parts,
-                                       StringRef path,
-                                       const Hints &hints) const {
+Expected<CollectiveKind> NcclRun::findKind(NcclRow &row, int64_t parts,
+                                           StringRef path,
+                                           const Hints &hints) const {
   if (!program.empty())
     return *findCollectiveName(program);
   bool isCertain = false;
-  SmallVector<LaunchKind> possible = listPossibleKinds(row, parts, isCertain);
+  SmallVector<CollectiveKind> possible =
+      listPossibleKinds(row, parts, isCertain);
   if (hints.collective && isCertain && possible.front() != hints.collective)
     return makeError("--collective says {0}, but this row is of {1}",
-                     stringifyLaunchKind(*hints.collective),
-                     stringifyLaunchKind(possible.front()));
+                     stringifyCollectiveKind(*hints.collective),
+                     stringifyCollectiveKind(possible.front()));
   if (hints.collective)
     return *hints.collective;
   if (isCertain)
     return possible.front();
-  std::optional<LaunchKind> named =
+  std::optional<CollectiveKind> named =
       findCollectiveName(llvm::sys::path::filename(path));
   if (title && named && title != named)
     named.reset();
@@ -159,25 +160,25 @@ Error NcclRun::addRow(NcclRow row, StringRef path, const Hints &hints,
   }
   int64_t width = getTypeBytes(StringRef(row["type"]).lower());
   int64_t parts = count && width ? bytes / width / count : 0;
-  Expected<LaunchKind> kind = findKind(row, parts, path, hints);
+  Expected<CollectiveKind> kind = findKind(row, parts, path, hints);
   if (!kind || !group)
     return makeError(
         "{0}", toString(llvm::joinErrors(kind.takeError(), group.takeError())));
 
   // These two reveal a wrong collective, or a shortened list of ranks.
-  bool reducesAll = *kind == LaunchKind::AllReduce;
+  bool reducesAll = *kind == CollectiveKind::AllReduce;
   double bus = 0, factor = (1 - 1.0 / group->members) * (reducesAll ? 2 : 1);
   bool hasBus = (reducesAll || !isBus) && llvm::to_float(row["busbw"], bus);
   if (hasBus && std::abs(bus - stated * factor) > 0.021 + 0.005 * bus)
     return makeError("field 'busbw' is {0}, but {1} on {2} ranks gives {3:F2}; "
                      "give --ranks and --nodes, or --collective",
-                     row["busbw"], stringifyLaunchKind(*kind), group->members,
-                     stated * factor);
+                     row["busbw"], stringifyCollectiveKind(*kind),
+                     group->members, stated * factor);
   if (parts > 1 && (reducesAll || parts != group->members))
     return makeError("field 'size' is {0} times its count, which does not suit "
                      "{1} on {2} ranks; give --ranks and --nodes, or "
                      "--collective",
-                     parts, stringifyLaunchKind(*kind), group->members);
+                     parts, stringifyCollectiveKind(*kind), group->members);
   assumesOneProcess = !hints.ranks && ranks.empty();
   hasConfirmedRanks |= parts > 1 || (hasBus && stated >= 1);
   group->kind = *kind;

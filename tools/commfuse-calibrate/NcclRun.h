@@ -32,14 +32,15 @@ public:
   /// Such as "all_reduce", or empty.
   std::string program;
   /// A collective that other text before the table names.
-  std::optional<LaunchKind> title;
+  std::optional<CollectiveKind> title;
   /// 0 if unknown.
   int64_t ranksPerProcess = 0;
   double unitUs = 1;
 
 private:
-  llvm::Expected<LaunchKind> findKind(NcclRow &row, int64_t parts,
-                                      StringRef path, const Hints &hints) const;
+  llvm::Expected<CollectiveKind> findKind(NcclRow &row, int64_t parts,
+                                          StringRef path,
+                                          const Hints &hints) const;
   llvm::Expected<Collective> findGroup(const Hints &hints) const;
 
   std::set<int64_t> ranks;

@@ -6,6 +6,8 @@
 #include "commfuse-rt/Runtime.h"
 #include "commfuse/Pipelines/Compile.h"
 
+#include "llvm/Support/FileSystem.h"
+
 using namespace mlir;
 using namespace mlir::commfuse;
 namespace cl = llvm::cl;
@@ -36,17 +38,35 @@ extern "C" int commfuseCompileMain(int argc, char **argv) {
           clEnumValN(Artifact::Tiles, "tiles",
                      "the tiles that suit all of its GEMMs, for tuning")),
       cl::cat(getToolCategory()));
+  cl::opt<std::string> dumpDirectory(
+      "dump-dir", cl::value_desc("DIRECTORY"),
+      cl::desc("Also write the IR after each phase there"),
+      cl::cat(getToolCategory()));
 
-  auto compileProgram = [&](ModuleOp module,
-                            Choices choices) -> FailureOr<std::string> {
+  auto compileProgram = [&](ModuleOp module, Choices choices,
+                            const StoredProgram *stored,
+                            FileWriter write) -> FailureOr<std::string> {
+    if (stored && !device.getNumOccurrences())
+      device = stored->device;
     if (artifact == Artifact::Ptx && device != Device::Cuda)
       return emitError(UnknownLoc::get(module.getContext()))
              << "--emit ptx needs --device cuda";
     if (choices.target.empty())
       choices.target = getDefaultTarget(device);
-    return compile(module, device, choices, artifact);
+    if (dumpDirectory.empty())
+      return compile(module, device, choices, artifact);
+    if (std::error_code error =
+            llvm::sys::fs::create_directories(dumpDirectory))
+      return emitError(UnknownLoc::get(module.getContext()))
+             << "cannot create " << dumpDirectory << ": " << error.message();
+    return compile(module, device, choices, artifact,
+                   [&](StringRef name, StringRef text) {
+                     return write((dumpDirectory + "/" + name).str(), text);
+                   });
   };
   setVersionPrinter();
-  return runFrontend(argc, argv, "Compiles a per-rank program\n",
-                     outputPath.getValue(), compileProgram);
+  return runFrontend(
+      argc, argv,
+      "Compiles a per-rank program, or upgrades an outdated program.so\n",
+      outputPath.getValue(), compileProgram);
 }

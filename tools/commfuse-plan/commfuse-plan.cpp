@@ -62,8 +62,8 @@ extern "C" int commfusePlanMain(int argc, char **argv) {
   setVersionPrinter();
   // Beside a page in a file, the summary is printed once the page is written.
   std::string summary;
-  auto describe = [&](ModuleOp module,
-                      Choices choices) -> FailureOr<std::string> {
+  auto describe = [&](ModuleOp module, Choices choices, const StoredProgram *,
+                      FileWriter) -> FailureOr<std::string> {
     if (choices.target.empty())
       choices.target = Choices().target;
     FailureOr<Plan> plan = Plan::make(module, choices);

@@ -118,27 +118,33 @@ void Children::runOrExit(const std::function<void()> &work) {
 }
 
 void Children::reapFinished() {
+  std::optional<std::pair<std::string, int>> failed;
+  bool isProgram = false;
   for (auto child = running.begin(); child != running.end();) {
     int status;
     if (waitpid(child->first, &status, WNOHANG) <= 0) {
       ++child;
       continue;
     }
-    std::string name = child->second;
-    bool isProgram = child->first == processGroup;
+    // A killed rank is the cause of the errors that others report.
+    if (status != 0 && (!failed || WIFSIGNALED(status))) {
+      failed = {child->second, status};
+      isProgram = child->first == processGroup;
+    }
     child = running.erase(child);
-    if (status == 0)
-      continue;
-    // Ctrl-C reaches the children too, and is the reason then.
-    checkInterrupted();
-    if (WIFSIGNALED(status))
-      fail(name, " died: ", strsignal(WTERMSIG(status)));
-    if (FirstError &first = asFirstError(firstError); first.written)
-      fail(first.text);
-    if (isProgram)
-      throw Exit{WEXITSTATUS(status)};
-    fail(name, " died with status ", WEXITSTATUS(status));
   }
+  if (!failed)
+    return;
+  auto [name, status] = *failed;
+  // Ctrl-C reaches the children too, and is the reason then.
+  checkInterrupted();
+  if (WIFSIGNALED(status))
+    fail(name, " died: ", strsignal(WTERMSIG(status)));
+  if (FirstError &first = asFirstError(firstError); first.written)
+    fail(first.text);
+  if (isProgram)
+    throw Exit{WEXITSTATUS(status)};
+  fail(name, " died with status ", WEXITSTATUS(status));
 }
 
 void Children::wait() {

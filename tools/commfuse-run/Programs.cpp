@@ -57,15 +57,28 @@ private:
   pid_t sweeper = 0;
 };
 
+std::string findCompiler() {
+  return fs::read_symlink("/proc/self/exe")
+      .replace_filename("commfuse-compile");
+}
+
 OwnedProgram compile(const std::string &source,
                      std::vector<std::string> command,
                      const TemporaryDirectory &directory) {
-  std::string compiler =
-      fs::read_symlink("/proc/self/exe").replace_filename("commfuse-compile");
   std::string output = directory.path + "/program.so";
-  command.insert(command.begin(), {compiler, source, "-o", output});
+  command.insert(command.begin(), {findCompiler(), source, "-o", output});
   Children().execute(command, directory.path);
   return openProgram(output);
+}
+
+/// The file stays as it is.
+OwnedProgram openOrUpgrade(const std::string &path) {
+  CommfuseProgram *program;
+  CommfuseStatus status = commfuseOpenProgram(path.c_str(), &program);
+  if (status == COMMFUSE_OUTDATED && fs::exists(findCompiler()))
+    return compile(path, {}, TemporaryDirectory());
+  check(status);
+  return OwnedProgram(program);
 }
 
 OwnedProgram loadProgram(const Options &options) {
@@ -74,7 +87,7 @@ OwnedProgram loadProgram(const Options &options) {
     if (!choices.empty())
       fail(choices.front(),
            " has no effect on a compiled program; give it to commfuse-compile");
-    return openProgram(options.file);
+    return openOrUpgrade(options.file);
   }
   if (options.rank.device == COMMFUSE_SIM &&
       std::ranges::count(choices, "--target") == 0)
@@ -141,7 +154,7 @@ Entry loadEntry(const Options &options) {
 Entry loadReference(const Options &options, const Entry &entry) {
   OwnedProgram program = options.reference.empty()
                              ? compileUnfused(entry.info().source)
-                             : openProgram(options.reference);
+                             : openOrUpgrade(options.reference);
   Entry reference =
       selectEntry(std::move(program), "the reference", entry.name);
   if (reference.info().device != COMMFUSE_CPU)

@@ -23,7 +23,9 @@ static int fail(const Twine &message) {
 
 int mlir::commfuse::runFrontend(
     int argc, char **argv, StringRef overview, const std::string &outputPath,
-    function_ref<FailureOr<std::string>(ModuleOp, Choices)> produce) {
+    function_ref<FailureOr<std::string>(ModuleOp, Choices,
+                                        const StoredProgram *, FileWriter)>
+        produce) {
   cl::opt<std::string> inputPath(cl::Positional, cl::Required,
                                  cl::desc("FILE.mlir"),
                                  cl::cat(getToolCategory()));
@@ -35,7 +37,7 @@ int mlir::commfuse::runFrontend(
   cl::opt<AllReduceMode> allReduce(
       "all-reduce", cl::desc("The all-reduce algorithm"),
       getAllReduceModeValues(), cl::cat(getToolCategory()));
-  cl::opt<GemmMode> gemm("gemm", cl::desc("Who computes unfused GEMMs"),
+  cl::opt<GemmMode> gemm("gemm", cl::desc("Who computes GEMMs"),
                          getGemmModeValues(), cl::cat(getToolCategory()));
   cl::opt<OverlapMode> overlap(
       "overlap", cl::desc("When other work runs during a collective"),
@@ -64,7 +66,7 @@ int mlir::commfuse::runFrontend(
   cl::ParseCommandLineOptions(argc, argv, overview);
   if (llvm::Error error = checkSparesInputs(outputPath, {inputPath, target}))
     return fail(toString(std::move(error)));
-  auto file = readSource(inputPath);
+  auto file = readSourceOrProgram(inputPath);
   if (!file)
     return fail(toString(file.takeError()));
 
@@ -79,16 +81,23 @@ int mlir::commfuse::runFrontend(
       group,
       static_cast<int64_t>(std::min<uint64_t>(groupThreshold, INT64_MAX)),
       lookupOrder};
+  auto write = [&](StringRef path, StringRef bytes) -> LogicalResult {
+    if (llvm::Error error = checkSparesInputs(path, {inputPath, target}))
+      return failure(fail(toString(std::move(error))));
+    if (llvm::Error error = llvm::writeToOutput(path, [&](raw_ostream &out) {
+          out << bytes;
+          return llvm::Error::success();
+        }))
+      return failure(fail("cannot write " + toString(std::move(error))));
+    return success();
+  };
   FailureOr<std::string> output = processSource(
       (*file)->getBuffer(), (*file)->getBufferIdentifier(), llvm::errs(),
-      [&](ModuleOp module) { return produce(module, choices); });
-  if (failed(output))
-    return EXIT_FAILURE;
-  if (llvm::Error error =
-          llvm::writeToOutput(outputPath, [&](raw_ostream &out) {
-            out << *output;
-            return llvm::Error::success();
-          }))
-    return fail("cannot write " + toString(std::move(error)));
-  return EXIT_SUCCESS;
+      [&](ModuleOp module, const StoredProgram *stored) {
+        if (stored)
+          stored->complete(choices, UnknownLoc::get(module.getContext()));
+        return produce(module, choices, stored, write);
+      });
+  return failed(output) || failed(write(outputPath, *output)) ? EXIT_FAILURE
+                                                              : EXIT_SUCCESS;
 }

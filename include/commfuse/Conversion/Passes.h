@@ -5,7 +5,6 @@
 
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Pass/Pass.h"
-#include "llvm/Support/JSON.h"
 
 namespace mlir::gpu {
 class GPUModuleOp;
@@ -16,13 +15,6 @@ namespace mlir::commfuse {
 /// Marks the buffer arguments that take results. The name is upstream's. A
 /// number as its value is that of an argument whose buffer it may be.
 constexpr StringLiteral kResultArgumentAttr = "bufferize.result";
-
-/// The one module that holds all of a program's kernels.
-gpu::GPUModuleOp getOrCreateKernelModule(ModuleOp module);
-
-/// The manifest's `functions`, `ops` and `constants_bytes`, for a module that
-/// convert-commfuse-to-llvm is about to convert.
-llvm::json::Object describeHostCode(ModuleOp module);
 
 #define GEN_PASS_DECL
 #include "commfuse/Conversion/Passes.h.inc"

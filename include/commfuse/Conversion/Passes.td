@@ -26,35 +26,18 @@ def ConvertLinalgToCommFuse : Pass<"convert-linalg-to-commfuse"> {
   let dependentDialects = ["CommFuseDialect", "scf::SCFDialect"];
 }
 
-def ConvertCommFuseToLaunches : Pass<"convert-commfuse-to-launches"> {
-  let summary = "Turn GEMMs and collectives into calls of the runtime";
+def ConvertCommFuseToSched : Pass<"convert-commfuse-to-sched", "ModuleOp"> {
+  let summary = "Decompose GEMMs and collectives into the runtime's primitives";
   let description = [{
+    Each op becomes a `sched.execute`, and equal ops share their schedule. A
+    generated GEMM takes in the elementwise op that alone reads its product.
+
     NCCL moves contiguous chunks, so on a GPU a collective on an inner dimension
     gets a transpose before or after it, unless it is `peer`.
   }];
   let options = [Option<"gpu", "gpu", "bool", "false", "Lower for a GPU">];
-  let dependentDialects = ["CommFuseDialect", "linalg::LinalgDialect",
-                           "math::MathDialect"];
-}
-
-def ExpandSwitches : Pass<"commfuse-expand-switches"> {
-  let summary = "Choose an all-reduce's algorithm by its size at run time";
-  let description = [{
-    Leaves a branch with one launch for each algorithm that some batch needs.
-    All ranks have one batch, so they take the same branch.
-  }];
-  let dependentDialects = ["arith::ArithDialect", "scf::SCFDialect"];
-}
-
-def FuseEpilogues : Pass<"commfuse-fuse-epilogues", "ModuleOp"> {
-  let summary = "Move elementwise ops into the generated GEMMs before them";
-  let description = [{
-    Takes a linalg op that alone reads a product, and reads nothing else. Where
-    it ends in bf16 or f16, its f32 exponentials and quotients use the GPU's
-    approximations, whose errors are far below that last rounding.
-  }];
-  let dependentDialects = ["arith::ArithDialect", "gpu::GPUDialect",
-                           "LLVM::LLVMDialect", "tensor::TensorDialect"];
+  let dependentDialects = ["sched::SchedDialect", "tile::TileDialect", "gpu::GPUDialect",
+                           "linalg::LinalgDialect", "math::MathDialect", "NVVM::NVVMDialect"];
 }
 
 def WidenSums : Pass<"commfuse-widen-sums"> {
@@ -86,7 +69,7 @@ def LegalizeBuffers : Pass<"commfuse-legalize-buffers", "func::FuncOp"> {
   let summary = "Add the copies that static memory and the runtime need";
   let description = [{
     Each value that a loop carries gets one buffer for all trips, and every
-    operand of a launch becomes dense and aligned. All copies become linalg ops.
+    operand of an `execute` becomes dense and aligned. All copies become linalg ops.
 
     A GPU's host cannot read a tensor. So an element that it would read is set
     aside, and the offsets and scalars that follow from it are computed by the
@@ -113,18 +96,42 @@ def OutlineKernels : Pass<"commfuse-outline-kernels", "ModuleOp"> {
     each point of a reduction along rows, and otherwise a thread each point.
     Equal kernels are kept once.
   }];
-  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect",
-                           "gpu::GPUDialect", "scf::SCFDialect",
+  let dependentDialects = ["sched::SchedDialect", "affine::AffineDialect",
+                           "gpu::GPUDialect", "NVVM::NVVMDialect",
                            "vector::VectorDialect"];
 }
 
-def ConvertCommFuseToNVVM : Pass<"convert-commfuse-to-nvvm", "ModuleOp"> {
-  let summary = "Generate the GEMM and collective kernels";
+def SpecializeSchedules : Pass<"commfuse-specialize-schedules", "ModuleOp"> {
+  let summary = "Tell schedules which of their buffers are in the scratch arena";
   let description = [{
-    Gives each launch its kernels. Equal kernels are generated once.
+    Peers can reach that arena, which saves a copy in a multimem all-reduce and in
+    an exchange of tables. Such a schedule gets a copy for each way it is used.
   }];
-  let dependentDialects = ["gpu::GPUDialect", "LLVM::LLVMDialect",
+}
+
+def ConvertSchedToTile : Pass<"convert-sched-to-tile", "ModuleOp"> {
+  let summary = "Generate the kernels that steps describe";
+  let description = [{
+    Each such step becomes a dispatch. Equal kernels are generated once. The kernel
+    module's target becomes the oldest chip that has all of their instructions.
+  }];
+  let dependentDialects = ["sched::SchedDialect", "tile::TileDialect", "gpu::GPUDialect",
+                           "NVVM::NVVMDialect"];
+}
+
+def ConvertTileToNVVM : Pass<"convert-tile-to-nvvm", "gpu::GPUModuleOp"> {
+  let summary = "Lower the tile ops for the module's target";
+  let dependentDialects = ["arith::ArithDialect", "LLVM::LLVMDialect",
                            "NVVM::NVVMDialect", "scf::SCFDialect"];
+}
+
+def OutlineLoops : Pass<"commfuse-outline-loops", "ModuleOp"> {
+  let summary = "Move each linalg op on buffers into a private function";
+  let description = [{
+    Equal ones are kept once. LLVM's time grows with the square of the loops in one
+    function.
+  }];
+  let dependentDialects = ["func::FuncDialect"];
 }
 
 def ExpandMath : Pass<"commfuse-expand-math"> {
@@ -137,13 +144,13 @@ def ExpandMath : Pass<"commfuse-expand-math"> {
   let dependentDialects = ["arith::ArithDialect", "LLVM::LLVMDialect", "math::MathDialect"];
 }
 
-def ConvertCommFuseToLLVM : Pass<"convert-commfuse-to-llvm", "ModuleOp"> {
-  let summary = "Give functions the runtime's calling convention";
+def ConvertSchedToLLVM : Pass<"convert-sched-to-llvm", "ModuleOp"> {
+  let summary = "Give functions and alternatives the runtime's calling conventions";
   let description = [{
-    Each launch becomes a call that returns from the function if it fails, so
-    control flow must already be unstructured.
+    Each `execute` becomes a call that returns from the function if it fails, so a
+    function's control flow must already be unstructured.
   }];
-  let dependentDialects = ["arith::ArithDialect", "cf::ControlFlowDialect",
+  let dependentDialects = ["arith::ArithDialect", "cf::ControlFlowDialect", "func::FuncDialect",
                            "LLVM::LLVMDialect"];
 }
 

@@ -14,9 +14,6 @@ constexpr Algorithm kAlgorithms[] = {Algorithm::OneShot, Algorithm::Push,
 /// These sum in rank order, whatever the size.
 constexpr ArrayRef<Algorithm> kDeterministicAlgorithms(kAlgorithms, 3);
 
-/// As --all-reduce spells it, but "push" for that form of one-shot.
-StringRef getAlgorithmName(Algorithm algorithm);
-
 /// One all-reduce, at any size.
 struct AllReduceModel {
   static AllReduceModel of(AllReduceOpInterface op, const CostModel &model);

@@ -6,11 +6,12 @@
 #include "commfuse/CostModel/TargetProfile.h"
 #include "commfuse/Dialect/CommFuse.h"
 
+#include <variant>
+
 namespace mlir::commfuse {
 
 struct Collective {
-  /// AllGather, ReduceScatter, AllReduce or AllToAll.
-  LaunchKind kind;
+  CollectiveKind kind;
   int64_t members;
   /// That the members are spread over.
   int64_t nodes;
@@ -20,23 +21,17 @@ struct Collective {
   double getChunkBytes() const { return bytes / members; }
 };
 
-enum class Method {
-  // NCCL's three protocols, and its all-reduce inside an NVSwitch.
-  Ll,
-  Ll128,
-  Simple,
-  Switch,
-  // One kernel that works on the peers' memory.
-  OneShot,
-  TwoShot,
-  Multimem,
-  Push
-};
+/// NCCL's three protocols, and its all-reduce inside an NVSwitch.
+enum class NcclProtocol { Ll, Ll128, Simple, Switch };
 
-constexpr Method kLibraryMethods[] = {Method::Ll, Method::Ll128, Method::Simple,
-                                      Method::Switch};
-constexpr Method kPeerMethods[] = {Method::OneShot, Method::TwoShot,
-                                   Method::Multimem, Method::Push};
+/// Any algorithm but the library is one kernel that works on the peers' memory.
+using Method = std::variant<NcclProtocol, Algorithm>;
+
+constexpr Method kLibraryMethods[] = {NcclProtocol::Ll, NcclProtocol::Ll128,
+                                      NcclProtocol::Simple,
+                                      NcclProtocol::Switch};
+constexpr Method kPeerMethods[] = {Algorithm::OneShot, Algorithm::TwoShot,
+                                   Algorithm::Multimem, Algorithm::Push};
 
 StringRef getMethodName(Method method);
 

@@ -1,7 +1,7 @@
 //===- CostModel.h - Predicted times ----------------------------*- C++ -*-===//
 //
-// Closed forms over a target profile. All times are in microseconds, and none
-// depends on the rank, so all ranks decide alike.
+// Closed forms for primitives, over a target profile. All times are in
+// microseconds, and none depends on the rank, so all ranks decide alike.
 //
 //===----------------------------------------------------------------------===//
 
@@ -10,36 +10,24 @@
 
 #include "commfuse/CostModel/Collectives.h"
 #include "commfuse/CostModel/Layout.h"
+#include "commfuse/Dialect/Sched.h"
 
 namespace mlir::commfuse {
 
-/// GEMMs and the collective that they might be fused with.
-struct Fusion {
-  /// AllGatherGemm or GemmReduceScatter.
-  LaunchKind kind;
-  GroupsAttr groups;
-  SmallVector<ProductAttr> products;
-  bool returnsGathered = false;
+class ScheduleBuilder;
 
-  static Fusion of(AllGatherGemmOp op);
-  static Fusion of(GemmReduceScatterOp op);
-
-  /// What one member passes to one other.
-  double getChunkBytes() const;
-};
-
-/// The course of a fused op, from its start.
-struct FusedTimes {
-  double gemmEndUs;
-  double transferStartUs, transferEndUs;
-  /// After the kernel that collects the result, if there is one.
-  double endUs;
-  int64_t hostCalls;
+/// The course of one alternative on an idle machine, from its start.
+struct ScheduleTimes {
+  double gemmEndUs = 0, transferStartUs = 0, transferEndUs = 0, endUs = 0;
+  int64_t hostCalls = 0;
+  /// Of the multiprocessors, which its communication takes.
+  double share = 0;
+  bool usesCopyEngines = false;
 };
 
 class CostModel {
 public:
-  explicit CostModel(TargetProfile profile) : profile(std::move(profile)) {}
+  explicit CostModel(TargetProfile profile);
 
   const TargetProfile &getProfile() const { return profile; }
 
@@ -57,20 +45,28 @@ public:
 
   /// The library's collective and GEMMs, one after another.
   double unfusedUs(const Fusion &fusion) const;
-  /// `tile` is null on CPUs.
-  FusedTimes timeFused(const Fusion &fusion, TileAttr tile) const;
-  double fusedUs(const Fusion &fusion, TileAttr tile) const {
-    return timeFused(fusion, tile).endUs;
-  }
+
+  /// These decompose their op, and walk the alternative that this target takes.
+  /// `schedule` and `tile` are null on CPUs.
+  ScheduleTimes time(const Fusion &fusion, ScheduleAttr schedule, TileAttr tile,
+                     int64_t batch) const;
+  /// At the largest batch.
+  ScheduleTimes time(const Fusion &fusion, FusionPlan plan) const;
+  ScheduleTimes time(PlainCollectiveOpInterface op, bool peer) const;
 
   /// The most nodes that one group has members on.
   int64_t countNodes(GroupsAttr groups) const;
   bool spansNodes(GroupsAttr groups) const { return countNodes(groups) > 1; }
 
 private:
-  FusedTimes timeAllGatherGemm(const Fusion &fusion, TileAttr tile) const;
-  FusedTimes timeGemmReduceScatter(const Fusion &fusion, TileAttr tile) const;
+  /// `build` makes the schedule if `key` is new. `groups` are its own.
+  ScheduleTimes time(Attribute key, GroupsAttr groups, int64_t maxBatch,
+                     int64_t batch, function_ref<void(ScheduleBuilder &)> build,
+                     int64_t member = 0) const;
 
+  /// A model's layers repeat, and each is priced many times.
+  struct Known;
+  std::shared_ptr<Known> known;
   TargetProfile profile;
 };
 

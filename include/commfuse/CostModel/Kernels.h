@@ -24,14 +24,27 @@ struct GemmSize {
   }
 };
 
-double libraryGemmUs(const TargetProfile &profile, GemmSize size);
+struct LibraryGemm {
+  /// It leaves `margin` multiprocessors free.
+  LibraryGemm(const TargetProfile &profile, GemmSize size, int64_t margin = 0);
+
+  /// With its launch, on an idle chip.
+  double us = 0;
+  /// The time of its work if no multiprocessor idled, as in its last wave.
+  double busyUs = 0;
+  /// How long loading the weight and computing overlap.
+  double overlapUs = 0;
+};
+
+inline double libraryGemmUs(const TargetProfile &profile, GemmSize size) {
+  return LibraryGemm(profile, size).us;
+}
 
 /// One launch of a generated kernel, less the launch itself.
 struct TiledGemm {
   /// `products` share their left operand, which `members` ranks hold parts of.
   TiledGemm(const TargetProfile &profile, ArrayRef<ProductAttr> products,
-            TileAttr tile, LaunchKind kind = LaunchKind::Gemm,
-            int64_t members = 1);
+            TileAttr tile, GemmKind kind = GemmKind::Gemm, int64_t members = 1);
 
   double tileRows = 0;
   double waves = 0;

@@ -21,7 +21,7 @@ struct TableLoad {
 
   TableLoad &operator+=(const TableLoad &other);
   Collective getCollective(double withBytes) const {
-    return {LaunchKind::AllToAll, members, nodes, withBytes};
+    return {CollectiveKind::AllToAll, members, nodes, withBytes};
   }
 
   int64_t members = 1, nodes = 1;

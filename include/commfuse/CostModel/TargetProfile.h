@@ -76,6 +76,10 @@ struct TargetProfile {
   double copyEngineShare = 0;
   double fusedStartUs = 0;
 
+  // Pipelines around the library's GEMM. A profile may leave these out.
+  double pipelineStepUs = 7;
+  double weightReloadShare = 1;
+
   // Between nodes.
   double networkGbPerS = 0;
   double networkLatencyUs = 0;
@@ -88,6 +92,8 @@ struct TargetProfile {
 
   /// Takes the name of a built-in profile or the path of a JSON file.
   static llvm::Expected<TargetProfile> load(llvm::StringRef nameOrPath);
+
+  static bool isBuiltIn(llvm::StringRef name);
 
   /// Writes what `load` reads, with five significant digits.
   void print(llvm::raw_ostream &out) const;

@@ -61,7 +61,7 @@ private:
   void wait(Flight flight);
   void runStart(StartOp op);
   void runGemm(Operation *op, ProductAttr product, TileAttr tile);
-  void runFusion(Operation *op, const Fusion &fusion, TileAttr tile);
+  void runFusion(Operation *op, const Fusion &fusion);
   void runRegions(Operation *op);
   /// Returns when it is done, or when its counts are if the host waits for
   /// them.

@@ -3,6 +3,7 @@
 #ifndef COMMFUSE_DIALECT_COMMFUSE_H
 #define COMMFUSE_DIALECT_COMMFUSE_H
 
+#include "commfuse-rt/ElementTypes.h"
 #include "commfuse-rt/ProgramAbi.h"
 #include "commfuse/Dialect/CommFuse/Batch.h"
 #include "mlir/Bytecode/BytecodeOpInterface.h"
@@ -71,8 +72,7 @@ bool hasContiguousParts(ShapedType type, int64_t dim);
 Value createReshape(OpBuilder &builder, Location loc, Value tensor,
                     ArrayRef<int64_t> shape);
 
-/// Lets One-Shot Bufferize handle `commfuse.launch`.
-void registerBufferizationModels(DialectRegistry &registry);
+struct Fusion;
 
 } // namespace mlir::commfuse
 
@@ -91,6 +91,51 @@ void registerBufferizationModels(DialectRegistry &registry);
 #include "commfuse/Dialect/CommFuse/CommFuseOps.h.inc"
 
 namespace mlir::commfuse {
+
+/// GEMMs, and the collective that they are or might be fused with.
+struct Fusion {
+  GemmKind kind;
+  /// Null for a plain GEMM.
+  GroupsAttr groups;
+  SmallVector<ProductAttr> products;
+  bool returnsGathered = false;
+  Reduction reduction = Reduction::Sum;
+  /// 1 unless the rows vary.
+  int64_t maxBatch = 1;
+
+  bool gathers() const { return kind == GemmKind::AllGatherGemm; }
+  int64_t getMembers() const { return groups ? groups.getSize() : 1; }
+  /// These two are at the largest batch.
+  int64_t getRows() const { return products.front().getM(); }
+  /// What one member passes to one other.
+  RankedTensorType getChunkType() const;
+  CollectiveKind getCollectiveKind() const {
+    return gathers() ? CollectiveKind::AllGather
+                     : CollectiveKind::ReduceScatter;
+  }
+  /// Equal for equal fusions.
+  ArrayAttr getKey() const;
+};
+
+/// How a plain or fused GEMM runs. Without schedules, a tile means `kernel`.
+struct FusionPlan {
+  TileAttr tile;
+  SchedulesAttr schedules;
+
+  /// What a GPU takes for the largest batch.
+  ScheduleAttr getLargest(MLIRContext *context) const;
+  /// Whether the largest batch takes a generated kernel, which can also apply
+  /// elementwise ops.
+  bool absorbsEpilogues() const;
+};
+
+/// Of a GEMM, plain or fused; otherwise empty.
+FusionPlan getFusionPlan(Operation *op);
+
+/// The element types of abi::kElementTypes.
+std::optional<abi::ElementType> findElementType(Type type);
+/// Whether GEMMs and embedding tables take it.
+bool isMultiplied(Type type);
 
 constexpr int64_t kMostPushBytes = 256 << 10;
 constexpr int64_t kMostPushMembers = 8;

@@ -12,10 +12,15 @@ namespace mlir::commfuse {
 enum class Device { Cpu, Cuda };
 enum class Artifact { SharedObject, Ptx, Manifest, Tiles };
 
-/// Returns the bytes of `artifact`, and leaves `module` lowered.
+/// Gets the name of a file, and its text.
+using DumpHandler = function_ref<LogicalResult(StringRef, StringRef)>;
+
+/// Returns the bytes of `artifact`, and leaves `module` lowered. `dump` gets
+/// the IR after each phase, with the pipeline that made it.
 FailureOr<std::string> compile(ModuleOp module, Device device,
                                const Choices &choices,
-                               Artifact artifact = Artifact::SharedObject);
+                               Artifact artifact = Artifact::SharedObject,
+                               DumpHandler dump = {});
 
 } // namespace mlir::commfuse
 

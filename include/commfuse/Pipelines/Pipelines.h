@@ -25,16 +25,8 @@ struct Choices {
 /// From any accepted input to the commfuse dialect with all decisions made.
 void buildOptimizePipeline(OpPassManager &pm, const Choices &choices);
 
-/// From there to launches on buffers, and on GPUs a module of kernels.
+/// From there to schedules on buffers, and on GPUs a module of kernels.
 void buildLowerPipeline(OpPassManager &pm, bool forGpu);
-
-/// From a `gpu.module` to the LLVM and NVVM dialects.
-void buildKernelPipeline(OpPassManager &pm);
-
-/// From the host's functions to unstructured control flow, and then from that
-/// to the LLVM dialect. The manifest is taken between the two.
-void buildHostLoopsPipeline(OpPassManager &pm);
-void buildHostLLVMPipeline(OpPassManager &pm);
 
 /// Every dialect, extension and translation that the pipelines need.
 void registerDialects(DialectRegistry &registry);

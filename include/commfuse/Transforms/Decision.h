@@ -21,6 +21,8 @@ struct Decision {
   std::string choice;
   std::string reason;
   SmallVector<Alternative, 2> alternatives;
+  /// Of a decision whether to fuse a GEMM; otherwise empty.
+  std::string schedule;
 
   /// Emits a remark at `op`: a missed one if the choice is "unfused".
   void report(Operation *op) const;

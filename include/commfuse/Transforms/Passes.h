@@ -39,7 +39,9 @@ inline llvm::cl::ValuesClass getAllReduceModeValues() {
 
 inline llvm::cl::ValuesClass getGemmModeValues() {
   return llvm::cl::values(
-      clEnumValN(GemmMode::Auto, "auto", "the library, unless it has a tile"),
+      clEnumValN(GemmMode::Auto, "auto",
+                 "the library for a plain GEMM without a tile, and the faster "
+                 "for a fused one"),
       clEnumValN(GemmMode::Library, "library", "cuBLASLt or oneDNN"),
       clEnumValN(GemmMode::Generated, "generated",
                  "a generated kernel wherever the target can"));
@@ -74,10 +76,12 @@ inline llvm::cl::ValuesClass getLookupOrderValues() {
 #define GEN_PASS_DECL
 #include "commfuse/Transforms/Passes.h.inc"
 
-/// `auto` tries each finalist with the passes that are to follow.
-std::unique_ptr<Pass>
-createGroupAllToAllsBefore(GroupAllToAllsOptions options,
-                           std::function<void(OpPassManager &)> addLaterPasses);
+/// Does what `commfuse-rotate-loops` does.
+void rotateLoops(Operation *root);
+
+/// Adds the passes that decide after the all-to-alls are grouped.
+void addPassesAfterGrouping(OpPassManager &pm,
+                            const GroupAllToAllsOptions &options);
 
 #define GEN_PASS_REGISTRATION
 #include "commfuse/Transforms/Passes.h.inc"

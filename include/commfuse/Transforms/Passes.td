@@ -5,6 +5,10 @@
 
 include "mlir/Pass/PassBase.td"
 
+def CheckInlinedSize : Pass<"commfuse-check-inlined-size", "ModuleOp"> {
+  let summary = "Refuse a function that nested calls would multiply beyond the limit";
+}
+
 def CheckProgram : Pass<"commfuse-check-program", "ModuleOp"> {
   let summary = "Refuse programs that cannot be compiled, or that could hang";
   let description = [{
@@ -15,6 +19,17 @@ def CheckProgram : Pass<"commfuse-check-program", "ModuleOp"> {
     the data. Records the number of ranks and the IR version on the module.
   }];
   let dependentDialects = ["CommFuseDialect"];
+}
+
+def RotateLoops : Pass<"commfuse-rotate-loops"> {
+  let summary = "Bring each start and its wait into one block";
+  let description = [{
+    A loop that carries tokens is cut before the first start that it yields. Each
+    new trip runs the second part of one trip and the first part of the next, so
+    the same work overlaps as written. If the number of trips is not a positive
+    constant, each trip waits at its end instead.
+  }];
+  let dependentDialects = ["arith::ArithDialect", "scf::SCFDialect"];
 }
 
 def BoundSizes : Pass<"commfuse-bound-sizes", "func::FuncOp"> {
@@ -50,8 +65,28 @@ def FuseOption : Option<"fuse", "fuse", "FuseMode", "FuseMode::Auto",
 def OverlapsOption : Option<"overlaps", "overlaps", "bool", "true",
                             "Whether other work will run during collectives">;
 
+def GemmOption : Option<"gemm", "gemm", "GemmMode", "GemmMode::Auto",
+                        "Who computes GEMMs", "getGemmModeValues()">;
+
+def AllReduceOption : Option<"allReduce", "all-reduce", "AllReduceMode", "AllReduceMode::Auto",
+                             "The all-reduce algorithm", "getAllReduceModeValues()">;
+def DeterministicOption : Option<"deterministic", "deterministic", "bool", "false",
+                                 "Use only algorithms that sum in rank order">;
+
+def LookupOrderOption : Option<"lookupOrder", "lookup-order", "LookupOrder", "LookupOrder::Auto",
+                               "When a lookup is issued", "getLookupOrderValues()">;
+def OverlapOption : Option<"overlap", "overlap", "OverlapMode", "OverlapMode::Auto",
+                           "When to overlap", "getOverlapModeValues()">;
+def MemoryOption : Option<"memory", "memory", "int64_t", "kDefaultOverlapMemory",
+                          "The most bytes that the new order may add to those live">;
+
+// The cost model prices an op by decomposing it.
+class DecidingPass<string name, list<string> dialects = []> : Pass<name, "ModuleOp"> {
+  let dependentDialects = ["sched::SchedDialect"] # dialects;
+}
+
 def RewriteGathersAndScatters
-    : Pass<"commfuse-rewrite-gathers-and-scatters", "ModuleOp"> {
+    : DecidingPass<"commfuse-rewrite-gathers-and-scatters", ["affine::AffineDialect"]> {
   let summary = "Rearrange gathers and scatters so that they can fuse";
   let description = [{
     A rewrite is kept if the model predicts a gain, with its copies counted, or
@@ -67,12 +102,10 @@ def RewriteGathersAndScatters
     | `resharded` | a gather of the summed dimension | an all-to-all and a gather of the other |
     | `reordered` | rows that interleave | rows in the members' order |
   }];
-  let options = [TargetOption, FuseOption, OverlapsOption];
-  let dependentDialects = ["CommFuseDialect", "affine::AffineDialect",
-                           "linalg::LinalgDialect"];
+  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption];
 }
 
-def RewriteAllReduces : Pass<"commfuse-rewrite-all-reduces", "ModuleOp"> {
+def RewriteAllReduces : DecidingPass<"commfuse-rewrite-all-reduces"> {
   let summary = "Replace all-reduces by cheaper forms, where the model agrees";
   let description = [{
     In this order, each with a remark, and none under `fuse=never`:
@@ -90,31 +123,30 @@ def RewriteAllReduces : Pass<"commfuse-rewrite-all-reduces", "ModuleOp"> {
   }];
   let options = [TargetOption, FuseOption,
     Option<"keepsAllReduces", "keep-all-reduces", "bool", "false",
-           "Leave out `scatter` and `split`">];
-  let dependentDialects = ["CommFuseDialect"];
+           "Leave out `scatter` and `split`">, GemmOption];
 }
 
-def FuseAllGatherGemm : Pass<"commfuse-fuse-all-gather-gemm", "ModuleOp"> {
+def FuseAllGatherGemm : DecidingPass<"commfuse-fuse-all-gather-gemm"> {
   let summary = "Fuse each all-gather with the GEMMs that read it, if it pays";
   let description = [{
     Emits one remark for each `all_gather` and `all_gather_gemm`. An op that is
     already fused stays so, unless `fuse=never` or the target cannot run it.
   }];
-  let options = [TargetOption, FuseOption, OverlapsOption];
+  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption];
 }
 
 def FuseGemmReduceScatter
-    : Pass<"commfuse-fuse-gemm-reduce-scatter", "ModuleOp"> {
+    : DecidingPass<"commfuse-fuse-gemm-reduce-scatter"> {
   let summary = "Fuse each reduce-scatter with the GEMM before it, if it pays";
   let description = [{
     Emits one remark for each `reduce_scatter` and `gemm_reduce_scatter`. An op
     that is already fused stays so, unless `fuse=never` or the target cannot run
     it.
   }];
-  let options = [TargetOption, FuseOption, OverlapsOption];
+  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption];
 }
 
-def GroupAllToAlls : Pass<"commfuse-group-all-to-alls", "ModuleOp"> {
+def GroupAllToAlls : DecidingPass<"commfuse-group-all-to-alls"> {
   let summary = "Merge independent all-to-alls of one group into one exchange";
   let description = [{
     Other ops move aside as their operands allow, but nothing moves past an
@@ -122,16 +154,19 @@ def GroupAllToAlls : Pass<"commfuse-group-all-to-alls", "ModuleOp"> {
     for a partition, and then takes whichever of that and the other strategies
     gives the function the shortest timeline. Each `all_to_all_v` also gets
     `peer` where that is faster. `fuse=never` takes written groups apart.
+
+    `auto` runs the later passes on a copy of the function, so it takes their options too.
   }];
   let options = [TargetOption, FuseOption, OverlapsOption,
     Option<"strategy", "strategy", "GroupMode", "GroupMode::Auto",
            "Which all-to-alls to group", "getGroupModeValues()">,
     Option<"threshold", "threshold", "int64_t", "kDefaultGroupThreshold",
-           "The bytes that `threshold` groups inputs under">];
-  let dependentDialects = ["CommFuseDialect", "scf::SCFDialect"];
+           "The bytes that `threshold` groups inputs under">,
+    AllReduceOption, DeterministicOption, GemmOption, LookupOrderOption, OverlapOption,
+    MemoryOption];
 }
 
-def ChooseCollectives : Pass<"commfuse-choose-collectives", "ModuleOp"> {
+def ChooseCollectives : DecidingPass<"commfuse-choose-collectives"> {
   let summary = "Give each collective to the library or to a generated kernel";
   let description = [{
     An all-reduce gets the algorithm that delays the program least, or a switch
@@ -139,31 +174,19 @@ def ChooseCollectives : Pass<"commfuse-choose-collectives", "ModuleOp"> {
     target lacks, is an error. An all-to-all, and a gather or scatter with a
     layout copy to save, gets `peer` where that is faster, or as `fuse` says.
   }];
-  let options = [TargetOption,
-    Option<"allReduce", "all-reduce", "AllReduceMode", "AllReduceMode::Auto",
-           "The all-reduce algorithm", "getAllReduceModeValues()">,
-    Option<"deterministic", "deterministic", "bool", "false",
-           "Use only algorithms that sum in rank order">,
-    FuseOption, OverlapsOption];
+  let options = [TargetOption, AllReduceOption, DeterministicOption, FuseOption, OverlapsOption];
 }
 
-def ChooseGemmKernels : Pass<"commfuse-choose-gemm-kernels", "ModuleOp"> {
+def ChooseGemmKernels : DecidingPass<"commfuse-choose-gemm-kernels"> {
   let summary = "Give unfused GEMMs to the library or to a generated kernel";
   let description = [{
     `auto` keeps the tiles written in the program and leaves the other GEMMs to
     the library. CPUs and f32 GEMMs always use the library.
   }];
-  let options = [TargetOption,
-    Option<"gemm", "gemm", "GemmMode", "GemmMode::Auto",
-           "Who computes unfused GEMMs", "getGemmModeValues()">];
+  let options = [TargetOption, GemmOption];
 }
 
-def OverlapOption : Option<"overlap", "overlap", "OverlapMode", "OverlapMode::Auto",
-                           "When to overlap", "getOverlapModeValues()">;
-def MemoryOption : Option<"memory", "memory", "int64_t", "kDefaultOverlapMemory",
-                          "The most bytes that the new order may add to those live">;
-
-def PipelineEmbeddings : Pass<"commfuse-pipeline-embeddings", "ModuleOp"> {
+def PipelineEmbeddings : DecidingPass<"commfuse-pipeline-embeddings"> {
   let summary = "Overlap the sparse steps of a loop over batches with its dense ones";
   let description = [{
     A trip starts its own lookups with their exchange, and the exchange of the
@@ -171,14 +194,10 @@ def PipelineEmbeddings : Pass<"commfuse-pipeline-embeddings", "ModuleOp"> {
     own dense work. A lookup never moves above an op that writes embedding
     tables, and an optimizer op whose result a lookup reads stays in its trip.
   }];
-  let options = [TargetOption,
-    Option<"lookupOrder", "lookup-order", "LookupOrder", "LookupOrder::Auto",
-           "When a lookup is issued", "getLookupOrderValues()">,
-    OverlapOption, MemoryOption];
-  let dependentDialects = ["CommFuseDialect"];
+  let options = [TargetOption, LookupOrderOption, OverlapOption, MemoryOption];
 }
 
-def OverlapCollectives : Pass<"commfuse-overlap-collectives", "ModuleOp"> {
+def OverlapCollectives : DecidingPass<"commfuse-overlap-collectives"> {
   let summary = "Split collectives into start and wait, with other work between";
   let description = [{
     Collectives keep their order, and at most two are started ahead of their
@@ -186,7 +205,6 @@ def OverlapCollectives : Pass<"commfuse-overlap-collectives", "ModuleOp"> {
     block that already has a start is left as written, unless `overlap=never`.
   }];
   let options = [TargetOption, OverlapOption, MemoryOption];
-  let dependentDialects = ["CommFuseDialect"];
 }
 
 #endif // COMMFUSE_TRANSFORMS_PASSES_TD

@@ -1,6 +1,6 @@
-//===- LowerAllReduces.cpp - All-reduces as launches ----------------------===//
+//===- LowerAllReduces.cpp - All-reduces as schedules ---------------------===//
 
-#include "Launches.h"
+#include "Lowering.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Arith/Utils/Utils.h"
@@ -95,45 +95,33 @@ static void separateNorm(AllReduceNormOp op, PatternRewriter &rewriter) {
 }
 
 namespace {
-struct LowerAllReduce : OpInterfaceRewritePattern<AllReduceOpInterface> {
-  LowerAllReduce(MLIRContext *context, bool forGpu)
-      : OpInterfaceRewritePattern(context), forGpu(forGpu) {}
+struct LowerAllReduce
+    : SchedulePattern<OpInterfaceRewritePattern<AllReduceOpInterface>> {
+  using SchedulePattern::SchedulePattern;
 
   LogicalResult matchAndRewrite(AllReduceOpInterface op,
                                 PatternRewriter &rewriter) const override {
     auto norm = dyn_cast<AllReduceNormOp>(*op);
     int64_t members = norm ? norm.getGroups().getSize() : 0;
     if (norm &&
-        (!forGpu || members == 1 || members > abi::kMaxChannelMembers)) {
+        (!table.forGpu || members == 1 || members > abi::kMaxChannelMembers)) {
       separateNorm(norm, rewriter);
       return success();
     }
-    auto parts = llvm::map_to_vector(op.getReduced(), [](Value tensor) {
-      return getLargestType(tensor).getNumElements();
-    });
-    LaunchOp launch =
-        createLaunch(rewriter, op, LaunchKind::AllReduce, op->getOperands());
-    launch.setChunk(RankedTensorType::get(
-        {llvm::sum_of(parts)}, launch.getChunkType().getElementType()));
-    launch.setParts(parts);
-    launch.setReduction(op.getReduction());
-    AlgorithmsAttr algorithms = op.getAlgorithmsAttr();
-    launch.setAlgorithmsAttr(
-        algorithms ? algorithms
-                   : AlgorithmsAttr::get(getContext(), Algorithm::Library));
-    launch.setRequired(op.getRequired());
-    if (norm)
-      launch.setNormAttr(rewriter.getAttr<NormAttr>(
-          norm.getWeight().getType().getNumElements(), norm.getEpsilonAttr()));
-    rewriter.replaceOp(op, launch);
+    auto build = [&](ScheduleBuilder &b) { decompose(b, op); };
+    rewriter.replaceOp(
+        op, table.execute(rewriter, op.getLoc(),
+                          {"all_reduce",
+                           cast<CollectiveOpInterface>(*op).getGroups(),
+                           getMaxBatchOf(op.getReduced().front()),
+                           op->getAttrDictionary(), build},
+                          op->getOperands(), createResults(rewriter, op)));
     return success();
   }
-
-  bool forGpu;
 };
 } // namespace
 
 void mlir::commfuse::populateAllReduceLowering(RewritePatternSet &patterns,
-                                               bool forGpu) {
-  patterns.add<LowerAllReduce>(patterns.getContext(), forGpu);
+                                               ScheduleTable &table) {
+  patterns.add<LowerAllReduce>(patterns.getContext(), table);
 }

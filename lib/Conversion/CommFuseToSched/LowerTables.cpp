@@ -1,6 +1,6 @@
-//===- LowerTables.cpp - Table ops as launches ----------------------------===//
+//===- LowerTables.cpp - Table ops as schedules ---------------------------===//
 
-#include "Launches.h"
+#include "Lowering.h"
 
 #include "commfuse-rt/TablesAbi.h"
 #include "commfuse/Dialect/CommFuse/Tables.h"
@@ -12,50 +12,53 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-static SmallVector<Value> createResults(OpBuilder &builder, Operation *op) {
-  return llvm::map_to_vector(op->getResults(), [&](Value result) {
-    return createEmptyLike(builder, op->getLoc(), result);
-  });
-}
-
-static LaunchOp createExchangeLaunch(OpBuilder &builder, Location loc,
-                                     GroupsAttr groups, ArrayAttr tables,
-                                     ValueRange inputs, ValueRange outputs,
-                                     bool peer) {
-  auto launch =
-      LaunchOp::create(builder, loc, LaunchKind::AllToAllV, inputs, outputs);
-  launch.setGroupsAttr(groups);
-  launch.setTablesAttr(tables);
-  launch.setPeer(peer && groups.getSize() > 1 &&
-                 groups.getSize() <= abi::kMaxChannelMembers);
+static sched::ExecuteOp executeExchange(OpBuilder &builder,
+                                        ScheduleTable &table, Location loc,
+                                        GroupsAttr groups, ArrayAttr tables,
+                                        ValueRange inputs, ValueRange outputs,
+                                        bool peer) {
+  auto build = [&](ScheduleBuilder &b) { decomposeExchange(b, tables, peer); };
   // The members compare their batches, on which their later ops may depend.
-  launch.setVaries(getMaxBatch(launch) > 1);
-  return launch;
+  int64_t maxBatch = getMaxBatch(builder.getInsertionBlock()->getParentOp());
+  Attribute key = builder.getArrayAttr({tables, builder.getBoolAttr(peer)});
+  return table.execute(builder, loc,
+                       {"all_to_all_v", groups, maxBatch, key, build}, inputs,
+                       outputs);
 }
 
 /// Leaves every rank knowing of the bad input that any has met.
-static void createVote(OpBuilder &builder, Location loc, int64_t ranks,
-                       bool peer) {
+static void createVote(OpBuilder &builder, ScheduleTable &table, Location loc,
+                       int64_t ranks, bool peer) {
   if (ranks == 1)
     return;
   auto everyone =
       builder.getAttr<GroupsAttr>(llvm::to_vector(llvm::seq(ranks)), ranks);
-  createExchangeLaunch(builder, loc, everyone, builder.getArrayAttr({}), {}, {},
-                       peer);
+  executeExchange(builder, table, loc, everyone, builder.getArrayAttr({}), {},
+                  {}, peer);
 }
 
 template <typename OpTy>
-static LaunchOp createEmbeddingLaunch(OpBuilder &builder, OpTy op,
-                                      LaunchKind kind, ValueRange inputs,
-                                      ValueRange outputs) {
-  auto launch = LaunchOp::create(builder, op.getLoc(), kind, inputs, outputs);
-  launch.setTablesAttr(op.getEmbeddings());
-  launch.setShardsAttr(op.getGroups());
-  return launch;
+static sched::ExecuteOp
+executeEmbedding(OpBuilder &builder, ScheduleTable &table, OpTy op,
+                 sched::Stage stage, ValueRange inputs, ValueRange outputs) {
+  auto build = [&](ScheduleBuilder &b) {
+    b.alternative(b.forGpu ? "kernel" : "library", [&] {
+      b.step<sched::EmbeddingOp>(b.getArguments(), stage, op.getEmbeddings(),
+                                 op.getGroups(), /*kernels=*/nullptr);
+    });
+  };
+  std::string label = ("embedding_" + stringifyStage(stage)).str();
+  sched::ExecuteOp execute =
+      table.execute(builder, op.getLoc(),
+                    {label, /*groups=*/nullptr, /*maxBatch=*/1,
+                     op->getAttrDictionary(), build},
+                    inputs, outputs);
+  execute.setInPlace(stage == sched::Stage::Update);
+  return execute;
 }
 
-static LaunchOp lowerUpdate(OpBuilder &builder, EmbeddingUpdateOp op,
-                            bool peer) {
+static sched::ExecuteOp lowerUpdate(OpBuilder &builder, ScheduleTable &table,
+                                    EmbeddingUpdateOp op, bool peer) {
   SmallVector<Value> checked, inputs, tables;
   int64_t entries = 0;
   for (const Embedding &embedding : getEmbeddings(op)) {
@@ -67,12 +70,12 @@ static LaunchOp lowerUpdate(OpBuilder &builder, EmbeddingUpdateOp op,
   }
   Value room = tensor::EmptyOp::create(builder, op.getLoc(), ArrayRef(entries),
                                        builder.getI32Type());
-  LaunchOp index = createEmbeddingLaunch(
-      builder, op, LaunchKind::EmbeddingIndex, checked, room);
-  createVote(builder, op.getLoc(), op.getGroups().getNumRanks(), peer);
+  sched::ExecuteOp index =
+      executeEmbedding(builder, table, op, sched::Stage::Index, checked, room);
+  createVote(builder, table, op.getLoc(), op.getGroups().getNumRanks(), peer);
   inputs.append({index.getResult(0), op.getRate()});
-  return createEmbeddingLaunch(builder, op, LaunchKind::EmbeddingUpdate, inputs,
-                               tables);
+  return executeEmbedding(builder, table, op, sched::Stage::Update, inputs,
+                          tables);
 }
 
 /// The last op in `block` whose bad input may be known to only some ranks at
@@ -96,26 +99,29 @@ static Operation *findUnshared(Block &block, Operation *earlier) {
   return earlier;
 }
 
-/// Every launch gets a wait, which hands its results on to the later waits too.
-static void lowerStart(RewriterBase &rewriter, StartOp start, int64_t &tokens) {
+/// Every op gets a join, which hands its results on to the later joins too.
+static void lowerStart(RewriterBase &rewriter, StartOp start) {
   IRMapping late;
   rewriter.setInsertionPoint(start.getWait());
-  for (LaunchOp launch : start.getOps<LaunchOp>()) {
-    auto inputs = llvm::map_to_vector(launch.getInputs(), [&](Value input) {
+  for (sched::ExecuteOp op :
+       llvm::to_vector(start.getOps<sched::ExecuteOp>())) {
+    sched::ExecuteOp execute = op.makeAsync(rewriter);
+    auto inputs = llvm::map_to_vector(execute.getInputs(), [&](Value input) {
       return late.lookupOrDefault(input);
     });
-    auto wait = LaunchOp::create(rewriter, launch.getLoc(), LaunchKind::Wait,
-                                 inputs, launch.getResults());
-    late.map(launch.getResults(), wait.getResults());
-    launch.setToken(tokens);
-    wait.setToken(tokens++);
+    ValueRange results = execute.getResults().drop_back();
+    auto join =
+        sched::JoinOp::create(rewriter, execute.getLoc(), results.getTypes(),
+                              execute.getToken(), inputs, results);
+    late.map(results, join.getResults());
   }
   for (OpOperand &yielded : start.getBody()->getTerminator()->getOpOperands())
     yielded.set(late.lookupOrDefault(yielded.get()));
   start.unwrap(rewriter);
 }
 
-int64_t mlir::commfuse::lowerTableOps(Operation *root, bool forGpu) {
+void mlir::commfuse::lowerTableOps(ModuleOp module, ScheduleTable &table) {
+  Operation *root = module;
   IRRewriter rewriter(root->getContext());
   SmallVector<StartOp> starts;
   root->walk([&](StartOp start) {
@@ -125,7 +131,7 @@ int64_t mlir::commfuse::lowerTableOps(Operation *root, bool forGpu) {
   // Votes go the way that was chosen for exchanges, so that they need nothing
   // more of the machine.
   bool votesOverPeers = false;
-  root->walk([&](AllToAllVOp op) { votesOverPeers |= forGpu && op.getPeer(); });
+  root->walk([&](AllToAllVOp op) { votesOverPeers |= op.getPeer(); });
   root->walk([&](func::FuncOp function) {
     // With several blocks, any of them may precede a return.
     Operation *last = nullptr;
@@ -136,28 +142,27 @@ int64_t mlir::commfuse::lowerTableOps(Operation *root, bool forGpu) {
       if (!last || !isa<func::ReturnOp>(block.getTerminator()))
         continue;
       rewriter.setInsertionPoint(block.getTerminator());
-      createVote(rewriter, last->getLoc(), findGroups(last).getNumRanks(),
-                 votesOverPeers);
+      createVote(rewriter, table, last->getLoc(),
+                 findGroups(last).getNumRanks(), votesOverPeers);
     }
   });
   root->walk([&](Operation *op) {
     rewriter.setInsertionPoint(op);
     if (auto exchange = dyn_cast<AllToAllVOp>(op))
-      rewriter.replaceOp(op, createExchangeLaunch(
-                                 rewriter, op->getLoc(), exchange.getGroups(),
-                                 exchange.getTransfers(), exchange.getInputs(),
-                                 createResults(rewriter, op),
-                                 forGpu && exchange.getPeer()));
+      rewriter.replaceOp(
+          op,
+          executeExchange(rewriter, table, op->getLoc(), exchange.getGroups(),
+                          exchange.getTransfers(), exchange.getInputs(),
+                          createResults(rewriter, op), exchange.getPeer()));
     else if (auto lookup = dyn_cast<EmbeddingLookupOp>(op))
-      rewriter.replaceOp(op,
-                         createEmbeddingLaunch(
-                             rewriter, lookup, LaunchKind::EmbeddingLookup,
-                             lookup.getInputs(), createResults(rewriter, op)));
+      rewriter.replaceOp(op, executeEmbedding(rewriter, table, lookup,
+                                              sched::Stage::Lookup,
+                                              lookup.getInputs(),
+                                              createResults(rewriter, op)));
     else if (auto update = dyn_cast<EmbeddingUpdateOp>(op))
-      rewriter.replaceOp(op, lowerUpdate(rewriter, update, votesOverPeers));
+      rewriter.replaceOp(op,
+                         lowerUpdate(rewriter, table, update, votesOverPeers));
   });
-  int64_t tokens = 0;
   for (StartOp start : starts)
-    lowerStart(rewriter, start, tokens);
-  return tokens;
+    lowerStart(rewriter, start);
 }

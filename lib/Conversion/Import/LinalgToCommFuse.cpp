@@ -67,7 +67,7 @@ static bool isGemmOperand(Type type) {
   auto tensor = dyn_cast<RankedTensorType>(type);
   return tensor && tensor.getNumDynamicDims() <= 1 &&
          !llvm::is_contained(tensor.getShape(), 0) &&
-         isa<Float32Type, BFloat16Type, Float16Type>(tensor.getElementType());
+         isMultiplied(tensor.getElementType());
 }
 
 /// An empty tensor may hold anything, so it may as well hold zeros.

@@ -110,6 +110,39 @@ public:
     return replaceByScatter(op, op, op.getScatterAxis());
   }
 
+  LogicalResult convert(shard::BroadcastOp op) {
+    if (!op.getRootDynamic().empty())
+      return emitError(op.getLoc()) << "a broadcast needs a constant root";
+    return replace(op, BroadcastOp::create(
+                           builder, op.getType(), op.getInput(),
+                           linearize(op.getRoot(), computeStrides(getGroupShape(
+                                                       op.getGridAxes()))),
+                           getGroups(grid, op.getGridAxes())));
+  }
+
+  /// Where upstream leaves the result undefined, it is zeros.
+  LogicalResult convert(shard::ShiftOp op) {
+    int64_t axis = op.getShiftAxis().getSExtValue();
+    if (!llvm::is_contained(op.getGridAxes(), axis) || axis < 0 ||
+        axis >= grid.getRank())
+      return emitError(op.getLoc())
+             << "the shift's axis must be one of its grid axes";
+    int64_t members = grid.getShape()[axis],
+            offset = op.getOffsetAttr().getInt();
+    offset = op.getRotate() ? llvm::mod(offset, members)
+                            : std::clamp(offset, -members, members);
+    auto sources =
+        llvm::map_to_vector(llvm::seq(members), [&](int64_t member) -> int64_t {
+          int64_t source = op.getRotate() ? llvm::mod(member - offset, members)
+                                          : member - offset;
+          return source >= 0 && source < members ? source : -1;
+        });
+    return replace(op,
+                   CollectivePermuteOp::create(
+                       builder, op.getType(), op.getInput(), sources,
+                       getGroups(grid, static_cast<shard::GridAxis>(axis))));
+  }
+
   LogicalResult convert(shard::AllSliceOp op) {
     auto type = cast<RankedTensorType>(op.getType());
     if (!type.hasStaticShape())
@@ -148,6 +181,11 @@ public:
   }
 
 private:
+  SmallVector<int64_t> getGroupShape(Axes axes) {
+    return llvm::map_to_vector(
+        axes, [&](shard::GridAxis axis) { return grid.getShape()[axis]; });
+  }
+
   /// No axes stand for all of them.
   static int64_t getAxis(Axes axes, size_t index) {
     return axes.empty() ? index : axes[index];
@@ -243,7 +281,8 @@ struct ConvertShardToCommFusePass
   static LogicalResult convert(Operation *op, SymbolTableCollection &symbols) {
     return TypeSwitch<Operation *, LogicalResult>(op)
         .Case<shard::AllGatherOp, shard::AllToAllOp, shard::AllReduceOp,
-              shard::ReduceScatterOp, shard::AllSliceOp, shard::GridShapeOp,
+              shard::ReduceScatterOp, shard::BroadcastOp, shard::ShiftOp,
+              shard::AllSliceOp, shard::GridShapeOp,
               shard::ProcessLinearIndexOp, shard::ProcessMultiIndexOp>(
             [&](auto known) {
               // These ops are pure upstream, so an unused one may go.

@@ -1,8 +1,8 @@
 //===- Distribution.cpp - How threads share a linalg op -------------------===//
 
 #include "Distribution.h"
+#include "Target/KernelBuilder.h"
 #include "Transforms/Bufferize/Views.h"
-#include "Conversion/SchedToTile/KernelBuilder.h"
 
 #include "mlir/Analysis/SliceAnalysis.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"

@@ -1,17 +1,19 @@
 //===- OutlineKernels.cpp -------------------------------------------------===//
 
+#include "Distribution.h"
 #include "Transforms/Bufferize/HostLoads.h"
 #include "Transforms/Bufferize/Stages.h"
 #include "Transforms/Bufferize/Views.h"
-#include "Distribution.h"
+#include "Transforms/Decompose/ScheduleTable.h"
 
 #include "commfuse/Conversion/Passes.h"
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Target/Chips.h"
 
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 #include "mlir/Dialect/GPU/Utils/GPUUtils.h"
+#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -26,18 +28,6 @@ using namespace mlir;
 using namespace mlir::commfuse;
 
 static constexpr int64_t kLoopThreads = 256;
-
-gpu::GPUModuleOp mlir::commfuse::getOrCreateKernelModule(ModuleOp module) {
-  auto existing = module.getOps<gpu::GPUModuleOp>();
-  if (!existing.empty())
-    return *existing.begin();
-  auto builder = OpBuilder::atBlockEnd(module.getBody());
-  auto kernels = gpu::GPUModuleOp::create(builder, module.getLoc(), "kernels");
-  // Renames the module if a function has its name.
-  kernels->remove();
-  SymbolTable(module).insert(kernels);
-  return kernels;
-}
 
 /// The argument or place in an arena that `buffer` lies in, if that is certain.
 static Value getStorage(Value buffer) {
@@ -116,7 +106,8 @@ namespace {
 class KernelOutliner {
 public:
   explicit KernelOutliner(ModuleOp module)
-      : module(module), rewriter(module.getContext()) {}
+      : module(module), rewriter(module.getContext()),
+        table(module, /*forGpu=*/true) {}
 
   LogicalResult outline(linalg::LinalgOp op) {
     rewriter.setInsertionPoint(op);
@@ -127,11 +118,7 @@ public:
     }
     if (auto copy = dyn_cast<linalg::CopyOp>(*op);
         copy && suitsCopyEngine(copy)) {
-      RankedTensorType chunk = getLargestType(copy.getOutputs()[0]);
-      rewriter
-          .replaceOpWithNewOp<LaunchOp>(op, LaunchKind::Copy, copy.getInputs(),
-                                        copy.getOutputs())
-          .setChunk(chunk);
+      executeCopy(copy);
       return success();
     }
 
@@ -220,10 +207,39 @@ private:
     SmallVector<Value> parameters;
     StringAttr name = keepOnce(outlineKernelFunc(launch, "map", parameters));
     rewriter.setInsertionPoint(launch);
-    auto call = rewriter.replaceOpWithNewOp<LaunchOp>(
-        launch, LaunchKind::Kernel, parameters, ValueRange());
-    call.setKernelAttr(KernelAttr::get(name, blocks, blockSize));
-    call.setVaries(threadsVary);
+    auto kernel = sched::KernelAttr::get(name, blocks, blockSize);
+    auto build = [&](ScheduleBuilder &b) {
+      b.alternative("kernel", [&] {
+        b.step<sched::DispatchOp>((b.extent(threads) + (blockSize - 1)) /
+                                      blockSize,
+                                  b.getArguments(), kernel);
+      });
+    };
+    table
+        .execute(
+            rewriter, launch.getLoc(),
+            {"kernel", /*groups=*/nullptr,
+             threadsVary ? getMaxBatch(launch) : 1,
+             rewriter.getArrayAttr({kernel, rewriter.getIndexAttr(threads)}),
+             build},
+            parameters, ValueRange())
+        .setInPlace(true);
+    rewriter.eraseOp(launch);
+  }
+
+  void executeCopy(linalg::CopyOp copy) {
+    Value to = copy.getOutputs()[0];
+    auto build = [&](ScheduleBuilder &b) {
+      b.alternative("library", [&] {
+        Value source = b.buffer(0), target = b.buffer(1);
+        b.copy(source, target, b.extent(getSizeInBytes(to)));
+      });
+    };
+    table.execute(
+        rewriter, copy.getLoc(),
+        {"copy", /*groups=*/nullptr, getMaxBatchOf(to), /*key=*/nullptr, build},
+        copy.getInputs(), to);
+    rewriter.eraseOp(copy);
   }
 
   StringAttr keepOnce(gpu::GPUFuncOp kernel) {
@@ -244,6 +260,7 @@ private:
 
   ModuleOp module;
   IRRewriter rewriter;
+  ScheduleTable table;
   llvm::StringMap<StringAttr> namesByText;
 };
 

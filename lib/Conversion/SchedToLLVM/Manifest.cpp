@@ -1,4 +1,4 @@
-//===- Manifest.cpp - Host code as docs/program-format.md describes it ----===//
+//===- Manifest.cpp - Host code as Schema.h describes it ------------------===//
 
 #include "HostCode.h"
 
@@ -6,185 +6,197 @@
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
-#include "llvm/Support/ScopedPrinter.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
-namespace json = llvm::json;
 
-static json::Value describeTensorMap(TensorMapAttr map) {
-  return json::Object{
-      {"source", map.getSource().str()},    {"gemm", map.getGemm()},
-      {"matrices", map.getMatrices()},      {"rows", map.getRows()},
-      {"columns", map.getColumns()},        {"box_rows", map.getBoxRows()},
-      {"box_columns", map.getBoxColumns()}, {"varies", map.getVaries()}};
+using Primitive = decltype(schema::Step::primitive);
+
+schema::Groups mlir::commfuse::describeGroups(GroupsAttr groups) {
+  schema::Groups lists;
+  for (int64_t index : llvm::seq(groups ? groups.getNumGroups() : 0))
+    lists.emplace_back(groups.getGroup(index).begin(),
+                       groups.getGroup(index).end());
+  return lists;
 }
 
-static json::Object describeKernel(KernelAttr kernel) {
-  json::Object fields{{"name", kernel.getSymbol().str()},
-                      {"grid", {kernel.getBlocks(), 1, 1}},
-                      {"block", {kernel.getThreads(), 1, 1}},
-                      {"shared_bytes", kernel.getSharedBytes()}};
-  if (kernel.getCluster() > 1)
-    fields["cluster"] = kernel.getCluster();
-  if (ArrayAttr maps = kernel.getTensorMaps())
-    fields["tensor_maps"] = json::Array(
-        llvm::map_range(maps.getAsRange<TensorMapAttr>(), describeTensorMap));
-  return fields;
+static schema::Kernel describe(sched::KernelAttr kernel) {
+  schema::Kernel described{kernel.getSymbol().str()};
+  described.blocks = kernel.getBlocks();
+  described.threads = kernel.getThreads();
+  described.sharedBytes = kernel.getSharedBytes();
+  described.cluster = kernel.getCluster();
+  if (ArrayAttr maps = kernel.getTensorMaps()) {
+    for (auto map : maps.getAsRange<sched::TensorMapAttr>()) {
+      schema::TensorMap &next = described.tensorMaps.emplace_back();
+      next.matrices = map.getMatrices();
+      next.columns = map.getColumns();
+      next.boxRows = map.getBoxRows();
+      next.boxColumns = map.getBoxColumns();
+    }
+  }
+  return described;
 }
 
-static json::Value describeGemm(ProductAttr product) {
-  json::Object gemm{{"m", product.getM()},
-                    {"n", product.getN()},
-                    {"k", product.getK()},
-                    {"input_type", llvm::to_string(product.getInputType())},
-                    {"result_type", llvm::to_string(product.getOutputType())},
-                    {"transposed", product.getTransposed()},
-                    {"bias", product.getBias()}};
-  if (product.getEpilogue())
-    gemm["epilogue"] = true;
+static schema::TableKernels describeKernels(DictionaryAttr kernels) {
+  auto find = [&](StringRef name) -> std::optional<schema::Kernel> {
+    if (auto kernel =
+            kernels ? kernels.getAs<sched::KernelAttr>(name) : nullptr)
+      return describe(kernel);
+    return std::nullopt;
+  };
+  return {find("main"), find("spill"), find("count"), find("pack"),
+          find("unpack")};
+}
+
+static schema::Gemm describe(sched::GemmOp op) {
+  ProductAttr product = op.getProduct();
+  schema::Gemm gemm{.inputType = *findElementType(product.getInputType()),
+                    .resultType = *findElementType(product.getResultType()),
+                    .transposed = product.getTransposed(),
+                    .hasBias = product.getBias(),
+                    .accumulates = op.getAccumulates(),
+                    .alignment = op.getAlignment(),
+                    .margin = static_cast<int>(op.getMargin())};
+  gemm.maxRows = product.getM();
+  gemm.n = product.getN();
+  gemm.k = product.getK();
   return gemm;
 }
 
-/// `starts` has the place in the table of each token's launch.
-static json::Object describeLaunch(LaunchOp launch,
-                                   const DenseMap<int64_t, int64_t> &starts) {
-  json::Object op{
-      {"kind", stringifyLaunchKind(launch.getKind())},
-      {"location", json::fixUTF8(describeLocation(launch.getLoc()))}};
-  for (auto [key, groups] : {std::pair("groups", launch.getGroupsAttr()),
-                             {"shards", launch.getShardsAttr()}}) {
-    if (!groups)
-      continue;
-    json::Array lists;
-    for (int64_t index : llvm::seq(groups.getNumGroups()))
-      lists.push_back(json::Array(groups.getGroup(index)));
-    op[key] = std::move(lists);
-  }
-  if (launch.getReduction())
-    op["reduction"] = stringifyReduction(*launch.getReduction());
-  if (launch.getVaries())
-    op["max_batch"] = getMaxBatch(launch);
-  for (auto [key, kernel] :
-       {std::pair("kernel", launch.getKernelAttr()),
-        {"acquire", launch.getAcquireAttr()},
-        {"collect", launch.getCollectAttr()},
-        {"norm_alone", launch.getNormAloneAttr()},
-        {"without_multicast", launch.getWithoutMulticastAttr()}})
-    if (kernel)
-      op[key] = describeKernel(kernel);
-  for (auto [key, run] : {std::pair("input_run", launch.getInputRunAttr()),
-                          {"result_run", launch.getResultRunAttr()}})
-    if (run)
-      op[key] = json::Object{{"elements", run.getElements()},
-                             {"varies", run.getVaries()}};
-  ChannelAttr channel = launch.getChannelAttr();
-  if (channel) {
-    op["channel"] = channel.getFamily().str();
-    op["data_bytes"] = channel.getDataBytes();
-  }
-  for (auto [key, isSet] :
-       {std::pair("peer", launch.getPeer()),
-        {"required", launch.getRequired()},
-        {"norm", launch.getNorm().has_value()},
-        {"async", launch.getToken().has_value()},
-        {"symmetric_scratch", channel && channel.getSymmetricScratch()}})
-    if (isSet)
-      op[key] = true;
-
-  switch (launch.getKind()) {
-  case LaunchKind::AllGatherGemm:
-    op["returns_gathered"] = launch.returnsGathered();
-    [[fallthrough]];
-  case LaunchKind::Gemm:
-  case LaunchKind::GemmReduceScatter:
-    op["gemms"] =
-        json::Array(llvm::map_to_vector(launch.getProductList(), describeGemm));
-    break;
-  case LaunchKind::AllReduce:
-    op["parts"] = json::Array(*launch.getParts());
-    op["algorithm"] =
-        stringifyAlgorithm(launch.getAlgorithms()->getChoices().front());
-    [[fallthrough]];
-  case LaunchKind::AllGather:
-  case LaunchKind::ReduceScatter:
-  case LaunchKind::AllToAll:
-    op["type"] = llvm::to_string(launch.getChunkType().getElementType());
-    op["chunk_elements"] = launch.getChunkType().getNumElements();
-    break;
-  case LaunchKind::Copy:
-    op["bytes"] = getSizeInBytes(launch.getChunkType());
-    break;
-  case LaunchKind::Kernel:
-    op["operands"] = launch.getNumOperands();
-    break;
-  case LaunchKind::AllToAllV:
-  case LaunchKind::EmbeddingLookup:
-  case LaunchKind::EmbeddingIndex:
-  case LaunchKind::EmbeddingUpdate:
-    // The runtime lays out their data area.
-    op.erase("data_bytes");
-    op["tables"] = describeTables(launch);
-    if (launch.getDirect())
-      op["direct"] = json::Array(*launch.getDirect());
-    if (DictionaryAttr kernels = launch.getTableKernelsAttr())
-      for (NamedAttribute kernel : kernels)
-        op[kernel.getName().str()] =
-            describeKernel(cast<KernelAttr>(kernel.getValue()));
-    break;
-  case LaunchKind::Wait:
-    op.erase("async");
-    op.erase("max_batch");
-    op["op"] = starts.lookup(*launch.getToken());
-    break;
-  }
-  return op;
+static schema::Collective describe(sched::CollectiveOp op) {
+  schema::Collective collective{convertEnum<schema::Pattern>(op.getKind()),
+                                *findElementType(op.getElementType()),
+                                convertEnum<schema::Reduction>(
+                                    op.getReduction().value_or(Reduction::Sum)),
+                                {op.getParts().begin(), op.getParts().end()}};
+  collective.shots = op.getShots().value_or(0);
+  collective.root = op.getRoot().value_or(0);
+  ArrayRef<int64_t> sources = op.getSources().value_or(ArrayRef<int64_t>());
+  for (int64_t source : sources)
+    collective.sources.push_back(source < 0 ? sources.size() : source);
+  return collective;
 }
 
-static json::Object describeTensor(Value buffer) {
-  RankedTensorType largest = getLargestType(buffer);
-  json::Object tensor{{"type", llvm::to_string(largest.getElementType())},
-                      {"shape", json::Array(largest.getShape())}};
-  if (varies(buffer))
-    tensor["batch_dim"] = getDynamicDim(cast<ShapedType>(buffer.getType()));
-  return tensor;
+/// Nothing for a step that the runtime has no primitive for.
+static std::optional<Primitive> describePrimitive(Operation *step) {
+  return TypeSwitch<Operation *, std::optional<Primitive>>(step)
+      .Case([](sched::CopyOp) { return schema::Copy(); })
+      .Case([](sched::ClearOp) { return schema::Clear(); })
+      .Case([](sched::RecordOp) { return schema::Record(); })
+      .Case([](sched::AwaitOp) { return schema::Await(); })
+      .Case(
+          [](sched::InboxOp) { return schema::PeerBuffer{.isOutbox = false}; })
+      .Case(
+          [](sched::OutboxOp) { return schema::PeerBuffer{.isOutbox = true}; })
+      .Case([](sched::PutOp) { return schema::Put(); })
+      .Case([](sched::SignalOp) { return schema::Signal(); })
+      .Case([](sched::WaitOp) { return schema::Wait(); })
+      .Case<sched::GemmOp, sched::CollectiveOp>(
+          [](auto op) { return describe(op); })
+      .Case([](sched::ReduceOp op) {
+        return schema::Reduce{
+            *findElementType(op.getElementType()),
+            convertEnum<schema::Reduction>(op.getReduction())};
+      })
+      .Case([](sched::DispatchOp op) {
+        return schema::Dispatch{
+            describe(op.getKernel()),
+            convertEnum<schema::Residency>(op.getResidency())};
+      })
+      .Case<sched::ExchangeOp, sched::EmbeddingOp>([](auto op) {
+        auto described = describeTables(op);
+        described.kernels = describeKernels(op.getKernelsAttr());
+        return described;
+      })
+      .Default(std::nullopt);
 }
 
-static json::Object describeFunction(func::FuncOp function, size_t index) {
+static FailureOr<schema::Alternative> describe(sched::AlternativeOp op,
+                                               std::string symbol) {
+  schema::Alternative alternative{op.getName().str(), std::move(symbol),
+                                  static_cast<size_t>(op.getLimit())};
+  if (sched::ChannelOp channel = op.getChannel())
+    alternative.channel = {
+        convertEnum<schema::Transport>(channel.getTransport()),
+        channel.getName().str(),
+        channel.getBytes(),
+        channel.getMulticast(),
+        channel.getHoldsScratch(),
+        channel.getHoldsEpochs()};
+  for (auto temporary : op.getOps<sched::TemporaryOp>())
+    alternative.stagingBytes += getStagingBytes(temporary);
+  for (auto step : listInOrder<sched::StepOpInterface>(op)) {
+    std::optional<Primitive> primitive = describePrimitive(step);
+    if (!primitive)
+      return step.emitOpError("needs its kernel generated first");
+    alternative.steps.push_back({std::move(*primitive),
+                                 convertEnum<schema::Queue>(step.getQueue()),
+                                 getRuntimeOperands(step).size()});
+  }
+  return alternative;
+}
+
+static FailureOr<schema::Schedule> describe(sched::ScheduleOp op,
+                                            size_t number) {
+  schema::Schedule schedule{
+      op.getLabel().str(),
+      !op.getGroups()                          ? "compute"
+      : listInOrder<sched::GemmOp>(op).empty() ? "communication"
+                                               : "fused",
+      describeGroups(op.getGroupsAttr()), static_cast<size_t>(getMaxBatch(op))};
+  for (auto [place, alternative] :
+       llvm::enumerate(op.getOps<sched::AlternativeOp>())) {
+    FailureOr<schema::Alternative> described =
+        describe(alternative, getAlternativeSymbol(number, place));
+    if (failed(described))
+      return failure();
+    schedule.alternatives.push_back(std::move(*described));
+  }
+  return schedule;
+}
+
+static schema::Function describe(func::FuncOp op, size_t index) {
+  schema::Function function{op.getName().str(), getEntrySymbol(index)};
   // The arguments end with the scratch and the constant arena.
-  auto arenas = function.getArguments().take_back(2);
-  json::Array arguments, results;
-  for (BlockArgument buffer : function.getArguments().drop_back(2)) {
-    Attribute mark =
-        function.getArgAttr(buffer.getArgNumber(), kResultArgumentAttr);
-    json::Object tensor = describeTensor(buffer);
+  function.scratchBytes =
+      getSizeInBytes(op.getArguments().take_back(2).front());
+  function.maxBatch = getMaxBatch(op);
+  for (BlockArgument buffer : op.getArguments().drop_back(2)) {
+    RankedTensorType largest = getLargestType(buffer);
+    schema::Tensor tensor{
+        *findElementType(largest.getElementType()),
+        {largest.getShape().begin(), largest.getShape().end()}};
+    if (varies(buffer))
+      tensor.batchDim = getDynamicDim(cast<ShapedType>(buffer.getType()));
+    Attribute mark = op.getArgAttr(buffer.getArgNumber(), kResultArgumentAttr);
     if (auto updated = dyn_cast_if_present<IntegerAttr>(mark))
-      tensor["updates"] = updated.getInt();
-    (mark ? results : arguments).push_back(std::move(tensor));
+      tensor.updates = updated.getInt();
+    (mark ? function.results : function.arguments).push_back(std::move(tensor));
   }
-  json::Object fields{{"name", json::fixUTF8(function.getName())},
-                      {"symbol", getEntrySymbol(index)},
-                      {"arguments", std::move(arguments)},
-                      {"results", std::move(results)},
-                      {"scratch_bytes", getSizeInBytes(arenas.front())}};
-  if (function->hasAttr(kMaxBatchAttr))
-    fields["max_batch"] = getMaxBatch(function);
-  return fields;
+  return function;
 }
 
-json::Object mlir::commfuse::describeHostCode(ModuleOp module) {
-  json::Array functions, ops;
+FailureOr<schema::Manifest> mlir::commfuse::describeHostCode(ModuleOp module) {
+  schema::Manifest manifest;
   for (auto [index, function] : llvm::enumerate(module.getOps<func::FuncOp>()))
-    functions.push_back(describeFunction(function, index));
-  DenseMap<int64_t, int64_t> starts;
-  for (LaunchOp launch : getLaunches(module)) {
-    if (launch.getToken())
-      starts.try_emplace(*launch.getToken(), ops.size());
-    ops.push_back(describeLaunch(launch, starts));
+    manifest.functions.push_back(describe(function, index));
+  llvm::StringMap<size_t> numbers;
+  for (auto [number, schedule] :
+       llvm::enumerate(module.getOps<sched::ScheduleOp>())) {
+    FailureOr<schema::Schedule> described = describe(schedule, number);
+    if (failed(described))
+      return failure();
+    manifest.schedules.push_back(std::move(*described));
+    numbers[schedule.getName()] = number;
   }
-  auto constants = module.lookupSymbol<memref::GlobalOp>(abi::kConstantsSymbol);
-  return json::Object{
-      {"functions", std::move(functions)},
-      {"ops", std::move(ops)},
-      {"constants_bytes", constants ? getSizeInBytes(constants.getType()) : 0}};
+  for (auto execute : listInOrder<sched::ExecuteOp>(module))
+    manifest.ops.push_back({numbers.lookup(execute.getSchedule()),
+                            describeLocation(execute.getLoc()),
+                            static_cast<bool>(execute.getToken())});
+  if (auto constants =
+          module.lookupSymbol<memref::GlobalOp>(abi::kConstantsSymbol))
+    manifest.constantsBytes = getSizeInBytes(constants.getType());
+  return manifest;
 }

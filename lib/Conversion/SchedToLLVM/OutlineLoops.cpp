@@ -1,7 +1,6 @@
 //===- OutlineLoops.cpp - A function for each loop nest of a CPU ----------===//
 
-#include "OutlineLoops.h"
-
+#include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse/Batch.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -9,6 +8,11 @@
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/Transforms/RegionUtils.h"
+
+namespace mlir::commfuse {
+#define GEN_PASS_DEF_OUTLINELOOPS
+#include "commfuse/Conversion/Passes.h.inc"
+} // namespace mlir::commfuse
 
 using namespace mlir;
 
@@ -37,13 +41,12 @@ struct Captures {
 };
 
 struct OutlineLoopsPass
-    : PassWrapper<OutlineLoopsPass, OperationPass<ModuleOp>> {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(OutlineLoopsPass)
-
+    : mlir::commfuse::impl::OutlineLoopsBase<OutlineLoopsPass> {
   void runOnOperation() override {
     SmallVector<Operation *> nests;
     getOperation().walk<WalkOrder::PreOrder>([&](linalg::LinalgOp op) {
-      if (op.getNumLoops() != 0)
+      if (op.getNumLoops() != 0 && op.hasPureBufferSemantics() &&
+          SymbolTable::getNearestSymbolTable(op) == getOperation())
         nests.push_back(op);
       return WalkResult::skip();
     });
@@ -86,7 +89,3 @@ struct OutlineLoopsPass
   }
 };
 } // namespace
-
-std::unique_ptr<Pass> mlir::commfuse::createOutlineLoops() {
-  return std::make_unique<OutlineLoopsPass>();
-}

@@ -1,7 +1,7 @@
 //===- SchedToLLVM.cpp - Functions as abi::Entry --------------------------===//
 
-#include "Transforms/Bufferize/Stages.h"
 #include "HostCode.h"
+#include "Transforms/Bufferize/Stages.h"
 
 #include "commfuse/Conversion/Passes.h"
 
@@ -13,32 +13,12 @@
 #include "mlir/Dialect/LLVMIR/LLVMDialect.h"
 
 namespace mlir::commfuse {
-#define GEN_PASS_DEF_CONVERTCOMMFUSETOLLVM
+#define GEN_PASS_DEF_CONVERTSCHEDTOLLVM
 #include "commfuse/Conversion/Passes.h.inc"
 } // namespace mlir::commfuse
 
 using namespace mlir;
 using namespace mlir::commfuse;
-
-/// The runtime takes each GEMM's result right after its weight and bias.
-static SmallVector<Value> getRuntimeOperands(LaunchOp launch) {
-  if (launch.getKind() == LaunchKind::Wait)
-    return {};
-  if (launch.getKind() != LaunchKind::AllGatherGemm)
-    return launch.getOperands();
-  ValueRange inputs = launch.getInputs().drop_front();
-  ValueRange outputs = launch.getOutputs();
-  SmallVector<Value> operands = {launch.getInputs().front()};
-  for (ProductAttr product : launch.getProductList()) {
-    unsigned count = product.getBias() ? 2 : 1;
-    llvm::append_range(operands, inputs.take_front(count));
-    operands.push_back(outputs.front());
-    inputs = inputs.drop_front(count);
-    outputs = outputs.drop_front();
-  }
-  llvm::append_range(operands, outputs);
-  return operands;
-}
 
 static LogicalResult verifyEntry(func::FuncOp function,
                                  const DenseSet<StringRef> &called) {
@@ -68,11 +48,13 @@ public:
         word(builder.getI64Type()), status(builder.getI32Type()) {}
 
   void convert(const DenseMap<Operation *, int32_t> &indices) {
-    SmallVector<LaunchOp> launches;
+    SmallVector<Operation *> calls;
     unsigned mostOperands = 1;
-    function.walk([&](LaunchOp launch) {
-      launches.push_back(launch);
-      mostOperands = std::max(mostOperands, launch.getNumOperands());
+    function.walk([&](Operation *op) {
+      if (!isa<sched::ExecuteOp, sched::JoinOp>(op))
+        return;
+      calls.push_back(op);
+      mostOperands = std::max(mostOperands, op->getNumOperands());
     });
     convertSignature();
     operandArray = LLVM::AllocaOp::create(builder, pointer, word,
@@ -82,14 +64,18 @@ public:
       builder.setInsertionPoint(exit);
       exit->setOperands(createInteger(status, 0));
     });
-    if (launches.empty())
+    if (calls.empty())
       return;
     failureExit = builder.createBlock(&function.getBody(), function.end(),
                                       status, function.getLoc());
     func::ReturnOp::create(builder, failureExit->getArgument(0));
     // Splitting blocks from the end moves each op once.
-    for (LaunchOp launch : llvm::reverse(launches))
-      convertLaunch(launch, indices.lookup(launch));
+    for (Operation *op : llvm::reverse(calls)) {
+      if (auto join = dyn_cast<sched::JoinOp>(op))
+        convertCall(op, ~indices.lookup(join.getStart()), {});
+      else
+        convertCall(op, indices.lookup(op), op->getOperands());
+    }
   }
 
 private:
@@ -154,10 +140,10 @@ private:
     return descriptor;
   }
 
-  void convertLaunch(LaunchOp launch, int32_t index) {
-    builder.setLoc(launch.getLoc());
-    builder.setInsertionPoint(launch);
-    for (auto [slot, operand] : llvm::enumerate(getRuntimeOperands(launch))) {
+  void convertCall(Operation *op, int32_t index, ValueRange operands) {
+    builder.setLoc(op->getLoc());
+    builder.setInsertionPoint(op);
+    for (auto [slot, operand] : llvm::enumerate(operands)) {
       Value lowered = lowerOperand(operand);
       LLVM::StoreOp::create(builder, lowered, createSlot(operandArray, slot));
     }
@@ -171,12 +157,12 @@ private:
     Value succeeded = arith::CmpIOp::create(builder, arith::CmpIPredicate::eq,
                                             result, createInteger(status, 0));
 
-    Block *block = launch->getBlock();
-    Block *rest = block->splitBlock(launch);
+    Block *block = op->getBlock();
+    Block *rest = block->splitBlock(op);
     builder.setInsertionPointToEnd(block);
     cf::CondBranchOp::create(builder, succeeded, rest, ValueRange(),
                              failureExit, result);
-    launch.erase();
+    op->erase();
   }
 
   Value lowerOperand(Value operand) {
@@ -210,19 +196,24 @@ private:
   Block *failureExit = nullptr;
 };
 
-struct ConvertCommFuseToLLVMPass
-    : mlir::commfuse::impl::ConvertCommFuseToLLVMBase<
-          ConvertCommFuseToLLVMPass> {
+struct ConvertSchedToLLVMPass
+    : mlir::commfuse::impl::ConvertSchedToLLVMBase<ConvertSchedToLLVMPass> {
   void runOnOperation() override {
     DenseMap<Operation *, int32_t> indices;
-    for (auto [index, launch] : llvm::enumerate(getLaunches(getOperation()))) {
-      if (!isa<func::FuncOp>(launch->getParentOp()) || launch.getNumResults()) {
-        launch.emitOpError()
-            << "must be on buffers, and directly in a function";
-        return signalPassFailure();
-      }
-      indices[launch] = index;
-    }
+    WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
+      if (!isa<sched::ExecuteOp, sched::JoinOp>(op))
+        return success();
+      auto function = dyn_cast<func::FuncOp>(op->getParentOp());
+      if (!function || function.isPrivate() ||
+          llvm::any_of(op->getResultTypes(), llvm::IsaPred<TensorType>))
+        return op->emitOpError(
+            "must be on buffers, and directly in a public function");
+      if (isa<sched::ExecuteOp>(op))
+        indices.try_emplace(op, indices.size());
+      return success();
+    });
+    if (walk.wasInterrupted() || failed(verifyOneModule(getOperation())))
+      return signalPassFailure();
     DenseSet<StringRef> called;
     getOperation().walk(
         [&](func::CallOp call) { called.insert(call.getCallee()); });
@@ -239,6 +230,16 @@ struct ConvertCommFuseToLLVMPass
         return signalPassFailure();
       function.setName(getEntrySymbol(index++));
       EntryConverter(function, types).convert(indices);
+    }
+    auto schedules =
+        llvm::to_vector(getOperation().getOps<sched::ScheduleOp>());
+    for (auto [number, schedule] : llvm::enumerate(schedules)) {
+      for (auto [place, alternative] :
+           llvm::enumerate(schedule.getOps<sched::AlternativeOp>()))
+        if (failed(convertAlternative(alternative,
+                                      getAlternativeSymbol(number, place))))
+          return signalPassFailure();
+      schedule.erase();
     }
   }
 };

@@ -8,8 +8,8 @@
 #ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_ALLREDUCEDATA_H
 #define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_ALLREDUCEDATA_H
 
-#include "KernelBuilder.h"
 #include "Kernels.h"
+#include "Target/KernelBuilder.h"
 
 namespace mlir::commfuse::kernel {
 

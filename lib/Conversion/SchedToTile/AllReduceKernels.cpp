@@ -12,9 +12,9 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
-using ::commfuse::abi::ChannelControl;
 using ::commfuse::abi::ChannelView;
 using ::commfuse::abi::CollectiveParameters;
+using ::commfuse::abi::PeerFlags;
 
 static constexpr int64_t kVectorBytes = AllReduceData::kVectorBytes;
 
@@ -64,7 +64,7 @@ public:
                              (self.wide() * vectors + vector) * kVectorBytes);
         });
       });
-      channel.whenAllMet(offsetof(ChannelControl, arrived), [&] {
+      channel.afterBarrier(offsetof(PeerFlags, arrived), [&] {
         data.storeResults(
             [&](Int vector) { return reduceArrivals(vectors, vector); });
       });
@@ -98,10 +98,11 @@ public:
     };
     channel.whenAllReleased([&] {
       b.forEachInGrid(slice, scatter);
-      channel.whenAllMet(offsetof(ChannelControl, arrived), [&] {
+      channel.afterBarrier(offsetof(PeerFlags, arrived), [&] {
         b.forEachInGrid(slice, broadcast);
-        channel.whenAllMet(offsetof(ChannelControl, reduced),
-                           [&] { storeFrom(area + reducedAt * kVectorBytes); });
+        channel.afterBarrier(offsetof(PeerFlags, reduced), [&] {
+          storeFrom(area + reducedAt * kVectorBytes);
+        });
       });
     });
     channel.finishEpoch();
@@ -126,12 +127,12 @@ public:
         b.forEachInGrid(vectors, [&](Int vector) {
           b.store(data.loadInput(vector), area + vector * kVectorBytes);
         });
-      meetAcrossAliases(offsetof(ChannelControl, arrived), [&] {
+      meetAcrossAliases(offsetof(PeerFlags, arrived), [&] {
         b.forEachInGrid(slice.min(vectors - first), [&](Int offset) {
           Int place = (first + offset) * kVectorBytes;
           reduceInSwitch(from + place, to + place);
         });
-        meetAcrossAliases(offsetof(ChannelControl, reduced), [&] {
+        meetAcrossAliases(offsetof(PeerFlags, reduced), [&] {
           if (!spec.writesScratch)
             storeFrom(area + reducedAt);
         });
@@ -160,7 +161,7 @@ private:
       NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::alias, /*space=*/nullptr);
     };
     fence();
-    channel.whenAllMet(flags, [&] {
+    channel.afterBarrier(flags, [&] {
       fence();
       body();
     });
@@ -308,6 +309,7 @@ KernelAttr kernel::generateAllReduce(const Destination &to,
     AllReduceKernel(b, spec).twoShot();
     break;
   case Algorithm::Multimem:
+    requireChip(to.module, kSm90);
     AllReduceKernel(b, spec).multimem();
     break;
   }

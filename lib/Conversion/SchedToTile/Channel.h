@@ -8,7 +8,7 @@
 #ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_CHANNEL_H
 #define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_CHANNEL_H
 
-#include "KernelBuilder.h"
+#include "Target/KernelBuilder.h"
 
 namespace mlir::commfuse::kernel {
 
@@ -25,7 +25,7 @@ public:
   /// This GPU's place in the group.
   Int getIndex() const { return index; }
   Int getEpoch() const { return epoch; }
-  Ptr getData(Int member);
+  Ptr getData(Int member) { return getArea(tile::Area::Data, member); }
   /// A 64-bit field of abi::ChannelView.
   Int loadViewField(size_t offset);
 
@@ -64,8 +64,8 @@ public:
   /// gave up. The first waits until every data area may be overwritten.
   void whenAllReleased(function_ref<void()> body);
   /// A barrier over the grids of all members, on the flags at that offset of
-  /// abi::ChannelControl.
-  void whenAllMet(size_t flagsOffset, function_ref<void()> body);
+  /// abi::PeerFlags.
+  void afterBarrier(size_t flagsOffset, function_ref<void()> body);
 
   /// Calls `body` once for each peer from `first` to `last`, on some thread.
   void forEachPeer(Int first, Int last, function_ref<void(Int)> body);
@@ -82,8 +82,7 @@ public:
   void finishEpoch(bool releases = true);
 
 private:
-  Int loadMemberField(Int member, size_t offset);
-  Ptr getControl(Int member);
+  Ptr getArea(tile::Area area, Int member);
   Int awaitFlags(Int first, Int last, size_t flagsOffset, Int target);
   Int awaitFlag(size_t flagsOffset, Int target, Int member);
   Int describeCall();

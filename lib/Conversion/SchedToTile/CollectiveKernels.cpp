@@ -7,20 +7,53 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
-using ::commfuse::abi::AcquireParameters;
-using ::commfuse::abi::ChannelControl;
 using ::commfuse::abi::CollectiveParameters;
 using ::commfuse::abi::CollectParameters;
+using ::commfuse::abi::PeerFlags;
+using ::commfuse::abi::WaitParameters;
+
+/// One block, with a thread for each member. `moreBytes` of parameters follow
+/// the common ones.
+static KernelAttr
+generateFlagKernel(const Destination &to, int64_t members, size_t moreBytes,
+                   function_ref<void(KernelBuilder &, Channel &)> body) {
+  int64_t threads = llvm::alignTo(members, kWarpSize);
+  KernelBuilder b(to.module, to.loc, to.name,
+                  sizeof(CollectiveParameters) + moreBytes, threads);
+  Channel channel(b, b.pointerParameter(offsetof(CollectiveParameters, view)),
+                  b.parameter(offsetof(CollectiveParameters, op)), members);
+  body(b, channel);
+  return KernelAttr::get(to.name, 1, threads);
+}
 
 KernelAttr kernel::generateAcquire(const Destination &to, int64_t members) {
-  int64_t threads = llvm::alignTo(members, kWarpSize);
-  KernelBuilder b(to.module, to.loc, to.name, sizeof(AcquireParameters),
-                  threads);
-  Channel channel(b, b.pointerParameter(offsetof(AcquireParameters, view)),
-                  b.parameter(offsetof(AcquireParameters, op)), members);
-  channel.awaitReleases(b.i32(0), b.i32(members - 1));
-  channel.writeStamp();
-  return KernelAttr::get(to.name, 1, threads);
+  return generateFlagKernel(
+      to, members, 0, [&](KernelBuilder &b, Channel &channel) {
+        channel.announce(b.parameter(offsetof(CollectiveParameters, batch)));
+        channel.awaitReleases(b.i32(0), b.i32(members - 1));
+        channel.writeStamp();
+      });
+}
+
+KernelAttr kernel::generateWait(const Destination &to, int64_t members) {
+  return generateFlagKernel(
+      to, members, sizeof(WaitParameters),
+      [](KernelBuilder &b, Channel &channel) {
+        constexpr size_t kStart = sizeof(CollectiveParameters);
+        Int first =
+            b.parameter(kStart + offsetof(WaitParameters, first)).narrow();
+        Int last =
+            b.parameter(kStart + offsetof(WaitParameters, last)).narrow();
+        channel.awaitArrivals(first, last);
+      });
+}
+
+KernelAttr kernel::generateRelease(const Destination &to, int64_t members) {
+  return generateFlagKernel(
+      to, members, 0, [](KernelBuilder &b, Channel &channel) {
+        channel.announce(b.parameter(offsetof(CollectiveParameters, batch)));
+        channel.finishEpoch();
+      });
 }
 
 namespace {
@@ -141,7 +174,7 @@ KernelAttr kernel::generateExchange(const Destination &to,
       area = channel.getData(channel.getIndex());
 
   auto send = [&](Int offset) {
-    Value common = spec.kind == LaunchKind::AllGather
+    Value common = spec.kind == CollectiveKind::AllGather
                        ? chunks.load(input + offset)
                        : Value();
     chunks.movePieces(
@@ -164,8 +197,8 @@ KernelAttr kernel::generateExchange(const Destination &to,
   };
   channel.whenAllReleased([&] {
     chunks.forEachOffset(send);
-    channel.whenAllMet(offsetof(ChannelControl, arrived),
-                       [&] { chunks.forEachOffset(collect); });
+    channel.afterBarrier(offsetof(PeerFlags, arrived),
+                         [&] { chunks.forEachOffset(collect); });
   });
   channel.finishEpoch();
   return KernelAttr::get(

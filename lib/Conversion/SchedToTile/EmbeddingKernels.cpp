@@ -57,14 +57,14 @@ public:
     rowBytes = get(offsetof(EmbeddingTable, rowBytes));
   }
 
-  KernelAttr generate(LaunchKind kind) {
-    int64_t firstOfBags = kind == LaunchKind::EmbeddingUpdate ? 0 : 1;
+  KernelAttr generate(sched::Stage kind) {
+    int64_t firstOfBags = kind == sched::Stage::Update ? 0 : 1;
     ids = getOperand(number * 3 + firstOfBags);
     lengths = getOperand(number * 3 + firstOfBags + 1);
     bucketMask = getBucketMask();
-    if (kind == LaunchKind::EmbeddingLookup)
+    if (kind == sched::Stage::Lookup)
       lookUp();
-    else if (kind == LaunchKind::EmbeddingIndex)
+    else if (kind == sched::Stage::Index)
       writeIndex();
     else
       b.emitIf(loadFault().equals(0), [&] { update(); });
@@ -508,30 +508,29 @@ private:
 };
 } // namespace
 
-void kernel::addEmbeddingKernel(LaunchOp launch, KernelCache cache) {
+NamedAttrList kernel::generateKernels(sched::EmbeddingOp op,
+                                      KernelCache cache) {
   // Each block sums the lengths before its own, and each of an index reads all
   // ids. So more blocks than fill a GPU would only add work.
   constexpr int64_t kMostBlocks = 2048, kMostOfOneTable = 256, kIdsPerWarp = 16;
-  LaunchKind kind = launch.getKind();
-  bool updates = kind == LaunchKind::EmbeddingUpdate;
-  int64_t tables = launch.getTablesAttr().size(), blocks = 1;
+  sched::Stage kind = op.getStage();
+  bool updates = kind == sched::Stage::Update;
+  int64_t tables = op.getTables().size(), blocks = 1;
   std::set<Access> accesses;
   for (int64_t index : llvm::seq(tables)) {
     auto inputType = [&](int64_t place) {
-      return cast<ShapedType>(launch.getInputs()[3 * index + place].getType());
+      return cast<ShapedType>(op.getBuffers()[3 * index + place].getType());
     };
     ShapedType rows = inputType(updates ? 2 : 0);
     Type element = rows.getElementType();
     int64_t rowBytes = rows.getShape().back() * getElementBytes(element);
-    Access access{element.isF32()    ? COMMFUSE_F32
-                  : element.isBF16() ? COMMFUSE_BF16
-                                     : COMMFUSE_F16,
+    Access access{llvm::to_underlying(*findElementType(element)),
                   getWidestAccess(rowBytes)};
-    if (kind != LaunchKind::EmbeddingIndex)
+    if (kind != sched::Stage::Index)
       accesses.insert(access);
     int64_t items = inputType(updates ? 0 : 2).getNumElements();
     blocks = std::max(
-        blocks, kind == LaunchKind::EmbeddingIndex
+        blocks, kind == sched::Stage::Index
                     ? std::max(items / kThreads, inputType(1).getNumElements() /
                                                      (kWarps * kIdsPerWarp))
                     : items * (rowBytes / access.bytes) / kThreads);
@@ -540,15 +539,18 @@ void kernel::addEmbeddingKernel(LaunchOp launch, KernelCache cache) {
       std::min({blocks, updates ? kMostBlocks : kMostOfOneTable,
                 std::max<int64_t>(kMostBlocks / tables, 1)}));
 
-  int64_t inlineOperands = abi::countInlineOperands(launch.getNumOperands());
+  int64_t inlineOperands = abi::countInlineOperands(op.getNumOperands());
   std::string name =
-      llvm::formatv("{0}_p{1}", stringifyLaunchKind(kind), inlineOperands);
+      llvm::formatv("embedding_{0}_p{1}", stringifyStage(kind), inlineOperands);
   for (Access access : accesses)
     name += llvm::formatv("_t{0}x{1}", access.type, access.bytes);
   KernelAttr kernel = cache(name, [&](const Destination &to) {
     return EmbeddingKernel(to, inlineOperands, accesses).generate(kind);
   });
-  launch.setKernelAttr(KernelAttr::get(
-      launch.getContext(), kernel.getSymbol(), tables * blocks, kThreads,
-      kernel.getSharedBytes(), /*cluster=*/1, ArrayAttr()));
+  NamedAttrList kernels = generateSpillKernel(op.getNumOperands(), cache);
+  kernels.set("main", KernelAttr::get(op.getContext(), kernel.getSymbol(),
+                                      tables * blocks, kThreads,
+                                      kernel.getSharedBytes(), /*cluster=*/1,
+                                      ArrayAttr()));
+  return kernels;
 }

@@ -8,15 +8,87 @@ using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
 using ::commfuse::abi::GemmOperands;
 
+/// An epilogue with operands is applied on the way out, where a thread reads
+/// neighbouring elements of them, and holds no accumulators.
+static Type getStagedType(ProductAttr product) {
+  return product.getEpilogueOperands() ? product.getResultType()
+                                       : product.getOutputType();
+}
+
 Staging::Staging(KernelBuilder &b, const Tile &tile, int64_t columns)
     : b(b), tile(tile), columns(columns),
-      bytes(getElementBytes(tile.product.getOutputType())) {}
+      bytes(getElementBytes(getStagedType(tile.product))) {}
+
+static TypeRange getOperandTypes(KernelBuilder &b, ProductAttr product) {
+  if (!product.getEpilogueOperands())
+    return {};
+  auto epilogue =
+      b.getModule().lookupSymbol<tile::EpilogueOp>(product.getEpilogue());
+  return ValueRange(epilogue.getBody()->getArguments().drop_front());
+}
+
+/// On a vector of results from place `index` on. The epilogue's operands are
+/// the parameters from `parameters` on.
+static Value applyEpilogue(KernelBuilder &b, ProductAttr product, Value results,
+                           size_t parameters, Int index) {
+  int64_t count = cast<VectorType>(results.getType()).getNumElements();
+  SmallVector<Value> vectors = {results}, finished;
+  for (auto [place, type] : llvm::enumerate(getOperandTypes(b, product))) {
+    Ptr start = b.pointerParameter(parameters + place * sizeof(uint64_t));
+    vectors.push_back(b.load(VectorType::get(count, type),
+                             start + index * getElementBytes(type)));
+  }
+  for (int64_t lane : llvm::seq(count)) {
+    auto elements = llvm::map_to_vector(vectors, [&](Value vector) -> Value {
+      return LLVM::ExtractElementOp::create(b, vector, Value(b.i32(lane)));
+    });
+    finished.push_back(tile::ApplyOp::create(b, product.getStoredType(),
+                                             product.getEpilogue(), elements));
+  }
+  return b.createVector(finished);
+}
+
+/// How many neighbours in a row one access takes, of each tensor that is
+/// involved.
+static int64_t countNeighbours(KernelBuilder &b, ProductAttr product,
+                               Type from) {
+  int64_t widest =
+      std::max(getElementBytes(from), getElementBytes(product.getOutputType()));
+  for (Type type : getOperandTypes(b, product))
+    widest = std::max(widest, getElementBytes(type));
+  return getWidestAccess(product.getN() * widest) / widest;
+}
+
+KernelAttr kernel::generateEpilogue(const Destination &to, ProductAttr product,
+                                    int64_t maxBatch) {
+  constexpr int64_t kThreads = 256, kMostBlocks = 4096;
+  constexpr size_t kWord = sizeof(uint64_t), kFrom = kWord, kTo = 2 * kWord,
+                   kOperands = 3 * kWord;
+  KernelBuilder b(to.module, to.loc, to.name,
+                  kOperands + product.getEpilogueOperands() * kWord, kThreads);
+  Type type = product.getResultType();
+  int64_t count = countNeighbours(b, product, type),
+          pieces = product.getM() * product.getN() / count;
+  b.forEachInGrid(b.batch(0, maxBatch) * (pieces / maxBatch), [&](Int piece) {
+    Int index = piece * count;
+    Value results =
+        b.load(VectorType::get(count, type),
+               b.pointerParameter(kFrom) + index * getElementBytes(type));
+    results = applyEpilogue(b, product, results, kOperands, index);
+    b.store(results, b.pointerParameter(kTo) +
+                         index * getElementBytes(product.getStoredType()));
+  });
+  return KernelAttr::get(
+      to.name,
+      std::min<int64_t>(llvm::divideCeil(pieces, kThreads), kMostBlocks),
+      kThreads);
+}
 
 /// Two neighbours of one row, as the result holds them.
-Value Staging::finishPair(ValueRange sums, Int column) {
+Value Staging::finishPair(ValueRange accumulators, Int column) {
   ProductAttr product = tile.product;
   Type result = product.getResultType();
-  SmallVector<Value, 2> pair(sums);
+  SmallVector<Value, 2> pair(accumulators);
   for (auto [offset, value] : llvm::enumerate(pair)) {
     if (product.getBias()) {
       Int inside = (column + offset).min(product.getN() - 1);
@@ -27,27 +99,27 @@ Value Staging::finishPair(ValueRange sums, Int column) {
         bias = LLVM::FPExtOp::create(b, b.getF32Type(), bias);
       value = LLVM::FAddOp::create(b, value, bias);
     }
-    if (StringAttr epilogue = product.getEpilogue()) {
+    if (product.getEpilogue() && !product.getEpilogueOperands()) {
       if (!result.isF32())
         value = LLVM::FPTruncOp::create(b, result, value);
-      value = LLVM::CallOp::create(b, product.getStoredType(), epilogue, value)
-                  .getResult();
+      value = tile::ApplyOp::create(b, product.getStoredType(),
+                                    product.getEpilogue(), value);
     }
   }
   // One instruction rounds both.
   return narrow(b, b.createVector(pair),
-                VectorType::get({2}, product.getOutputType()));
+                VectorType::get({2}, getStagedType(product)));
 }
 
-void Staging::put(Ptr area, Int row, Int column, ValueRange values) {
+void Staging::put(Ptr area, Int column, ValueRange values) {
   Int laneColumn = b.lane() % 4 * 2;
-  Ptr laneCorner =
-      area + ((row + b.lane() / 4) * getPitch() + laneColumn * bytes);
+  Ptr laneCorner = area + (b.lane() / 4 * getPitch() + laneColumn * bytes);
   for (int64_t fragment : llvm::seq(columns / kFragmentColumns)) {
     int64_t left = fragment * kFragmentColumns;
     for (int64_t half : {0, 1}) {
-      ValueRange sums = values.slice(fragment * kFragmentValues + 2 * half, 2);
-      Value pair = finishPair(sums, column + laneColumn + left);
+      ValueRange accumulators =
+          values.slice(fragment * kFragmentValues + 2 * half, 2);
+      Value pair = finishPair(accumulators, column + laneColumn + left);
       b.store(pair, laneCorner + (half * 8 * getPitch() + left * bytes));
     }
   }
@@ -55,27 +127,37 @@ void Staging::put(Ptr area, Int row, Int column, ValueRange values) {
 
 void Staging::store(GemmTraffic &traffic, Ptr area, int64_t rows, Int row,
                     Int column, Int worker, int64_t workers) {
+  ProductAttr product = tile.product;
+  bool applies = product.getEpilogueOperands() != 0;
   // Loads that are in flight together hide each other's latency.
-  constexpr int64_t kPiecesAtOnce = 4;
-  int64_t n = tile.product.getN();
-  int64_t width = getWidestAccess(n * bytes);
-  int64_t piecesPerRow = columns * bytes / width;
+  int64_t piecesAtOnce = applies ? 2 : 4;
+  int64_t n = product.getN(),
+          count = countNeighbours(b, product, getStagedType(product));
+  int64_t piecesPerRow = columns / count;
   Int inside = b.i32(rows);
   if (!traffic.hasWholeRows())
     inside = (tile.rowLimit - row.min(tile.rowLimit)).min(rows);
   Int pieces = inside * piecesPerRow;
 
-  b.emitFor(worker, pieces, b.i32(workers * kPiecesAtOnce), [&](Int first) {
+  b.emitFor(worker, pieces, b.i32(workers * piecesAtOnce), [&](Int first) {
     SmallVector<std::tuple<Value, Ptr, Int>> stores;
-    for (int64_t turn : llvm::seq(kPiecesAtOnce)) {
-      Int wanted = first + turn * workers;
+    for (int64_t step : llvm::seq(piecesAtOnce)) {
+      Int wanted = first + step * workers;
       Int piece = wanted.min(pieces - 1);
       Int down = piece / piecesPerRow;
-      Int across = piece % piecesPerRow * (width / bytes);
-      Value staged = b.load(b.getTransferType(width),
-                            area + (down * getPitch() + across * bytes));
-      Ptr to = traffic.getResultRow(tile, row + down) +
-               (column + across).wide() * bytes;
+      Int across = piece % piecesPerRow * count;
+      Value staged =
+          b.load(applies ? VectorType::get(count, product.getResultType())
+                         : b.getTransferType(count * bytes),
+                 area + (down * getPitch() + across * bytes));
+      if (applies) {
+        Int start = (row + down).wide() * n;
+        staged = applyEpilogue(b, product, staged, tile.epilogueOperands,
+                               start + (column + across).min(n - count).wide());
+      }
+      Ptr to =
+          traffic.getResultRow(tile, row + down) +
+          (column + across).wide() * getElementBytes(product.getOutputType());
       stores.emplace_back(staged, to,
                           (wanted < pieces) & (column + across < n));
     }

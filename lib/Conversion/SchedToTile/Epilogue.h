@@ -21,9 +21,10 @@ class Staging {
 public:
   Staging(KernelBuilder &b, const Tile &tile, int64_t columns);
 
-  /// Adds the bias to one warp's row of fragments, applies the epilogue, and
-  /// puts them at `row` here. `column` is their place in the result.
-  void put(Ptr area, Int row, Int column, ValueRange values);
+  /// Adds the bias to one warp's row of fragments, and
+  /// puts them at `area`. `column` is their place in the result. This or
+  /// `store` applies the epilogue.
+  void put(Ptr area, Int column, ValueRange values);
 
   /// Copies `rows` rows from `area` to `row` and `column` of the result. This
   /// thread is number `worker` of `workers`.
@@ -34,12 +35,12 @@ public:
   int64_t getPitch() const { return (columns | kFragmentColumns) * bytes; }
 
 private:
-  Value finishPair(ValueRange sums, Int column);
+  Value finishPair(ValueRange accumulators, Int column);
 
   KernelBuilder &b;
   const Tile &tile;
   int64_t columns;
-  /// Of one result.
+  /// Of one staged result.
   int64_t bytes;
 };
 

@@ -5,9 +5,9 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Transforms/Bufferize/Views.h"
 #include "Channel.h"
 #include "TableKernel.h"
+#include "Transforms/Bufferize/Views.h"
 
 #include "commfuse/Dialect/CommFuse/Tables.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -15,7 +15,6 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
-using ::commfuse::abi::ChannelControl;
 using ::commfuse::abi::ChannelMember;
 using ::commfuse::abi::ChannelView;
 using ::commfuse::abi::CountedTable;
@@ -24,6 +23,7 @@ using ::commfuse::abi::ExchangeParameters;
 using ::commfuse::abi::ExchangePart;
 using ::commfuse::abi::ExchangeSlice;
 using ::commfuse::abi::Fault;
+using ::commfuse::abi::PeerFlags;
 using ::commfuse::abi::ScaledBytes;
 
 static constexpr int64_t kExchangeThreads = 512, kMostBlocks = 64;
@@ -88,7 +88,7 @@ private:
       b.emitIf(!isBad, [&] { send(); });
       // A vote is over, unless a failure must wait until all know its cause.
       b.emitIf(partCount.differs(0) | isBad, [&] {
-        channel->whenAllMet(offsetof(ChannelControl, arrived), [&] {
+        channel->afterBarrier(offsetof(PeerFlags, arrived), [&] {
           receive(isBad);
           if (spec.hasHeaders)
             b.emitIf(isBad, [&] { failIfBatchesDiffer(view); });
@@ -99,7 +99,7 @@ private:
       if (!spec.hasHeaders)
         return movePayload();
       writeHeaders();
-      channel->whenAllMet(offsetof(ChannelControl, reduced), movePayload);
+      channel->afterBarrier(offsetof(PeerFlags, reduced), movePayload);
     });
     channel->finishEpoch();
     b.emitIf(b.thread().equals(0), [&] {
@@ -463,17 +463,17 @@ private:
 };
 } // namespace
 
-void kernel::addExchangeKernels(LaunchOp launch, KernelCache cache,
-                                NamedAttrList &others) {
+NamedAttrList kernel::generateKernels(sched::ExchangeOp op, KernelCache cache) {
   constexpr int64_t kMostCountsInWarp = 256;
-  int64_t members = launch.getGroupsAttr().getSize();
-  bool isVote = launch.getInputs().empty();
+  int64_t members = op->getParentOfType<sched::ScheduleOp>().getMembers();
+  ValueRange buffers = op.getBuffers();
+  bool isVote = buffers.empty();
   ExchangeSpec spec{
-      members,
-      static_cast<int64_t>(abi::countInlineOperands(launch.getNumOperands())),
+      members, static_cast<int64_t>(abi::countInlineOperands(buffers.size())),
       isVote};
-  for (const Transfer &table : getTransfers(
-           launch.getTablesAttr(), launch.getInputs(), launch.getOutputs())) {
+  for (const Transfer &table :
+       getTransfers(op.getTables(), buffers.take_front(buffers.size() / 2),
+                    buffers.take_back(buffers.size() / 2))) {
     auto shapeOf = [](Value buffer) {
       return cast<ShapedType>(buffer.getType());
     };
@@ -499,21 +499,15 @@ void kernel::addExchangeKernels(LaunchOp launch, KernelCache cache,
                    return ExchangeKernel(to, spec).generate(stage);
                  });
   };
+  NamedAttrList kernels = generateSpillKernel(buffers.size(), cache);
+  if (op.getChannel()) {
+    kernels.set("main", generate("exchange", Stage::Peer));
+    return kernels;
+  }
   if (spec.hasHeaders)
-    others.set("count", generate("count", Stage::Count));
-  others.set("pack", generate("pack", Stage::Pack));
+    kernels.set("count", generate("count", Stage::Count));
+  kernels.set("pack", generate("pack", Stage::Pack));
   if (!isVote)
-    others.set("unpack", generate("unpack", Stage::Unpack));
-  if (members > abi::kMaxChannelMembers)
-    return;
-  launch.setKernelAttr(generate("exchange", Stage::Peer));
-  // These differ in the flags that move in each epoch.
-  Builder builder(launch);
-  launch.setChannelAttr(builder.getAttr<ChannelAttr>(
-      builder.getStringAttr(isVote            ? "vote"
-                            : spec.hasHeaders ? "counted_tables"
-                                              : "fixed_tables"),
-      /*dataBytes=*/0, /*symmetricScratch=*/false));
-  if (spec.hasHeaders && !isVote)
-    launch.setDirect(llvm::map_to_vector(launch.getOutputs(), isInScratch));
+    kernels.set("unpack", generate("unpack", Stage::Unpack));
+  return kernels;
 }

@@ -63,14 +63,28 @@ void GemmTraffic::visitTile(Int tileRow, Int tileColumn,
   for (auto [gemm, product] : llvm::enumerate(spec.products)) {
     int64_t count = llvm::divideCeil(product.getN(), spec.tile.getN());
     Int within = tileColumn - first;
-    Tile tile{gemm, product, row, within * spec.tile.getN(), rowLimit};
+    Tile tile{gemm,     product,
+              row,      within * spec.tile.getN(),
+              rowLimit, spec.findEpilogueOperands(gemm)};
     b.emitIf(spec.products.size() == 1 ? b.i1(true) : within < count,
              [&] { body(tile); });
     first += count;
   }
 }
 
-void GemmTraffic::forEachTile(TileQueue &queue, std::optional<Int> draws,
+Ptr GemmTraffic::getQueue() {
+  return b.sharedMemory() +
+         (spec.tile.getSharedBytes() - TileAttr::kQueueBytes);
+}
+
+void GemmTraffic::clearQueue() {
+  Ptr queue = getQueue();
+  for (int64_t offset = 0; offset < TileAttr::kQueueBytes;
+       offset += sizeof(uint32_t))
+    b.store(b.i32(0), queue + offset);
+}
+
+void GemmTraffic::forEachTile(std::optional<Int> draws,
                               function_ref<void(const Tile &)> body) {
   // Clusters run down a band of rows before they move right, so that those of
   // one wave share their loads in L2. A band stays within a member's rows.
@@ -82,14 +96,20 @@ void GemmTraffic::forEachTile(TileQueue &queue, std::optional<Int> draws,
   Int down = (tileRowsPerPart * parts).divideCeil(cluster);
   Int first = getFirstClusterRow();
 
-  queue.forEach(down * across, draws, [&](Int turn) {
-    Int bandTop = turn / (band * across) * band;
-    Int height = (down - bandTop).min(band);
-    Int inBand = turn % (band * across);
-    Int clusterRow = (first + bandTop + inBand % height) % down;
-    visitTile(clusterRow * cluster + b.block() % cluster, inBand / height,
-              body);
-  });
+  Value count = down * across, queue = getQueue();
+  auto loop =
+      tile::LoopOp::create(b, count, queue, draws ? Value(*draws) : Value(),
+                           b.numThreads(), cluster, spec.tile.getWgmma());
+  OpBuilder::InsertionGuard guard(b);
+  Int number =
+      b.wrap(b.createBlock(&loop.getRegion(), {}, b.getI32Type(), b.getLoc())
+                 ->getArgument(0));
+  Int bandTop = number / (band * across) * band;
+  Int height = (down - bandTop).min(band);
+  Int inBand = number % (band * across);
+  Int clusterRow = (first + bandTop + inBand % height) % down;
+  visitTile(clusterRow * cluster + b.block() % cluster, inBand / height, body);
+  tile::YieldOp::create(b);
 }
 
 namespace {
@@ -211,9 +231,9 @@ private:
 
 std::unique_ptr<GemmTraffic> GemmTraffic::create(KernelBuilder &b,
                                                  const GemmSpec &spec) {
-  if (spec.kind == LaunchKind::AllGatherGemm)
+  if (spec.kind == GemmKind::AllGatherGemm)
     return std::make_unique<GatherTraffic>(b, spec);
-  if (spec.kind == LaunchKind::GemmReduceScatter)
+  if (spec.kind == GemmKind::GemmReduceScatter)
     return std::make_unique<ScatterTraffic>(b, spec);
   return std::make_unique<GemmTraffic>(b, spec);
 }

@@ -8,7 +8,7 @@
 #define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_GEMMTRAFFIC_H
 
 #include "Kernels.h"
-#include "TileQueue.h"
+#include "Target/KernelBuilder.h"
 
 namespace mlir::commfuse::kernel {
 
@@ -22,6 +22,8 @@ struct Tile {
   Int row, column;
   /// It has no rows from here on. One that only fills up a cluster has none.
   Int rowLimit;
+  /// Where the parameters have the operands of its epilogue.
+  size_t epilogueOperands;
 };
 
 /// Where TMA finds a tile's rows of the lhs.
@@ -41,10 +43,14 @@ public:
   GemmTraffic(KernelBuilder &b, const GemmSpec &spec);
   virtual ~GemmTraffic() = default;
 
+  /// With specialized warps: for one thread of each block, before a barrier of
+  /// the whole cluster.
+  void clearQueue();
+
   /// Calls `body` for each of this block's tiles, in the order that hides the
   /// most communication. The blocks of a cluster have the same columns.
-  /// `draws` is that of TileQueue::forEach.
-  void forEachTile(TileQueue &queue, std::optional<Int> draws,
+  /// `draws` is that of tile.loop.
+  void forEachTile(std::optional<Int> draws,
                    function_ref<void(const Tile &)> body);
 
   virtual Ptr getLhsRow(Int row);
@@ -79,6 +85,8 @@ protected:
   Int tileRowsPerPart;
 
 private:
+  /// The end of shared memory.
+  Ptr getQueue();
   void visitTile(Int tileRow, Int tileColumn,
                  function_ref<void(const Tile &)> body);
 };

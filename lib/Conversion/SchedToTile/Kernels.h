@@ -7,11 +7,17 @@
 #ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_KERNELS_H
 #define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_KERNELS_H
 
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Sched.h"
+#include "commfuse/Target/Chips.h"
 
 #include "mlir/Dialect/GPU/IR/GPUDialect.h"
 
 namespace mlir::commfuse::kernel {
+
+using sched::KernelAttr;
+using sched::NormAttr;
+using sched::RunAttr;
+using sched::TensorMapAttr;
 
 /// Where a kernel goes. Its name is made of all that it depends on.
 struct Destination {
@@ -21,8 +27,7 @@ struct Destination {
 };
 
 struct GemmSpec {
-  /// Gemm, AllGatherGemm or GemmReduceScatter.
-  LaunchKind kind;
+  GemmKind kind;
   /// They share the lhs.
   SmallVector<ProductAttr> products;
   TileAttr tile;
@@ -31,14 +36,14 @@ struct GemmSpec {
   int64_t maxBatch;
   bool returnsGathered;
   /// The K of each further product that a reduce-scatter adds to its one.
-  SmallVector<int64_t> moreDepths;
+  SmallVector<int64_t> furtherKs;
 
   int64_t getM() const { return products.front().getM(); }
   int64_t getK() const { return products.front().getK(); }
   int64_t getFewestRowsPerMember() const { return getM() / members / maxBatch; }
-  size_t countTerms() const { return 1 + moreDepths.size(); }
+  size_t countTerms() const { return 1 + furtherKs.size(); }
   int64_t getK(size_t term) const {
-    return term == 0 ? getK() : moreDepths[term - 1];
+    return term == 0 ? getK() : furtherKs[term - 1];
   }
   /// The steps of a tile along a term's K.
   int64_t countSlices(size_t term) const {
@@ -49,10 +54,17 @@ struct GemmSpec {
       return llvm::divideCeil(product.getN(), tile.getN());
     }));
   }
+  /// Where the parameters have the first operand of that product's epilogue.
+  size_t findEpilogueOperands(size_t gemm) const {
+    size_t offset = sizeof(abi::GemmParameters) +
+                    products.size() * sizeof(abi::GemmOperands) +
+                    furtherKs.size() * sizeof(abi::TermOperands);
+    for (ProductAttr product : ArrayRef(products).take_front(gemm))
+      offset += product.getEpilogueOperands() * sizeof(uint64_t);
+    return offset;
+  }
   size_t getParameterBytes() const {
-    return sizeof(abi::GemmParameters) +
-           products.size() * sizeof(abi::GemmOperands) +
-           moreDepths.size() * sizeof(abi::TermOperands);
+    return findEpilogueOperands(products.size());
   }
   KernelAttr describeLaunch(StringAttr name, ArrayAttr tensorMaps = {}) const {
     return KernelAttr::get(name.getContext(), name,
@@ -63,9 +75,9 @@ struct GemmSpec {
   }
 };
 
-/// The collective of a launch, whether fused or not.
+/// A collective, whether fused or not.
 struct ChunkSpec {
-  LaunchKind kind;
+  CollectiveKind kind;
   RankedTensorType chunk;
   /// None to join the chunks.
   std::optional<Reduction> reduction;
@@ -100,9 +112,20 @@ struct AllReduceSpec {
   int64_t getDataBytes() const;
 };
 
+std::string getKernelName(const GemmSpec &spec);
+std::string getKernelName(const ChunkSpec &spec, bool collects);
+std::string getKernelName(const AllReduceSpec &spec);
+/// Of the kernel that only applies the product's epilogue.
+std::string getKernelName(ProductAttr product, int64_t maxBatch);
+
 KernelAttr generateMmaSyncGemm(const Destination &to, const GemmSpec &spec);
 KernelAttr generateWgmmaGemm(const Destination &to, const GemmSpec &spec);
 KernelAttr generateAcquire(const Destination &to, int64_t members);
+KernelAttr generateWait(const Destination &to, int64_t members);
+KernelAttr generateRelease(const Destination &to, int64_t members);
+/// Takes the batch, the product, the result, and the epilogue's operands.
+KernelAttr generateEpilogue(const Destination &to, ProductAttr product,
+                            int64_t maxBatch);
 KernelAttr generateCollect(const Destination &to, const ChunkSpec &spec);
 KernelAttr generateExchange(const Destination &to, const ChunkSpec &spec);
 KernelAttr generateAllReduce(const Destination &to, const AllReduceSpec &spec);

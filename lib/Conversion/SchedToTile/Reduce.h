@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_REDUCE_H
 #define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_REDUCE_H
 
-#include "KernelBuilder.h"
+#include "Target/KernelBuilder.h"
 
 namespace mlir::commfuse::kernel {
 

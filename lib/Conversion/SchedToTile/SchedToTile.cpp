@@ -1,246 +1,305 @@
-//===- SchedToTile.cpp - Which kernels each launch needs ------------------===//
+//===- SchedToTile.cpp - Generates the kernels that steps describe --------===//
 
-#include "Transforms/Bufferize/Views.h"
 #include "Kernels.h"
 #include "TableKernel.h"
 
 #include "commfuse/Conversion/Passes.h"
 
-#include "mlir/Dialect/LLVMIR/NVVMDialect.h"
+#include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
-#include "llvm/Support/FormatVariadic.h"
+#include "llvm/ADT/TypeSwitch.h"
 
 namespace mlir::commfuse {
-#define GEN_PASS_DEF_CONVERTCOMMFUSETONVVM
+#define GEN_PASS_DEF_CONVERTSCHEDTOTILE
 #include "commfuse/Conversion/Passes.h.inc"
 } // namespace mlir::commfuse
 
 using namespace mlir;
 using namespace mlir::commfuse;
-using llvm::formatv;
+using namespace mlir::commfuse::kernel;
+using sched::Residency;
 
-static std::string describeBatch(int64_t maxBatch) {
-  return maxBatch == 1 ? "" : formatv("_batch{0}", maxBatch).str();
-}
-
-static std::string getKernelName(const kernel::GemmSpec &spec) {
-  TileAttr tile = spec.tile;
-  std::string name =
-      formatv("{0}_w{1}_m{2}{3}_k{4}_{5}", stringifyLaunchKind(spec.kind),
-              spec.members, spec.getM(), describeBatch(spec.maxBatch),
-              spec.getK(), spec.products.front().getInputType());
-  for (ProductAttr product : spec.products) {
-    name += formatv("_n{0}{1}{2}_{3}", product.getN(),
-                    product.getTransposed() ? "_t" : "",
-                    product.getBias() ? "_bias" : "", product.getResultType());
-    if (StringAttr epilogue = product.getEpilogue())
-      name += "_" + epilogue.str();
-  }
-  for (int64_t k : spec.moreDepths)
-    name += formatv("_plus{0}", k);
-  name += formatv("{0}_{1}{2}x{3}x{4}_s{5}_{6}x{7}_c{8}",
-                  spec.returnsGathered ? "_kept" : "",
-                  tile.getWgmma() ? "wgmma" : "mma", tile.getM(), tile.getN(),
-                  tile.getK(), tile.getStages(), tile.getWarpsM(),
-                  tile.getWarpsN(), tile.getCluster());
-  return name;
-}
-
-static std::string getKernelName(const kernel::ChunkSpec &spec) {
-  bool isFused = spec.kind == LaunchKind::AllGatherGemm ||
-                 spec.kind == LaunchKind::GemmReduceScatter;
-  std::string name = formatv(
-      "{0}_w{1}_{2}_{3}x{4}{5}",
-      isFused ? "collect" : stringifyLaunchKind(spec.kind), spec.members,
-      spec.reduction ? stringifyReduction(*spec.reduction) : "join",
-      spec.chunk.getNumElements(), spec.chunk.getElementType(),
-      describeBatch(spec.maxBatch));
-  for (auto [side, run] :
-       {std::pair("in", spec.inputRun), {"out", spec.resultRun}})
-    if (run)
-      name += formatv("_{0}{1}{2}", side, run.getElements(),
-                      run.getVaries() ? "v" : "");
-  return name;
-}
-
-static std::string getKernelName(const kernel::AllReduceSpec &spec) {
-  std::string name = formatv(
-      "{0}_w{1}_{2}_{3:$[_]}x{4}{5}{6}{7}", stringifyAlgorithm(spec.algorithm),
-      spec.members, stringifyReduction(spec.reduction),
-      llvm::iterator_range(spec.parts), spec.element,
-      describeBatch(spec.maxBatch), spec.readsScratch ? "_in" : "",
-      spec.writesScratch ? "_out" : "");
-  if (spec.getLargestBatch() < spec.maxBatch)
-    name += formatv("_upto{0}", spec.getLargestBatch());
-  if (spec.norm)
-    name += formatv(
-        "_norm{0}_{1:x-}", spec.norm.getColumns(),
-        spec.norm.getEpsilon().getValue().bitcastToAPInt().getZExtValue());
-  return name;
-}
-
-static std::string getKernelName(int64_t members) {
-  return formatv("acquire_w{0}", members);
+static bool isScratchArgument(Value buffer) {
+  if (auto address = buffer.getDefiningOp<sched::AddressOp>())
+    buffer = address.getSource();
+  auto argument = dyn_cast<BlockArgument>(buffer);
+  auto schedule =
+      argument ? dyn_cast<sched::ScheduleOp>(argument.getOwner()->getParentOp())
+               : nullptr;
+  return schedule && schedule.getArgAttr(argument.getArgNumber(),
+                                         sched::ScheduleOp::kInScratchAttr);
 }
 
 namespace {
-struct ConvertCommFuseToNVVMPass
-    : mlir::commfuse::impl::ConvertCommFuseToNVVMBase<
-          ConvertCommFuseToNVVMPass> {
-  void runOnOperation() override {
-    generated.clear();
-    SmallVector<LaunchOp> launches;
-    getOperation().walk([&](LaunchOp launch) { launches.push_back(launch); });
-    for (LaunchOp launch : launches)
-      if (failed(addKernels(launch)))
-        return signalPassFailure();
+/// Lowers one step. Equal kernels are generated once.
+class StepLowering {
+public:
+  StepLowering(sched::StepOpInterface step,
+               DenseMap<StringAttr, KernelAttr> &generated)
+      : step(step), generated(generated), builder(step.getLoc(), step),
+        members(step->getParentOfType<sched::ScheduleOp>().getMembers()),
+        maxBatch(getMaxBatch(step)) {}
+
+  LogicalResult lower(sched::AcquireOp op) {
+    return lowerFlags(op.getChannel(), "acquire", generateAcquire);
+  }
+  LogicalResult lower(sched::ReleaseOp op) {
+    return lowerFlags(op.getChannel(), "release", generateRelease);
   }
 
-  LogicalResult addKernels(LaunchOp launch) {
-    if (launch.isTableOp()) {
-      kernel::addTableKernels(launch, [&](const Twine &name, auto generate) {
-        return findOrGenerate(launch, name, generate);
-      });
+  LogicalResult lower(sched::WaitOp op) {
+    if (op.getChannel().getDefiningOp<sched::ChannelOp>().getTransport() !=
+        sched::Transport::Peer)
       return success();
-    }
-    GroupsAttr groups = launch.getGroupsAttr();
-    int64_t members = groups ? groups.getSize() : 1;
-    bool fitsChannel = groups && members <= abi::kMaxChannelMembers;
-    bool isFused = groups && launch.getProducts();
-    if (isFused && launch.getTile() && !fitsChannel)
-      return launch.emitOpError()
-             << "has a tile, so it needs groups of at most "
-             << abi::kMaxChannelMembers;
-
-    int64_t maxBatch = launch.getVaries() ? getMaxBatch(launch) : 1;
-    if (TileAttr tile = launch.getTileAttr()) {
-      kernel::GemmSpec spec{
-          launch.getKind(), launch.getProductList(), tile, members,
-          maxBatch,         launch.returnsGathered()};
-      if (tile.getWgmma() &&
-          !llvm::all_of(spec.products, [&](ProductAttr product) {
-            return tile.canLoad(product);
-          }))
-        return launch.emitOpError()
-               << "has a wgmma tile, but rows that TMA cannot address";
-      if (spec.kind == LaunchKind::GemmReduceScatter) {
-        for (ProductAttr term : llvm::drop_begin(spec.products))
-          spec.moreDepths.push_back(term.getK());
-        spec.products.truncate(1);
-      }
-      launch.setKernelAttr(generateOnce(launch,
-                                        tile.getWgmma()
-                                            ? kernel::generateWgmmaGemm
-                                            : kernel::generateMmaSyncGemm,
-                                        spec));
-    }
-    if (launch.getKind() == LaunchKind::AllReduce && fitsChannel)
-      return addAllReduceKernels(launch, maxBatch);
-    if (fitsChannel)
-      addChunkKernels(launch, maxBatch);
-    return success();
+    return lowerFlags(op.getChannel(), "wait", generateWait, op.getMembers());
   }
 
-  void addChunkKernels(LaunchOp launch, int64_t maxBatch) {
-    int64_t members = launch.getGroupsAttr().getSize();
-    kernel::ChunkSpec spec{launch.getKind(),
-                           launch.getChunkType(),
-                           launch.getReduction(),
-                           members,
-                           maxBatch,
-                           launch.getInputRunAttr(),
-                           launch.getResultRunAttr()};
-    if (!launch.getProducts()) {
-      launch.setKernelAttr(
-          generateOnce(launch, kernel::generateExchange, spec));
-      return setChannel(launch, "exchange",
-                        members * getSizeInBytes(spec.chunk));
-    }
-    // NCCL carries such an op. This stands in where the ranks share a process.
-    if (!launch.getTile()) {
-      spec.kind = launch.getKind() == LaunchKind::AllGatherGemm
-                      ? LaunchKind::AllGather
-                      : LaunchKind::ReduceScatter;
-      return launch.setCollectAttr(
-          generateOnce(launch, kernel::generateExchange, spec));
-    }
-    if (launch.getKind() == LaunchKind::AllGatherGemm)
-      launch.setAcquireAttr(
-          generateOnce(launch, kernel::generateAcquire, members));
-    if (launch.getKind() == LaunchKind::GemmReduceScatter ||
-        launch.returnsGathered())
-      launch.setCollectAttr(
-          generateOnce(launch, kernel::generateCollect, spec));
+  LogicalResult lower(sched::ChunkKernelOp op) {
+    ChunkSpec spec{op.getKind(),
+                   cast<RankedTensorType>(op.getChunk()),
+                   op.getReduction(),
+                   members,
+                   maxBatch,
+                   op.getInputRunAttr(),
+                   op.getResultRunAttr()};
+    KernelAttr kernel = findOrGenerate(
+        getKernelName(spec, op.getCollects()), [&](const Destination &to) {
+          return (op.getCollects() ? generateCollect : generateExchange)(to,
+                                                                         spec);
+        });
+    return replace(kernel, op.getChannel(), {op.getInput(), op.getResult()});
   }
 
-  LogicalResult addAllReduceKernels(LaunchOp launch, int64_t maxBatch) {
-    AlgorithmsAttr chosen = launch.getAlgorithmsAttr();
-    if (chosen.getChoices().size() != 1)
-      return launch.emitOpError() << "needs its switch expanded first";
-    Algorithm algorithm = chosen.getChoices().front();
-    int64_t bytes = getSizeInBytes(launch.getChunkType());
-    kernel::AllReduceSpec spec{
-        algorithm,
-        *launch.getReduction(),
-        launch.getChunkType().getElementType(),
-        *launch.getParts(),
-        launch.getGroupsAttr().getSize(),
+  LogicalResult lower(sched::EpilogueKernelOp op) {
+    ProductAttr product = op.getProduct();
+    if (failed(checkEpilogue(product)))
+      return failure();
+    if (!product.getEpilogue())
+      return op.emitOpError("needs a product with an epilogue");
+    SmallVector<Value> parameters = {createExtent(maxBatch)};
+    llvm::append_range(parameters, op.getOperands());
+    return dispatch(findOrGenerate(getKernelName(product, maxBatch),
+                                   [&](const Destination &to) {
+                                     return generateEpilogue(to, product,
+                                                             maxBatch);
+                                   }),
+                    Residency::Persistent, parameters);
+  }
+
+  LogicalResult lower(sched::GemmKernelOp op) {
+    TileAttr tile = op.getTile();
+    GemmSpec spec{op.getKind(), op.getProductList(), tile, members,
+                  maxBatch,     op.getKeepsInbox()};
+    for (ProductAttr product : spec.products) {
+      if (tile.getWgmma() && !tile.canLoad(product))
+        return emitError(op.getLoc()) << "this GEMM has a wgmma tile, but rows "
+                                         "that TMA cannot address";
+      if (failed(checkEpilogue(product)))
+        return failure();
+    }
+    SmallVector<Value> lhs, weights;
+    SmallVector<Value> parameters = arrangeOperands(op, lhs, weights);
+    if (spec.kind == GemmKind::GemmReduceScatter) {
+      for (ProductAttr term : llvm::drop_begin(spec.products))
+        spec.furtherKs.push_back(term.getK());
+      spec.products.truncate(1);
+    }
+    KernelAttr kernel =
+        findOrGenerate(getKernelName(spec), [&](const Destination &to) {
+          return (tile.getWgmma() ? generateWgmmaGemm
+                                  : generateMmaSyncGemm)(to, spec);
+        });
+    if (ArrayAttr maps = kernel.getTensorMaps())
+      for (TensorMapAttr map : maps.getAsRange<TensorMapAttr>())
+        parameters.append({map.getSource() == "lhs" ? lhs[map.getGemm()]
+                           : map.getSource() == "weight"
+                               ? weights[map.getGemm()]
+                               : createDataArea(op.getChannel()),
+                           map.getVaries() ? createExtent(map.getRows())
+                                           : createIndex(map.getRows())});
+    return replace(kernel, op.getChannel(), parameters);
+  }
+
+  LogicalResult lower(sched::AllReduceKernelOp op) {
+    int64_t bytes =
+        llvm::sum_of(op.getParts()) * getElementBytes(op.getElementType());
+    AllReduceSpec spec{
+        op.getAlgorithm(),
+        op.getReduction(),
+        op.getElementType(),
+        op.getParts(),
+        members,
         maxBatch,
-        chosen.getLimits().empty() ? bytes : chosen.getLimits().front(),
-        launch.getNormAttr()};
-    if (algorithm == Algorithm::Push && spec.mostBytes > kMostPushBytes)
-      return emitError(launch.getLoc())
+        bytes / maxBatch *
+            op->getParentOfType<sched::AlternativeOp>().getLimit(),
+        op.getNormAttr()};
+    if (spec.algorithm == Algorithm::Push && spec.mostBytes > kMostPushBytes)
+      return emitError(op.getLoc())
              << "the push all-reduce takes up to " << kMostPushBytes
              << " bytes, not " << spec.mostBytes;
-    auto generate = [&](Algorithm variant) {
-      spec.algorithm = variant;
-      return generateOnce(launch, kernel::generateAllReduce, spec);
-    };
-    if (spec.norm)
-      launch.setNormAloneAttr(generate(Algorithm::Library));
-    if (algorithm == Algorithm::Multimem) {
-      launch.setWithoutMulticastAttr(generate(Algorithm::TwoShot));
+    ValueRange buffers = op.getBuffers();
+    if (spec.algorithm == Algorithm::Multimem) {
       spec.readsScratch =
-          spec.parts.size() == 1 && isInScratch(launch.getInputs()[0]);
-      spec.writesScratch = launch.getOutputs().size() == 1 &&
-                           isInScratch(launch.getOutputs()[0]);
+          spec.parts.size() == 1 && isScratchArgument(buffers.front());
+      spec.writesScratch =
+          buffers.size() == 2 && isScratchArgument(buffers.back());
     }
-    // Where there is no NCCL, two shots stand in for it.
-    launch.setKernelAttr(generate(
-        algorithm == Algorithm::Library ? Algorithm::TwoShot : algorithm));
-    launch.setPeer(algorithm != Algorithm::Library);
-    // Each algorithm has a channel, as a flag must move in every epoch.
-    setChannel(launch, stringifyAlgorithm(spec.algorithm), spec.getDataBytes(),
-               spec.readsScratch || spec.writesScratch);
+    if (op.getChannel()) {
+      auto channel = op.getChannel().getDefiningOp<sched::ChannelOp>();
+      channel.setBytes(spec.getDataBytes());
+      channel.setHoldsScratch(spec.readsScratch || spec.writesScratch);
+    }
+    return replace(findOrGenerate(getKernelName(spec),
+                                  [&](const Destination &to) {
+                                    return generateAllReduce(to, spec);
+                                  }),
+                   op.getChannel(), buffers);
+  }
+
+  LogicalResult lower(sched::ExchangeOp op) {
+    addTableKernels(op);
+    // Without counts, no header tells a sender that the receiver has arrived.
+    ValueRange results =
+        ValueRange(op.getBuffers()).take_back(op.getBuffers().size() / 2);
+    SmallVector<int64_t> direct;
+    for (auto [index, result] : llvm::enumerate(results))
+      if (results.size() > op.getTables().size() && isScratchArgument(result))
+        direct.push_back(index);
+    if (!direct.empty())
+      op.setDirect(direct);
     return success();
   }
 
-  void setChannel(LaunchOp launch, StringRef name, int64_t dataBytes,
-                  bool symmetricScratch = false) {
-    launch.setChannelAttr(ChannelAttr::get(&getContext(),
-                                           StringAttr::get(&getContext(), name),
-                                           dataBytes, symmetricScratch));
+  LogicalResult lower(sched::EmbeddingOp op) {
+    addTableKernels(op);
+    return success();
   }
 
-  template <typename Generator, typename Spec>
-  KernelAttr generateOnce(LaunchOp launch, Generator generate,
-                          const Spec &spec) {
-    return findOrGenerate(
-        launch, getKernelName(spec),
-        [&](const kernel::Destination &to) { return generate(to, spec); });
+private:
+  template <typename OpTy>
+  void addTableKernels(OpTy op) {
+    op.setKernelsAttr(
+        generateKernels(op, [&](const Twine &name, auto generate) {
+          return findOrGenerate(name, generate);
+        }).getDictionary(op.getContext()));
   }
 
-  KernelAttr findOrGenerate(
-      LaunchOp launch, const Twine &text,
-      function_ref<KernelAttr(const kernel::Destination &)> generate) {
-    auto name = StringAttr::get(&getContext(), text);
+  LogicalResult checkEpilogue(ProductAttr product) {
+    if (!product.getEpilogue())
+      return success();
+    auto epilogue =
+        getModule().lookupSymbol<tile::EpilogueOp>(product.getEpilogue());
+    if (epilogue && epilogue.getBody()->getNumArguments() ==
+                        1 + product.getEpilogueOperands())
+      return success();
+    return step.emitOpError() << "needs the epilogue " << product.getEpilogue();
+  }
+
+  /// In the order of ProgramAbi.h, from the lhs on. Also lists each product's
+  /// two.
+  SmallVector<Value> arrangeOperands(sched::GemmKernelOp op,
+                                     SmallVector<Value> &lhs,
+                                     SmallVector<Value> &weights) {
+    ValueRange rest = op.getBuffers();
+    auto take = [&] { return std::exchange(rest, rest.drop_front()).front(); };
+    bool scatters = op.getKind() == GemmKind::GemmReduceScatter;
+    SmallVector<Value> parameters;
+    for (ProductAttr product : op.getProductList()) {
+      bool isTerm = scatters && !lhs.empty();
+      if (scatters || lhs.empty())
+        parameters.push_back(lhs.emplace_back(take()));
+      parameters.push_back(weights.emplace_back(take()));
+      if (isTerm)
+        continue;
+      parameters.push_back(product.getBias() ? take() : createIndex(0));
+      parameters.push_back(scatters ? createIndex(0) : take());
+    }
+    llvm::append_range(parameters, rest);
+    return parameters;
+  }
+
+  LogicalResult lowerFlags(Value channel, StringRef name,
+                           KernelAttr (*generate)(const Destination &, int64_t),
+                           ValueRange more = {}) {
+    return replace(findOrGenerate(name + "_w" + Twine(members),
+                                  [&](const Destination &to) {
+                                    return generate(to, members);
+                                  }),
+                   channel, more);
+  }
+
+  /// The kernel takes abi::CollectiveParameters first. `channel` may be null.
+  LogicalResult replace(KernelAttr kernel, Value channel, ValueRange more) {
+    SmallVector<Value> parameters = {channel ? channel : createIndex(0),
+                                     sched::OpNumberOp::create(builder),
+                                     createExtent(maxBatch)};
+    llvm::append_range(parameters, more);
+    return dispatch(kernel,
+                    channel ? Residency::Spinning : Residency::Persistent,
+                    parameters);
+  }
+
+  LogicalResult dispatch(KernelAttr kernel, Residency residency,
+                         ValueRange parameters) {
+    sched::DispatchOp::create(builder, createIndex(kernel.getBlocks()),
+                              parameters, kernel, residency, step.getQueue());
+    step.erase();
+    return success();
+  }
+
+  Value createIndex(int64_t value) {
+    return arith::ConstantIndexOp::create(builder, value);
+  }
+  Value createExtent(int64_t largest) {
+    return maxBatch == 1 ? createIndex(largest)
+                         : ExtentOp::create(builder, largest);
+  }
+  Value createDataArea(Value channel) {
+    Value zero = createIndex(0);
+    return sched::InboxOp::create(builder, channel, zero, zero);
+  }
+
+  gpu::GPUModuleOp getModule() {
+    return getOrCreateKernelModule(step->getParentOfType<ModuleOp>());
+  }
+
+  KernelAttr
+  findOrGenerate(const Twine &text,
+                 function_ref<KernelAttr(const Destination &)> generate) {
+    StringAttr name = builder.getStringAttr(text);
     KernelAttr &kernel = generated[name];
     if (!kernel)
-      kernel = generate(
-          {getOrCreateKernelModule(getOperation()), launch.getLoc(), name});
+      kernel = generate({getModule(), step.getLoc(), name});
     return kernel;
   }
 
-  DenseMap<StringAttr, KernelAttr> generated;
+  sched::StepOpInterface step;
+  DenseMap<StringAttr, KernelAttr> &generated;
+  ImplicitLocOpBuilder builder;
+  int64_t members, maxBatch;
+};
+
+struct ConvertSchedToTilePass
+    : mlir::commfuse::impl::ConvertSchedToTileBase<ConvertSchedToTilePass> {
+  void runOnOperation() override {
+    SmallVector<sched::StepOpInterface> steps;
+    for (auto schedule : getOperation().getOps<sched::ScheduleOp>())
+      schedule.walk(
+          [&](sched::StepOpInterface step) { steps.push_back(step); });
+    DenseMap<StringAttr, KernelAttr> generated;
+    for (sched::StepOpInterface step : steps) {
+      StepLowering lowering(step, generated);
+      LogicalResult result =
+          TypeSwitch<Operation *, LogicalResult>(step)
+              .Case<sched::AcquireOp, sched::WaitOp, sched::ReleaseOp,
+                    sched::GemmKernelOp, sched::EpilogueKernelOp,
+                    sched::ChunkKernelOp, sched::AllReduceKernelOp,
+                    sched::ExchangeOp, sched::EmbeddingOp>(
+                  [&](auto op) { return lowering.lower(op); })
+              .Default(success());
+      if (failed(result))
+        return signalPassFailure();
+    }
+  }
 };
 } // namespace

@@ -18,15 +18,11 @@ static KernelAttr generateSpill(const Destination &to) {
   return KernelAttr::get(to.name, 1, 1);
 }
 
-void kernel::addTableKernels(LaunchOp launch, KernelCache cache) {
-  NamedAttrList others;
-  if (launch.getNumOperands() > abi::kMostInlineOperands)
-    others.set("spill", cache("spill_operands", generateSpill));
-  if (launch.getKind() == LaunchKind::AllToAllV)
-    addExchangeKernels(launch, cache, others);
-  else
-    addEmbeddingKernel(launch, cache);
-  launch.setTableKernelsAttr(others.getDictionary(launch.getContext()));
+NamedAttrList kernel::generateSpillKernel(size_t operands, KernelCache cache) {
+  NamedAttrList kernels;
+  if (operands > abi::kMostInlineOperands)
+    kernels.set("spill", cache("spill_operands", generateSpill));
+  return kernels;
 }
 
 TableKernel::TableKernel(const Destination &to, Fields fields,

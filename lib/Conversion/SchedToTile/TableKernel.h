@@ -7,8 +7,8 @@
 #ifndef COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_TABLEKERNEL_H
 #define COMMFUSE_LIB_CONVERSION_SCHEDTOTILE_TABLEKERNEL_H
 
-#include "KernelBuilder.h"
 #include "Kernels.h"
+#include "Target/KernelBuilder.h"
 
 #include "commfuse-rt/TablesAbi.h"
 
@@ -18,12 +18,11 @@ namespace mlir::commfuse::kernel {
 using KernelCache = function_ref<KernelAttr(
     const Twine &name, function_ref<KernelAttr(const Destination &)> generate)>;
 
-/// Gives a launch of a table op all its kernels.
-void addTableKernels(LaunchOp launch, KernelCache cache);
-/// Adds the kernels that go by name to `others`.
-void addExchangeKernels(LaunchOp launch, KernelCache cache,
-                        NamedAttrList &others);
-void addEmbeddingKernel(LaunchOp launch, KernelCache cache);
+/// These give a step's `kernels`, named as in schema::TableKernels.
+NamedAttrList generateKernels(sched::ExchangeOp op, KernelCache cache);
+NamedAttrList generateKernels(sched::EmbeddingOp op, KernelCache cache);
+/// Empty unless the operands are too many to be parameters.
+NamedAttrList generateSpillKernel(size_t operands, KernelCache cache);
 
 class TableKernel {
 protected:

@@ -64,8 +64,7 @@ std::string mlir::commfuse::explainUnsuitable(Algorithm algorithm,
                                               int64_t members) {
   // all_reduce_c2
   if (algorithm == Algorithm::Multimem &&
-      (reduction != Reduction::Sum ||
-       !isa<Float32Type, BFloat16Type, Float16Type>(element)))
+      (reduction != Reduction::Sum || !isMultiplied(element)))
     return "multimem takes only sums of f32, bf16 or f16";
   // all_reduce_c3
   int64_t most =

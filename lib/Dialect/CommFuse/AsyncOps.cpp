@@ -2,6 +2,8 @@
 
 #include "commfuse/Dialect/CommFuse/Tables.h"
 
+#include "mlir/Dialect/SCF/IR/SCF.h"
+
 using namespace mlir;
 using namespace mlir::commfuse;
 
@@ -14,7 +16,7 @@ bool StartOp::takes(Operation *op) {
   if (auto reduce = dyn_cast<AllReduceOpInterface>(op))
     return !reduce.getAlgorithmsAttr() ||
            reduce.getAlgorithmsAttr().getLimits().empty();
-  return isa<AllGatherOp, ReduceScatterOp, AllToAllOp, AllToAllVOp>(op);
+  return isa<PlainCollectiveOpInterface, AllToAllVOp>(op);
 }
 
 StartOp StartOp::wrap(RewriterBase &rewriter, Operation *collective) {
@@ -42,6 +44,78 @@ WaitOp StartOp::getWait() {
                               : nullptr;
 }
 
+static bool isCollectiveInPlace(Operation *op) {
+  return !isa<StartOp>(op) && communicates(op);
+}
+
+Operation *StartOp::findObstacle() {
+  bool onlyTables = holdsOnlyTables(*this);
+  for (Operation *op = (*this)->getNextNode();
+       op && op != *(*this)->user_begin(); op = op->getNextNode()) {
+    auto other = dyn_cast<WaitOp>(op);
+    auto its = other ? other.getToken().getDefiningOp<StartOp>() : nullptr;
+    bool overtakes = !onlyTables && its && its->getBlock() == op->getBlock() &&
+                     (*this)->isBeforeInBlock(its);
+    if (overtakes || isCollectiveInPlace(op))
+      return op;
+  }
+  return nullptr;
+}
+
+/// The token's only user, if it is in the token's block.
+static OpOperand *findUse(Value token) {
+  return token.hasOneUse() &&
+                 token.user_begin()->getBlock() == token.getParentBlock()
+             ? &*token.use_begin()
+             : nullptr;
+}
+
+/// The waits that may get the token of `start`. Empty if they break start_c2.
+/// Nothing here relies on the loop having been verified.
+static SmallVector<WaitOp, 2> findWaits(StartOp start) {
+  OpOperand *use = findUse(start);
+  if (!use)
+    return {};
+  Operation *user = use->getOwner();
+  if (auto wait = dyn_cast<WaitOp>(user))
+    return {wait};
+  auto loop = dyn_cast<scf::ForOp>(isa<scf::YieldOp>(user) ? user->getParentOp()
+                                                           : user);
+  if (!loop || loop->getNumRegions() != 1 ||
+      !loop->getRegion(0).hasOneBlock() || loop.getBody()->empty())
+    return {};
+  Block &body = *loop.getBody();
+  unsigned first = loop.getNumControlOperands(),
+           carried = loop->getNumResults();
+  unsigned index = use->getOperandNumber() - (user == loop ? first : 0);
+  if (index >= carried || loop->getNumOperands() != first + carried ||
+      body.getNumArguments() != 1 + carried ||
+      body.back().getNumOperands() != carried ||
+      !loop->getOperand(first + index).getDefiningOp<StartOp>() ||
+      !body.back().getOperand(index).getDefiningOp<StartOp>())
+    return {};
+  SmallVector<WaitOp, 2> waits;
+  for (Value token :
+       {Value(body.getArgument(1 + index)), Value(loop->getResult(index))}) {
+    OpOperand *taken = findUse(token);
+    if (!taken || !isa<WaitOp>(taken->getOwner()))
+      return {};
+    waits.push_back(cast<WaitOp>(taken->getOwner()));
+  }
+  return waits;
+}
+
+/// The first collective that runs between the arrival of a carried token and
+/// `wait`.
+static Operation *findCollectiveBefore(WaitOp wait) {
+  Operation *found = nullptr;
+  for (Operation *op = wait->getPrevNode();
+       op && op != wait.getToken().getDefiningOp(); op = op->getPrevNode())
+    if (isCollectiveInPlace(op))
+      found = op;
+  return found;
+}
+
 LogicalResult StartOp::verifyRegions() {
   // start_c1
   auto collectives = llvm::filter_to_vector(
@@ -53,27 +127,37 @@ LogicalResult StartOp::verifyRegions() {
     return emitOpError("must yield, and hold at most one collective, which is "
                        "not fused with a GEMM and does not switch algorithms");
   // start_c2
-  WaitOp wait = getWait();
-  if (!wait || wait->getBlock() != (*this)->getBlock())
-    return emitOpError("needs one wait, in the same block");
+  SmallVector<WaitOp, 2> waits = findWaits(*this);
+  if (waits.empty())
+    return emitOpError("needs one wait, in the same block, or a loop that "
+                       "carries its token to one");
   // start_c3
-  for (Operation *op = (*this)->getNextNode(); op && op != wait;
-       op = op->getNextNode()) {
-    auto other = dyn_cast<WaitOp>(op);
-    StartOp its = other ? other.getStart() : nullptr;
-    bool overtakes = !onlyTables && its && its->getBlock() == op->getBlock() &&
-                     (*this)->isBeforeInBlock(its);
-    if (!overtakes && (isa<StartOp>(op) || !communicates(op)))
-      continue;
-    InFlightDiagnostic error = emitOpError("must be awaited before ");
-    error << (overtakes ? "any later start" : "the next collective");
-    error.attachNote(op->getLoc()) << "this comes first";
-    return error;
+  Operation *obstacle = findObstacle();
+  for (WaitOp wait : getWait() ? ArrayRef<WaitOp>() : ArrayRef(waits)) {
+    if (!llvm::equal(getYielded().getTypes(), wait->getResultTypes()))
+      return emitOpError(
+          "must yield the types that the waits for its token give");
+    obstacle = obstacle ? obstacle : findCollectiveBefore(wait);
   }
-  return success();
+  if (!obstacle)
+    return success();
+  InFlightDiagnostic error = emitOpError("must be awaited before ");
+  error << (isa<WaitOp>(obstacle) ? "any later start" : "the next collective");
+  error.attachNote(obstacle->getLoc()) << "this comes first";
+  return error;
 }
 
-StartOp WaitOp::getStart() { return getToken().getDefiningOp<StartOp>(); }
+StartOp WaitOp::getStart() {
+  Value token = getToken();
+  auto argument = dyn_cast<BlockArgument>(token);
+  auto loop = dyn_cast_if_present<scf::ForOp>(
+      argument ? argument.getOwner()->getParentOp() : token.getDefiningOp());
+  if (!loop)
+    return token.getDefiningOp<StartOp>();
+  OpOperand *init = argument ? loop.getTiedLoopInit(argument)
+                             : loop.getTiedLoopInit(cast<OpResult>(token));
+  return init ? init->get().getDefiningOp<StartOp>() : nullptr;
+}
 
 LogicalResult WaitOp::verify() {
   // wait_c1

@@ -110,13 +110,12 @@ static Proportion traceShaped(OpResult result) {
           [&](auto view) { return bySize(view.getSizes()); })
       .Case<tensor::CollapseShapeOp, tensor::ExpandShapeOp, tensor::CastOp,
             memref::CollapseShapeOp, memref::ExpandShapeOp, memref::CastOp,
-            bufferization::ToTensorOp, AllReduceOp, AllReduceNormOp,
-            AllToAllOp>([&](auto) { return byElements(1, 1); })
-      .Case([&](AllGatherOp gather) {
-        return byElements(gather.getGroups().getSize(), 1);
-      })
-      .Case([&](ReduceScatterOp scatter) {
-        return byElements(1, scatter.getGroups().getSize());
+            bufferization::ToTensorOp, AllReduceOp, AllReduceNormOp>(
+          [&](auto) { return byElements(1, 1); })
+      .Case([&](PlainCollectiveOpInterface plain) {
+        int64_t members = plain.getGroups().getSize();
+        return byElements(plain.getConcatAxis() ? members : 1,
+                          plain.getSplitAxis() ? members : 1);
       })
       .Case([&](AllReduceManyOp) {
         return Proportion{op->getOperand(result.getResultNumber())};
@@ -328,6 +327,10 @@ int64_t mlir::commfuse::getMaxBatch(Operation *op) {
     op = op->getParentOfType<FunctionOpInterface>();
   auto batch = op ? op->getAttrOfType<IntegerAttr>(kMaxBatchAttr) : nullptr;
   return batch ? batch.getInt() : 1;
+}
+
+int64_t mlir::commfuse::getMaxBatchOf(Value value) {
+  return varies(value) ? getMaxBatch(value.getParentBlock()->getParentOp()) : 1;
 }
 
 Value mlir::commfuse::createEmpty(OpBuilder &builder, Location loc,

@@ -1,7 +1,8 @@
-//===- CollectiveOps.cpp - The four fixed-size collectives ----------------===//
+//===- CollectiveOps.cpp - The fixed-size collectives ---------------------===//
 
 #include "Verifiers.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "mlir/IR/TypeUtilities.h"
 
@@ -76,6 +77,12 @@ LogicalResult mlir::commfuse::verifyReduction(Operation *op,
                            << element;
 }
 
+RankedTensorType PlainCollectiveOpInterface::getChunkType() {
+  RankedTensorType type = getLargestType(getInput());
+  return type.clone(
+      {type.getNumElements() / (getSplitAxis() ? getGroups().getSize() : 1)});
+}
+
 LogicalResult AllGatherOp::verify() {
   if (failed(verifyGroups(*this)))
     return failure();
@@ -105,6 +112,38 @@ LogicalResult AllToAllOp::verify() {
   // all_to_all_c2, all_to_all_c3
   return verifyResult(*this, getResult(),
                       verifyConcat(*this, *part, getConcatDim()));
+}
+
+LogicalResult CollectivePermuteOp::verify() {
+  if (failed(verifyGroups(*this)))
+    return failure();
+  int64_t members = getGroups().getSize();
+  // collective_permute_c1
+  if (std::ssize(getSources()) != members)
+    return emitOpError() << "lists " << getSources().size()
+                         << " sources for groups of " << members;
+  DenseSet<int64_t> seen;
+  for (int64_t source : getSources()) {
+    if (source < -1 || source >= members)
+      return emitOpError() << "has the source " << source
+                           << ", which is neither -1 nor a place in a group of "
+                           << members;
+    // collective_permute_c2
+    if (source >= 0 && !seen.insert(source).second)
+      return emitOpError() << "lists the source " << source << " twice";
+  }
+  return success();
+}
+
+LogicalResult BroadcastOp::verify() {
+  if (failed(verifyGroups(*this)))
+    return failure();
+  // broadcast_c1
+  if (std::cmp_less(getRoot(), getGroups().getSize()))
+    return success();
+  return emitOpError() << "has the root " << getRootAttr().getInt()
+                       << ", which is no place in a group of "
+                       << getGroups().getSize();
 }
 
 /// Removes a collective that moves nothing. Every rank sees the same groups and
@@ -140,4 +179,28 @@ LogicalResult AllReduceOp::canonicalize(AllReduceOp op,
 LogicalResult AllToAllOp::canonicalize(AllToAllOp op,
                                        PatternRewriter &rewriter) {
   return removeIfNothingMoves(op, rewriter);
+}
+
+LogicalResult BroadcastOp::canonicalize(BroadcastOp op,
+                                        PatternRewriter &rewriter) {
+  return removeIfNothingMoves(op, rewriter);
+}
+
+LogicalResult CollectivePermuteOp::canonicalize(CollectivePermuteOp op,
+                                                PatternRewriter &rewriter) {
+  if (llvm::equal(op.getSources(), llvm::seq(op.getGroups().getSize()))) {
+    rewriter.replaceOp(op, op.getInput());
+    return success();
+  }
+  if (*llvm::max_element(op.getSources()) >= 0)
+    return removeIfNothingMoves(op, rewriter);
+  Location loc = op.getLoc();
+  Type element = op.getType().getElementType();
+  Value empty = tensor::EmptyOp::create(
+      rewriter, loc, tensor::getMixedSizes(rewriter, loc, op.getInput()),
+      element);
+  Value zero =
+      arith::ConstantOp::create(rewriter, loc, rewriter.getZeroAttr(element));
+  rewriter.replaceOpWithNewOp<linalg::FillOp>(op, zero, empty);
+  return success();
 }

@@ -133,7 +133,7 @@ bool TileAttr::canLoad(ProductAttr product) const {
   return product.suitsTma() && (product.getTransposed() || getN() % 64 == 0);
 }
 
-int64_t TileAttr::countTileRows(LaunchKind kind, int64_t members,
+int64_t TileAttr::countTileRows(GemmKind kind, int64_t members,
                                 int64_t m) const {
   int64_t parts = tilesEachMember(kind) ? members : 1;
   return llvm::alignTo(parts * llvm::divideCeil(m / parts, getM()),

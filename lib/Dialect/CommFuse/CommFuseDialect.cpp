@@ -87,6 +87,25 @@ CommFuseDialect::verifyOperationAttribute(Operation *op,
   return success();
 }
 
+std::optional<mlir::commfuse::abi::ElementType>
+mlir::commfuse::findElementType(Type type) {
+  // Each entry of the table is named as MLIR prints it.
+  if (!type.isSignlessIntOrFloat())
+    return std::nullopt;
+  unsigned bits = type.getIntOrFloatBitWidth();
+  StringRef name = type.getAbstractType().getName().split('.').second;
+  for (auto [index, info] : llvm::enumerate(abi::kElementTypes))
+    if (info.bytes * CHAR_BIT == bits &&
+        (info.isFloat ? name == StringRef(info.name) : type.isInteger()))
+      return static_cast<abi::ElementType>(index);
+  return std::nullopt;
+}
+
+bool mlir::commfuse::isMultiplied(Type type) {
+  std::optional<abi::ElementType> element = findElementType(type);
+  return element && describe(*element).isMultiplied;
+}
+
 int64_t mlir::commfuse::getNumRanks(ModuleOp module) {
   if (auto stated = module->getAttrOfType<IntegerAttr>(
           CommFuseDialect::RanksAttrHelper::getNameStr()))

@@ -12,10 +12,9 @@ static ProductAttr describeProduct(RankedTensorType lhs, const Weight &weight,
                                    Type resultElementType) {
   auto matrix = cast<RankedTensorType>(weight.matrix.getType());
   return ProductAttr::get(
-      lhs.getContext(), lhs.getDimSize(0),
-      matrix.getDimSize(weight.transposed ? 0 : 1), lhs.getDimSize(1),
-      lhs.getElementType(), resultElementType, weight.transposed,
-      static_cast<bool>(weight.bias), /*epilogue=*/{}, /*storedType=*/{});
+      lhs.getDimSize(0), matrix.getDimSize(weight.transposed ? 0 : 1),
+      lhs.getDimSize(1), lhs.getElementType(), resultElementType,
+      weight.transposed, static_cast<bool>(weight.bias));
 }
 
 static RankedTensorType getResultType(ProductAttr product) {
@@ -95,7 +94,7 @@ LogicalResult GemmOp::verify() {
 void AllGatherGemmOp::build(OpBuilder &builder, OperationState &state,
                             TypeRange resultTypes, Value input,
                             ArrayRef<Weight> weights, GroupsAttr groups,
-                            TileAttr tile) {
+                            TileAttr tile, SchedulesAttr schedules) {
   SmallVector<Value> matrices, biases;
   SmallVector<bool> transposed, biased;
   for (const Weight &weight : weights) {
@@ -106,7 +105,7 @@ void AllGatherGemmOp::build(OpBuilder &builder, OperationState &state,
       biases.push_back(weight.bias);
   }
   build(builder, state, resultTypes, input, matrices, biases, transposed,
-        biased, groups, tile);
+        biased, groups, tile, schedules);
 }
 
 SmallVector<Weight> AllGatherGemmOp::getWeightInfos() {
@@ -151,7 +150,7 @@ LogicalResult AllGatherGemmOp::verify() {
       static_cast<size_t>(llvm::count(getBiased(), true)) != getBiases().size())
     return emitOpError() << "has 'transposed' or 'biased' flags that do not "
                             "match its operands";
-  if (failed(verifyGroups(*this)))
+  if (failed(verifyGroups(*this)) || failed(verifySchedules(*this)))
     return failure();
   auto gathered = verifyConcat(*this, getInput().getType(), 0);
   if (failed(gathered))
@@ -190,9 +189,10 @@ LogicalResult AllGatherGemmOp::canonicalize(AllGatherGemmOp op,
   if (!op.getGathered() || !op.getGathered().use_empty())
     return failure();
   ValueRange products = ValueRange(op.getOutputs()).drop_back();
-  auto lean = AllGatherGemmOp::create(
-      rewriter, op.getLoc(), TypeRange(products), op.getInput(),
-      op.getWeightInfos(), op.getGroups(), op.getTileAttr());
+  auto lean = AllGatherGemmOp::create(rewriter, op.getLoc(),
+                                      TypeRange(products), op.getInput(),
+                                      op.getWeightInfos(), op.getGroups(),
+                                      op.getTileAttr(), op.getSchedulesAttr());
   rewriter.replaceAllUsesWith(products, lean.getOutputs());
   rewriter.eraseOp(op);
   return success();
@@ -219,7 +219,7 @@ SmallVector<ProductAttr> GemmReduceScatterOp::getProducts() {
 }
 
 LogicalResult GemmReduceScatterOp::verify() {
-  if (failed(verifyGroups(*this)))
+  if (failed(verifyGroups(*this)) || failed(verifySchedules(*this)))
     return failure();
   SmallVector<Term> terms = getTerms();
   // gemm_reduce_scatter_c3

@@ -1,6 +1,7 @@
 //===- LinalgMatchers.cpp - What a linalg op computes ---------------------===//
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
+#include "commfuse/Dialect/CommFuse.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -170,19 +171,48 @@ static bool suitsEpilogue(Operation &op) {
          (isa<arith::ArithDialect>(op.getDialect()) && !isa<arith::RemFOp>(op));
 }
 
+SmallVector<Value> mlir::commfuse::getEpilogueOperands(Value product,
+                                                       Operation *epilogue) {
+  SetVector<Value> operands;
+  for (OpOperand &operand : epilogue->getOpOperands())
+    if (operand.get() != product &&
+        cast<linalg::LinalgOp>(epilogue).payloadUsesValueFromOperand(&operand))
+      operands.insert(operand.get());
+  return llvm::to_vector(operands);
+}
+
+Operation *mlir::commfuse::findAbsorbedUser(Value result) {
+  Operation *op = result.getDefiningOp();
+  auto gather = dyn_cast_if_present<AllGatherGemmOp>(op);
+  bool isProduct =
+      gather ? result != gather.getGathered() : isa_and_present<GemmOp>(op);
+  return isProduct && getFusionPlan(op).absorbsEpilogues()
+             ? matchEpilogue(result)
+             : nullptr;
+}
+
 Operation *mlir::commfuse::matchEpilogue(Value product) {
-  constexpr size_t kMostOps = 32;
+  constexpr size_t kMostOps = 32, kMostOperands = 2;
   auto op = dyn_cast_if_present<linalg::LinalgOp>(getOnlyUser(product));
   if (!op || op->getBlock() != product.getParentBlock() ||
       op->getNumResults() != 1 || op.getNumReductionLoops() != 0 ||
-      !isa<Float32Type, BFloat16Type, Float16Type>(
-          getElementTypeOrSelf(op->getResult(0))) ||
+      !isMultiplied(getElementTypeOrSelf(op->getResult(0))) ||
       op.getBlock()->getOperations().size() > kMostOps)
     return nullptr;
   for (OpOperand &operand : op->getOpOperands())
-    if (!op.getMatchingIndexingMap(&operand).isIdentity() ||
-        (operand.get() != product && op.payloadUsesValueFromOperand(&operand)))
+    if (!op.getMatchingIndexingMap(&operand).isIdentity())
       return nullptr;
+  // The GEMM reads the others, so they must be there before it.
+  auto isReady = [&](Value operand) {
+    Operation *producer = operand.getDefiningOp();
+    return isa<RankedTensorType>(operand.getType()) &&
+           isMultiplied(getElementTypeOrSelf(operand)) &&
+           (!producer || producer->getBlock() != op->getBlock() ||
+            producer->isBeforeInBlock(product.getDefiningOp()));
+  };
+  SmallVector<Value> operands = getEpilogueOperands(product, op);
+  if (operands.size() > kMostOperands || !llvm::all_of(operands, isReady))
+    return nullptr;
   auto isAtHand = [&](Value scalar) {
     return scalar.getParentBlock() == op.getBlock() ||
            scalar.getDefiningOp<arith::ConstantOp>();

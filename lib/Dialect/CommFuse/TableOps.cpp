@@ -190,8 +190,7 @@ static LogicalResult verifyEmbedding(Operation *op, const Embedding &embedding,
                    lengths = typeOf(embedding.lengths);
   // embedding_c2
   if (table.getRank() != 2 || !table.hasStaticShape() ||
-      table.getDimSize(1) == 0 ||
-      !isa<Float32Type, BFloat16Type, Float16Type>(table.getElementType()))
+      table.getDimSize(1) == 0 || !isMultiplied(table.getElementType()))
     return op->emitOpError() << "needs a table that is a static matrix of f32, "
                                 "bf16 or f16, with columns, not "
                              << table;

@@ -7,6 +7,9 @@
 
 namespace mlir::commfuse {
 
+/// Of a fused GEMM.
+LogicalResult verifySchedules(CollectiveOpInterface op);
+
 LogicalResult verifyGroups(CollectiveOpInterface op);
 
 LogicalResult verifyReduction(Operation *op, Reduction reduction, Type element);

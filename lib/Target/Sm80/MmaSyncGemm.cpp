@@ -34,19 +34,19 @@ public:
         warpColumn(b.warp() % tile.getWarpsN() * warpColumns) {}
 
   void emit() {
-    SmallVector<Value> sums(warpRows * warpColumns / kWarpSize,
-                            LLVM::ZeroOp::create(b, b.getF32Type()));
+    SmallVector<Value> accumulators(warpRows * warpColumns / kWarpSize,
+                                    LLVM::ZeroOp::create(b, b.getF32Type()));
     for (term = 0; term < spec.countTerms(); ++term) {
-      sums = addProduct(sums);
+      accumulators = addProduct(accumulators);
       // The stages past the end are still being zeroed, and are about to be
       // reused.
       NVVM::CpAsyncWaitGroupOp::create(b, 0);
       b.syncTeam();
     }
     b.emitIf(traffic.awaitWritable(origin), [&] {
-      store(sums);
+      store(accumulators);
       // The queue's barrier follows in any case.
-      if (spec.kind == LaunchKind::GemmReduceScatter)
+      if (spec.kind == GemmKind::GemmReduceScatter)
         b.syncTeam();
       traffic.noteWritten(origin);
     });
@@ -54,18 +54,18 @@ public:
 
 private:
   /// Each warp passes one row of fragments at a time through a slab of its own.
-  void store(ValueRange sums) {
+  void store(ValueRange accumulators) {
     Staging staging(b, origin, warpColumns);
     Ptr slab =
         b.sharedMemory() + b.warp() * (kFragmentRows * staging.getPitch());
     Int column = origin.column + warpColumn;
     int64_t perRow = warpColumns / kFragmentColumns * kFragmentValues;
     for (int64_t index : llvm::seq(warpRows / kFragmentRows)) {
-      staging.put(slab, b.i32(0), column, sums.slice(index * perRow, perRow));
+      Int row = origin.row + warpRow + index * kFragmentRows;
+      staging.put(slab, column, accumulators.slice(index * perRow, perRow));
       b.syncWarp();
-      staging.store(traffic, slab, kFragmentRows,
-                    origin.row + warpRow + index * kFragmentRows, column,
-                    b.lane(), kWarpSize);
+      staging.store(traffic, slab, kFragmentRows, row, column, b.lane(),
+                    kWarpSize);
       b.syncWarp();
     }
   }
@@ -76,11 +76,11 @@ private:
       copySlice(b.i32(slice));
     awaitNextSlice();
 
-    size_t numSums = state.size();
+    size_t numAccumulators = state.size();
     llvm::append_range(state, loadFragments(b.i32(0), 0));
     auto multiplySlice = [&](Int slice, ValueRange carried) {
-      SmallVector<Value> sums(carried.take_front(numSums));
-      SmallVector<Value> fragments(carried.drop_front(numSums));
+      SmallVector<Value> accumulators(carried.take_front(numAccumulators));
+      SmallVector<Value> fragments(carried.drop_front(numAccumulators));
       int64_t steps = tile.getK() / kStep;
       for (int64_t step : llvm::seq(steps)) {
         bool isLast = step == steps - 1;
@@ -92,15 +92,15 @@ private:
         // the last barrier.
         if (step == 0)
           copySlice(slice + ahead);
-        accumulate(sums, fragments);
+        accumulate(accumulators, fragments);
         fragments = next;
       }
-      llvm::append_range(sums, fragments);
-      return sums;
+      llvm::append_range(accumulators, fragments);
+      return accumulators;
     };
     state = b.emitFor(b.i32(0), b.i32(spec.countSlices(term)), b.i32(1), state,
                       multiplySlice);
-    state.truncate(numSums);
+    state.truncate(numAccumulators);
     return state;
   }
 
@@ -195,7 +195,8 @@ private:
     return fragments;
   }
 
-  void accumulate(MutableArrayRef<Value> sums, ArrayRef<Value> fragments) {
+  void accumulate(MutableArrayRef<Value> accumulators,
+                  ArrayRef<Value> fragments) {
     bool isHalf = product.getInputType().isF16();
     // NVVM wants f16 pairs as vectors, and bf16 pairs as words.
     auto typed = llvm::map_to_vector(fragments, [&](Value word) -> Value {
@@ -212,11 +213,11 @@ private:
     ArrayRef<Value> lhsWords = ArrayRef(typed).take_front(4 * down);
     ArrayRef<Value> weightWords = ArrayRef(typed).drop_front(4 * down);
     for (int64_t i : llvm::seq(down)) {
-      for (int64_t turn : llvm::seq(across)) {
+      for (int64_t step : llvm::seq(across)) {
         // Going back and forth keeps one operand from each product to the next.
-        int64_t j = i % 2 ? across - 1 - turn : turn;
-        auto sum =
-            sums.slice((i * across + j) * kFragmentValues, kFragmentValues);
+        int64_t j = i % 2 ? across - 1 - step : step;
+        auto sum = accumulators.slice((i * across + j) * kFragmentValues,
+                                      kFragmentValues);
         Value result = NVVM::MmaOp::create(
             b, resultType, lhsWords.slice(4 * i, 4),
             weightWords.slice(2 * j, 2), ArrayRef<Value>(sum),
@@ -248,8 +249,7 @@ KernelAttr kernel::generateMmaSyncGemm(const Destination &to,
   KernelBuilder b(to.module, to.loc, to.name, spec.getParameterBytes(),
                   spec.tile.getThreads());
   std::unique_ptr<GemmTraffic> traffic = GemmTraffic::create(b, spec);
-  TileQueue queue(b, spec.tile);
-  traffic->forEachTile(queue, b.thread().equals(0), [&](const Tile &tile) {
+  traffic->forEachTile(b.thread().equals(0), [&](const Tile &tile) {
     b.emitIf(traffic->awaitReadable(tile),
              [&] { MmaSyncTile(b, spec, *traffic, tile).emit(); });
   });

@@ -18,8 +18,8 @@ Ptr SwizzledTile::getChunk(Ptr tile, Int row, Int chunk) {
   // The 32 banks span eight chunks: two short rows, or part of a long one.
   constexpr int64_t kChunksInBanks = 8;
   int64_t rowsInBanks = std::max<int64_t>(kChunksInBanks / chunksPerRow, 1);
-  Int turn = row % kChunksInBanks / rowsInBanks;
-  return tile + (row * chunksPerRow + (chunk ^ turn)) * kChunkBytes;
+  Int swizzle = row % kChunksInBanks / rowsInBanks;
+  return tile + (row * chunksPerRow + (chunk ^ swizzle)) * kChunkBytes;
 }
 
 void SwizzledTile::copyChunk(Ptr tile, Int row, Ptr source, Int column,

@@ -3,7 +3,7 @@
 #ifndef COMMFUSE_LIB_TARGET_SM80_SWIZZLEDTILE_H
 #define COMMFUSE_LIB_TARGET_SM80_SWIZZLEDTILE_H
 
-#include "Conversion/SchedToTile/KernelBuilder.h"
+#include "Target/KernelBuilder.h"
 
 namespace mlir::commfuse::kernel {
 

@@ -92,11 +92,11 @@ SharedMatrix::SharedMatrix(KernelBuilder &b, Ptr start, int64_t leadingBytes,
 
 SharedMatrix SharedMatrix::alongK(KernelBuilder &b, Ptr start) {
   // A step stays within a row of the swizzle, so the leading offset is unused.
-  return {b, start, kUnit, kWgmmaDepth * TileAttr::kElementBytes, true};
+  return {b, start, kUnit, kWgmmaK * TileAttr::kElementBytes, true};
 }
 
-SharedMatrix SharedMatrix::alongN(KernelBuilder &b, Ptr start, int64_t depth) {
-  return {b, start, depth * kSwizzleBytes, kWgmmaDepth * kSwizzleBytes, false};
+SharedMatrix SharedMatrix::alongN(KernelBuilder &b, Ptr start, int64_t k) {
+  return {b, start, k * kSwizzleBytes, kWgmmaK * kSwizzleBytes, false};
 }
 
 Int SharedMatrix::describe(int64_t step) const {
@@ -111,40 +111,42 @@ static Value pin(KernelBuilder &b, Value value) {
   return b.emitAssembly(value.getType(), value, "", "=f,0");
 }
 
-Value kernel::createZeroSums(KernelBuilder &b, int64_t columns) {
+Value kernel::createZeroAccumulators(KernelBuilder &b, int64_t columns) {
   int64_t count = kWgmmaRows * columns / kWarpgroupSize;
-  Value sums = LLVM::PoisonOp::create(
+  Value accumulators = LLVM::PoisonOp::create(
       b, LLVM::LLVMStructType::getLiteral(
              b.getContext(), SmallVector<Type>(count, b.getF32Type())));
   Value zero = LLVM::ZeroOp::create(b, b.getF32Type());
   for (int64_t index : llvm::seq(count))
-    sums = LLVM::InsertValueOp::create(b, sums, pin(b, zero), index);
-  return sums;
+    accumulators =
+        LLVM::InsertValueOp::create(b, accumulators, pin(b, zero), index);
+  return accumulators;
 }
 
-Value kernel::startWgmmas(KernelBuilder &b, Value sums, const SharedMatrix &lhs,
-                          const SharedMatrix &weight, int64_t depth,
-                          Type element) {
-  int64_t count = cast<LLVM::LLVMStructType>(sums.getType()).getBody().size();
+Value kernel::startWgmmas(KernelBuilder &b, Value accumulators,
+                          const SharedMatrix &lhs, const SharedMatrix &weight,
+                          int64_t k, Type element) {
+  int64_t count =
+      cast<LLVM::LLVMStructType>(accumulators.getType()).getBody().size();
   auto shape = b.getAttr<NVVM::MMAShapeAttr>(
-      kWgmmaRows, count * kWarpgroupSize / kWgmmaRows, kWgmmaDepth);
+      kWgmmaRows, count * kWarpgroupSize / kWgmmaRows, kWgmmaK);
   auto type = element.isF16() ? NVVM::WGMMATypes::f16 : NVVM::WGMMATypes::bf16;
   NVVM::WgmmaFenceAlignedOp::create(b);
-  for (int64_t step : llvm::seq(depth / kWgmmaDepth)) {
+  for (int64_t step : llvm::seq(k / kWgmmaK)) {
     Int left = lhs.describe(step), right = weight.describe(step);
-    sums = NVVM::WgmmaMmaAsyncOp::create(
-        b, sums.getType(), sums, left, right, shape, type, type,
+    accumulators = NVVM::WgmmaMmaAsyncOp::create(
+        b, accumulators.getType(), accumulators, left, right, shape, type, type,
         NVVM::WGMMATypes::f32, NVVM::WGMMAScaleOut::one,
         NVVM::WGMMAScaleIn::one, NVVM::WGMMAScaleIn::one, NVVM::MMALayout::row,
         weight.isAlongK() ? NVVM::MMALayout::col : NVVM::MMALayout::row,
         /*satfinite=*/nullptr);
   }
   NVVM::WgmmaGroupSyncAlignedOp::create(b);
-  return sums;
+  return accumulators;
 }
 
-SmallVector<Value> kernel::finishWgmmas(KernelBuilder &b, Value sums) {
+SmallVector<Value> kernel::finishWgmmas(KernelBuilder &b, Value accumulators) {
   NVVM::WgmmaWaitGroupSyncOp::create(b, 0);
-  return llvm::map_to_vector(b.unpackStruct(sums),
+  return llvm::map_to_vector(b.unpackStruct(accumulators),
                              [&](Value sum) { return pin(b, sum); });
 }

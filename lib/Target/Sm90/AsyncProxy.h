@@ -8,7 +8,7 @@
 #ifndef COMMFUSE_LIB_TARGET_SM90_ASYNCPROXY_H
 #define COMMFUSE_LIB_TARGET_SM90_ASYNCPROXY_H
 
-#include "Conversion/SchedToTile/KernelBuilder.h"
+#include "Target/KernelBuilder.h"
 
 namespace mlir::commfuse::kernel {
 
@@ -16,7 +16,7 @@ namespace mlir::commfuse::kernel {
 constexpr int64_t kSwizzleBytes = 128;
 constexpr int64_t kSwizzleElements = kSwizzleBytes / TileAttr::kElementBytes;
 /// One wgmma has 64 rows, and takes 16 steps along K.
-constexpr int64_t kWgmmaRows = 64, kWgmmaDepth = 16;
+constexpr int64_t kWgmmaRows = 64, kWgmmaK = 16;
 constexpr int64_t kWarpgroupSize = 4 * kWarpSize;
 
 class MBarrier {
@@ -57,8 +57,8 @@ class SharedMatrix {
 public:
   /// Each row of the swizzle runs along K.
   static SharedMatrix alongK(KernelBuilder &b, Ptr start);
-  /// Each runs along N, and boxes of `depth` rows follow each other.
-  static SharedMatrix alongN(KernelBuilder &b, Ptr start, int64_t depth);
+  /// Each runs along N, and boxes of `k` rows follow each other.
+  static SharedMatrix alongN(KernelBuilder &b, Ptr start, int64_t k);
 
   /// The descriptor of step `step` along K.
   Int describe(int64_t step) const;
@@ -73,15 +73,16 @@ private:
   bool runsAlongK;
 };
 
-/// The f32 sums of a warpgroup's 64 rows are one LLVM struct.
-Value createZeroSums(KernelBuilder &b, int64_t columns);
+/// The f32 accumulators of a warpgroup's 64 rows are one LLVM struct.
+Value createZeroAccumulators(KernelBuilder &b, int64_t columns);
 
-/// Starts to add the product of `depth` columns, as one wgmma group.
-Value startWgmmas(KernelBuilder &b, Value sums, const SharedMatrix &lhs,
-                  const SharedMatrix &weight, int64_t depth, Type element);
+/// Starts to add the product of `k` columns, as one wgmma group.
+Value startWgmmas(KernelBuilder &b, Value accumulators, const SharedMatrix &lhs,
+                  const SharedMatrix &weight, int64_t k, Type element);
 
-/// Waits for every group, and gives the sums in the order of their fragments.
-SmallVector<Value> finishWgmmas(KernelBuilder &b, Value sums);
+/// Waits for every group, and gives the accumulators in the order of their
+/// fragments.
+SmallVector<Value> finishWgmmas(KernelBuilder &b, Value accumulators);
 
 } // namespace mlir::commfuse::kernel
 

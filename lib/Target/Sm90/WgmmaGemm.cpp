@@ -36,24 +36,24 @@ static SmallVector<Attribute> describeTensorMaps(const GemmSpec &spec) {
         builder.getStringAttr(source), gemm, shape[0], shape[1], shape[2],
         boxRows, kSwizzleElements, source != "weight" && spec.maxBatch > 1));
   };
-  bool gathers = spec.kind == LaunchKind::AllGatherGemm;
+  bool gathers = spec.kind == GemmKind::AllGatherGemm;
   int64_t k = spec.getK(), rows = spec.getM() / (gathers ? spec.members : 1);
   add("lhs", 0, {1, rows, k}, tile.getM());
   if (gathers)
     add("gathered", 0, {spec.members, rows, k}, tile.getM());
-  auto addWeight = [&](int64_t gemm, ProductAttr product, int64_t depth) {
+  auto addWeight = [&](int64_t gemm, ProductAttr product, int64_t k) {
     if (product.getTransposed())
-      add("weight", gemm, {1, product.getN(), depth},
+      add("weight", gemm, {1, product.getN(), k},
           tile.getN() / tile.getCluster());
     else
-      add("weight", gemm, {1, depth, product.getN()},
+      add("weight", gemm, {1, k, product.getN()},
           tile.getK() / tile.getCluster());
   };
   for (auto [gemm, product] : llvm::enumerate(spec.products))
     addWeight(gemm, product, k);
-  for (auto [index, depth] : llvm::enumerate(spec.moreDepths)) {
-    add("lhs", index + 1, {1, rows, depth}, tile.getM());
-    addWeight(index + 1, spec.products.front(), depth);
+  for (auto [index, k] : llvm::enumerate(spec.furtherKs)) {
+    add("lhs", index + 1, {1, rows, k}, tile.getM());
+    addWeight(index + 1, spec.products.front(), k);
   }
   return maps;
 }
@@ -101,8 +101,8 @@ class WgmmaKernel {
 public:
   WgmmaKernel(KernelBuilder &b, const GemmSpec &spec)
       : b(b), spec(spec), shape(spec.tile), cluster(shape.getCluster()),
-        firstWeightMap(spec.kind == LaunchKind::AllGatherGemm ? 2 : 1),
-        traffic(GemmTraffic::create(b, spec)), queue(b, shape),
+        firstWeightMap(spec.kind == GemmKind::AllGatherGemm ? 2 : 1),
+        traffic(GemmTraffic::create(b, spec)),
         stagingArea(b.sharedMemory() +
                     shape.getStages() * shape.getStageBytes()),
         stages(b, stagingArea + shape.getStagingBytes(), shape.getStages()),
@@ -116,7 +116,7 @@ public:
     publishBarriers(b, cluster, [&] {
       stages.initialize(1, mathThreads / kWarpSize * cluster);
       staged.initialize(mathThreads, kStoringThreads);
-      queue.initialize();
+      traffic->clearQueue();
     });
 
     Int warp = b.uniformWarp();
@@ -132,7 +132,7 @@ public:
     auto multiply = [&] {
       setRegisters(kMathRegisters, NVVM::SetMaxRegisterAction::increase);
       Int mathWarp = warp - kWarpgroupSize / kWarpSize;
-      traffic->forEachTile(queue, {}, [&](const Tile &tile) {
+      traffic->forEachTile({}, [&](const Tile &tile) {
         stageResults(tile, mathWarp, multiplyTile(tile, mathWarp));
       });
     };
@@ -155,7 +155,7 @@ private:
 
   void loadTiles() {
     Int isLeader = b.wrap(NVVM::ElectSyncOp::create(b, b.getI1Type(), Value()));
-    traffic->forEachTile(queue, isLeader, [&](const Tile &tile) {
+    traffic->forEachTile(isLeader, [&](const Tile &tile) {
       Int isReadable = traffic->awaitReadable(tile);
       b.emitIf(isLeader, [&] { loadTile(tile, isReadable); });
     });
@@ -173,7 +173,7 @@ private:
   void loadTile(const Tile &tile, Int isReadable) {
     LhsPlace place = traffic->getLhsPlace(tile);
     Value map = b.tensorMap(0);
-    if (spec.kind == LaunchKind::AllGatherGemm) {
+    if (spec.kind == GemmKind::AllGatherGemm) {
       map = LLVM::SelectOp::create(b, Value(place.isGathered), b.tensorMap(1),
                                    map);
       fenceBeforeTma(b);
@@ -187,26 +187,26 @@ private:
       b.emitFor(b.i32(0), b.i32(spec.countSlices(term)), b.i32(1),
                 [&](Int slice) {
                   stages.awaitEmpty();
-                  Int stage = stages.getSlot(), depth = slice * shape.getK();
+                  Int stage = stages.getSlot(), k = slice * shape.getK();
                   stages.full(stage).arriveAndExpect(shape.getStageBytes());
-                  loadBox(b, lhs, matrix, place.row, depth, getLhs(stage),
+                  loadBox(b, lhs, matrix, place.row, k, getLhs(stage),
                           stages.full(stage), 1);
-                  loadWeight(tile, weight, stage, depth);
+                  loadWeight(tile, weight, stage, k);
                   stages.advance();
                 });
     }
   }
 
   /// Each block of the cluster loads some of each box's rows for all.
-  void loadWeight(const Tile &tile, Value map, Int stage, Int depth) {
+  void loadWeight(const Tile &tile, Value map, Int stage, Int k) {
     bool transposed = tile.product.getTransposed();
     Int skipped = b.block() % cluster *
                   ((transposed ? shape.getN() : shape.getK()) / cluster);
     for (int64_t left = 0; left < shape.getN();
          left += transposed ? shape.getN() : kSwizzleElements) {
       Int column = tile.column + left;
-      loadBox(b, map, b.i32(0), (transposed ? column : depth) + skipped,
-              transposed ? depth : column,
+      loadBox(b, map, b.i32(0), (transposed ? column : k) + skipped,
+              transposed ? k : column,
               getWeight(stage) + (skipped + left) * kSwizzleBytes,
               stages.full(stage), cluster);
     }
@@ -224,23 +224,23 @@ private:
           tile.product.getTransposed()
               ? SharedMatrix::alongK(b, getWeight(stage))
               : SharedMatrix::alongN(b, getWeight(stage), shape.getK());
-      Value sums = startWgmmas(b, carried[0], lhs, weight, shape.getK(),
-                               tile.product.getInputType());
+      Value accumulators = startWgmmas(b, carried[0], lhs, weight, shape.getK(),
+                                       tile.product.getInputType());
       NVVM::WgmmaWaitGroupSyncOp::create(b, 1);
       handBack(b.wrap(carried[1]), slice.differs(0));
       stages.advance();
-      return {sums, stage};
+      return {accumulators, stage};
     };
-    Value zeros = createZeroSums(b, shape.getN());
+    Value zeros = createZeroAccumulators(b, shape.getN());
     int64_t slices = 0;
     for (size_t term : llvm::seq(spec.countTerms()))
       slices += spec.countSlices(term);
     KernelBuilder::Carried last =
         b.emitFor(b.i32(0), b.i32(slices), b.i32(1), {zeros, Value(b.i32(0))},
                   multiplySlice);
-    SmallVector<Value> sums = finishWgmmas(b, last[0]);
+    SmallVector<Value> accumulators = finishWgmmas(b, last[0]);
     handBack(b.wrap(last[1]), b.i1(true));
-    return sums;
+    return accumulators;
   }
 
   /// A lane tells each block that writes the stage.
@@ -263,20 +263,22 @@ private:
     return columns;
   }
 
-  void stageResults(const Tile &tile, Int warp, ValueRange sums) {
+  void stageResults(const Tile &tile, Int warp, ValueRange accumulators) {
     int64_t columns = getStagedColumns(tile);
     for (int64_t left = 0; left < shape.getN(); left += columns) {
       staged.awaitEmpty();
-      Staging(b, tile, columns)
-          .put(stagingArea, warp * kFragmentRows, tile.column + left,
-               sums.drop_front(left / kFragmentColumns * kFragmentValues));
+      Staging staging(b, tile, columns);
+      Int row = warp * kFragmentRows;
+      staging.put(
+          stagingArea + row * staging.getPitch(), tile.column + left,
+          accumulators.drop_front(left / kFragmentColumns * kFragmentValues));
       staged.full(staged.getSlot()).arrive();
       staged.advance();
     }
   }
 
   void storeTiles() {
-    traffic->forEachTile(queue, {}, [&](const Tile &tile) {
+    traffic->forEachTile({}, [&](const Tile &tile) {
       Int isWanted = traffic->awaitWritable(tile) & (tile.row < tile.rowLimit);
       int64_t columns = getStagedColumns(tile);
       b.emitFor(b.i32(0), b.i32(shape.getN()), b.i32(columns), [&](Int left) {
@@ -289,7 +291,7 @@ private:
         staged.empty(staged.getSlot()).arrive();
         staged.advance();
       });
-      if (spec.kind == LaunchKind::GemmReduceScatter)
+      if (spec.kind == GemmKind::GemmReduceScatter)
         b.emitIf(isWanted, [&] {
           b.syncTeam();
           traffic->noteWritten(tile);
@@ -305,7 +307,6 @@ private:
   int64_t cluster;
   size_t firstWeightMap;
   std::unique_ptr<GemmTraffic> traffic;
-  TileQueue queue;
   Ptr stagingArea;
   Ring stages, staged;
 };
@@ -313,6 +314,7 @@ private:
 
 KernelAttr kernel::generateWgmmaGemm(const Destination &to,
                                      const GemmSpec &spec) {
+  requireChip(to.module, getChip(spec.tile));
   SmallVector<Attribute> maps = describeTensorMaps(spec);
   KernelBuilder b(to.module, to.loc, to.name, spec.getParameterBytes(),
                   spec.tile.getThreads(), maps.size(), spec.tile.getCluster());

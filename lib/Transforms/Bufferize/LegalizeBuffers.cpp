@@ -4,7 +4,7 @@
 #include "Views.h"
 
 #include "commfuse/Conversion/Passes.h"
-#include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Sched.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -68,27 +68,30 @@ static void pinCarriedBuffers(scf::ForOp loop) {
       });
 }
 
-/// `end` is the launch itself, or its wait. The host does not know the address
-/// of a view that is `loaded`.
-static void stageOperands(LaunchOp launch, LaunchOp end,
+/// `join` is null unless the op is only started. The host does not know the
+/// address of a view that is `loaded`.
+static void stageOperands(sched::ExecuteOp execute, sched::JoinOp join,
                           const DenseSet<Value> &loaded) {
-  Location loc = launch.getLoc();
-  for (OpOperand &operand : launch->getOpOperands()) {
+  Location loc = execute.getLoc();
+  for (OpOperand &operand : execute->getOpOperands()) {
     Value buffer = operand.get();
     if (!isa<MemRefType>(buffer.getType()) ||
         (isDense(buffer) && isAligned(buffer) && !loaded.contains(buffer)))
       continue;
-    OpBuilder builder(launch);
+    OpBuilder builder(execute);
     Value staged = allocateLike(builder, loc, buffer);
     operand.set(staged);
-    if (launch.isDpsInput(&operand)) {
+    if (execute.isDpsInput(&operand)) {
       linalg::CopyOp::create(builder, loc, buffer, staged);
       continue;
     }
-    builder.setInsertionPointAfter(end);
+    builder.setInsertionPointAfter(join ? join.getOperation() : execute);
     linalg::CopyOp::create(builder, loc, staged, buffer);
   }
-  end->setOperands(llvm::to_vector(launch.getOperands()));
+  if (!join)
+    return;
+  join.getInputsMutable().assign(execute.getInputs());
+  join.getOutputsMutable().assign(execute.getOutputs());
 }
 
 namespace {
@@ -103,13 +106,12 @@ struct LegalizeBuffersPass
     DenseSet<Value> loaded;
     if (gpu)
       loaded = findLoadedValues(getOperation());
-    DenseMap<int64_t, LaunchOp> started;
-    getOperation().walk([&](LaunchOp launch) {
-      if (!launch.getToken())
-        return stageOperands(launch, launch, loaded);
-      auto [start, isNew] = started.try_emplace(*launch.getToken(), launch);
-      if (!isNew)
-        stageOperands(start->second, launch, loaded);
+    getOperation().walk([&](Operation *op) {
+      if (auto join = dyn_cast<sched::JoinOp>(op))
+        stageOperands(join.getStart(), join, loaded);
+      else if (auto execute = dyn_cast<sched::ExecuteOp>(op);
+               execute && !execute.getToken())
+        stageOperands(execute, nullptr, loaded);
     });
     getOperation().walk([](memref::CopyOp copy) {
       IRRewriter(copy).replaceOpWithNewOp<linalg::CopyOp>(

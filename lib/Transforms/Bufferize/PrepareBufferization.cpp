@@ -3,6 +3,7 @@
 #include "Stages.h"
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse.h"
+#include "commfuse/Dialect/Sched.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Bufferization/IR/Bufferization.h"
@@ -40,10 +41,10 @@ static Value traceUpdates(Value table, Region &region, bool &isUpdated) {
                           isUpdated);
     };
     Value earlier;
-    if (auto launch = dyn_cast<LaunchOp>(result.getOwner());
-        launch && launch.getKind() == LaunchKind::EmbeddingUpdate) {
+    if (auto update = dyn_cast<sched::ExecuteOp>(result.getOwner());
+        update && update.getInPlace()) {
       isUpdated = true;
-      earlier = launch.getTiedOpOperand(result)->get();
+      earlier = update.getTiedOpOperand(result)->get();
     } else if (auto loop = dyn_cast<scf::ForOp>(result.getOwner())) {
       OpOperand *init = loop.getTiedLoopInit(result);
       if (traceYield(loop.getRegion()) == loop.getTiedLoopRegionIterArg(init))

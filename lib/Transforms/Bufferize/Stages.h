@@ -22,6 +22,15 @@ inline LogicalResult verifyInlined(ModuleOp module) {
   return failure(walk.wasInterrupted());
 }
 
+/// For passes that add schedules, which nested symbol tables would not find.
+inline LogicalResult verifyOneModule(ModuleOp module) {
+  for (Operation &op : module)
+    if (isa<ModuleOp>(op))
+      return emitError(op.getLoc())
+             << "a nested module must be lowered by itself";
+  return success();
+}
+
 /// Whether `op` is on buffers, of elements that a program may hold.
 inline LogicalResult verifyBufferized(Operation *op) {
   SmallVector<Type> types(op->getOperandTypes());

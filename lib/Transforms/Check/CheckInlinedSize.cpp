@@ -1,19 +1,22 @@
 //===- CheckInlinedSize.cpp - Bounds what the inliner makes ---------------===//
 
-#include "CheckInlinedSize.h"
+#include "commfuse/Transforms/Passes.h"
 
 #include "mlir/Analysis/CallGraph.h"
 #include "mlir/IR/BuiltinOps.h"
 #include "mlir/Interfaces/CallInterfaces.h"
 #include "llvm/ADT/SCCIterator.h"
 
+namespace mlir::commfuse {
+#define GEN_PASS_DEF_CHECKINLINEDSIZE
+#include "commfuse/Transforms/Passes.h.inc"
+} // namespace mlir::commfuse
+
 using namespace mlir;
 
 namespace {
 struct CheckInlinedSizePass
-    : PassWrapper<CheckInlinedSizePass, OperationPass<ModuleOp>> {
-  MLIR_DEFINE_EXPLICIT_INTERNAL_INLINE_TYPE_ID(CheckInlinedSizePass)
-
+    : mlir::commfuse::impl::CheckInlinedSizeBase<CheckInlinedSizePass> {
   void runOnOperation() override {
     constexpr int64_t kMostOps = 1'000'000;
     // The inliner cannot look up symbols around an op that it does not know.
@@ -53,7 +56,3 @@ struct CheckInlinedSizePass
   }
 };
 } // namespace
-
-std::unique_ptr<Pass> mlir::commfuse::createCheckInlinedSize() {
-  return std::make_unique<CheckInlinedSizePass>();
-}

@@ -21,16 +21,12 @@ using namespace mlir::commfuse;
 static constexpr int kMaxTensorBytesLog2 = 44;
 static constexpr int kMostDimensions = 64;
 
-static bool isStorable(Type type) {
-  return isa<Float32Type, BFloat16Type, Float16Type, Float64Type>(type) ||
-         llvm::any_of(ArrayRef<unsigned>{8, 16, 32, 64}, [&](unsigned width) {
-           return type.isSignlessInteger(width);
-         });
-}
+static bool isStorable(Type type) { return findElementType(type).has_value(); }
 
 static LogicalResult checkType(Value value, Location loc) {
   Type type = value.getType();
-  if (value.getDefiningOp<StartOp>())
+  if (isa<TokenType>(type) &&
+      isa_and_present<StartOp, scf::ForOp>(value.getDefiningOp()))
     return success();
   auto tensor = dyn_cast<RankedTensorType>(type);
   Type element = tensor ? tensor.getElementType() : type;
@@ -82,8 +78,8 @@ static LogicalResult checkSignature(func::FuncOp function) {
 }
 
 static bool isSupported(Operation *op) {
-  if (isa<LaunchOp, linalg::PackOp, linalg::UnPackOp, tensor::GatherOp,
-          tensor::ScatterOp, tensor::ReshapeOp, tensor::BitcastOp>(op))
+  if (isa<linalg::PackOp, linalg::UnPackOp, tensor::GatherOp, tensor::ScatterOp,
+          tensor::ReshapeOp, tensor::BitcastOp>(op))
     return false;
   StringRef dialect = op->getName().getDialectNamespace();
   if (dialect == "linalg")

@@ -6,7 +6,6 @@
 #include "commfuse/CostModel/Layout.h"
 #include "commfuse/Transforms/Decision.h"
 #include "llvm/ADT/StringExtras.h"
-#include "llvm/ADT/TypeSwitch.h"
 #include "llvm/Support/FormatVariadic.h"
 
 namespace mlir::commfuse {
@@ -20,8 +19,8 @@ using llvm::formatv;
 
 /// To the user, push is a form of one-shot.
 static StringRef getChoiceName(Algorithm algorithm) {
-  return getAlgorithmName(algorithm == Algorithm::Push ? Algorithm::OneShot
-                                                       : algorithm);
+  return getMethodName(algorithm == Algorithm::Push ? Algorithm::OneShot
+                                                    : algorithm);
 }
 
 static SmallVector<Algorithm> getAlgorithms(AllReduceMode mode) {
@@ -44,10 +43,10 @@ static std::string describeSwitch(AlgorithmsAttr algorithms) {
   std::string text = "a call takes ";
   for (auto [algorithm, limit] :
        llvm::zip(algorithms.getChoices(), algorithms.getLimits()))
-    text += formatv("{0} up to {1}, ", getAlgorithmName(algorithm),
+    text += formatv("{0} up to {1}, ", getMethodName(algorithm),
                     formatBytes(limit));
   return formatv("{0}and {1} above", text,
-                 getAlgorithmName(algorithms.getChoices().back()));
+                 getMethodName(algorithms.getChoices().back()));
 }
 
 static std::string describeCopies(ArrayRef<LayoutCopy> copies) {
@@ -72,10 +71,8 @@ struct ChooseCollectivesPass
     WalkResult walk = getOperation().walk([&](Operation *op) -> WalkResult {
       if (auto reduce = dyn_cast<AllReduceOpInterface>(op))
         return chooseAlgorithm(reduce, *model, work);
-      TypeSwitch<Operation *>(op)
-          .Case<AllGatherOp, ReduceScatterOp, AllToAllOp>([&](auto plain) {
-            plain.setPeer(choosePeer(op, plain.getPeer(), *model));
-          });
+      if (auto plain = dyn_cast<PlainCollectiveOpInterface>(op))
+        plain.setPeer(choosePeer(plain, *model));
       return success();
     });
     if (walk.wasInterrupted())
@@ -83,19 +80,20 @@ struct ChooseCollectivesPass
   }
 
   /// Whether a kernel over peer memory should replace the library.
-  bool choosePeer(Operation *op, bool isWritten, const CostModel &model) {
+  bool choosePeer(PlainCollectiveOpInterface op, const CostModel &model) {
+    bool isWritten = op.getPeer();
     const TargetProfile &profile = model.getProfile();
     Collective collective = *model.getCollective(op);
     SmallVector<LayoutCopy> copies = findLayoutCopies(op, !profile.isGpu());
     SmallVector<LayoutCopy> kept = findLayoutCopies(op, /*inPlace=*/true);
+    bool exchanges = isa<AllToAllOp>(op), isPermute = !op.listSources().empty();
     // The others have had their decision, about a GEMM.
-    bool exchanges = isa<AllToAllOp>(op);
-    if (!exchanges && !isWritten && copies.size() == kept.size())
+    if (!exchanges && !isPermute && !isWritten && copies.size() == kept.size())
       return false;
 
     StringRef library = exchanges ? "unfused" : "library";
     double libraryTime =
-        libraryUs(profile, collective) + model.copiesUs(copies);
+        model.time(op, /*peer=*/false).endUs + model.copiesUs(copies);
     Decision decision{op->getName().stripDialect().str(),
                       library.str(),
                       "the library pays " + describeCopies(copies),
@@ -103,7 +101,8 @@ struct ChooseCollectivesPass
     std::string obstacle =
         profile.isGpu()
             ? explainNoPeers(profile, collective.members, collective.nodes)
-            : "CPUs read and write interleaved parts in place";
+        : isPermute ? "CPUs have one way to run it"
+                    : "CPUs read and write interleaved parts in place";
     if (!obstacle.empty()) {
       decision.reason += "; " + obstacle;
       decision.report(op);
@@ -111,13 +110,15 @@ struct ChooseCollectivesPass
     }
 
     StringRef peer = exchanges ? "fused" : "peer";
-    double peerTime = collectiveUs(profile, collective, Method::OneShot) +
-                      model.copiesUs(kept);
+    double peerTime =
+        model.time(op, /*peer=*/true).endUs + model.copiesUs(kept);
     decision.alternatives.push_back({peer.str(), peerTime});
-    decision.reason +=
-        " and a kernel over peer memory " + describeCopies(kept) + "; ";
-    bool usesPeer = settleFusion(fuse, isWritten, peerTime, libraryTime,
-                                 "the kernel", decision.reason);
+    decision.reason += (isPermute ? " and the copy engines "
+                                  : " and a kernel over peer memory ") +
+                       describeCopies(kept) + "; ";
+    bool usesPeer =
+        settleFusion(fuse, isWritten, peerTime, libraryTime,
+                     isPermute ? "peer memory" : "the kernel", decision.reason);
     if (usesPeer)
       decision.choice = peer;
     decision.report(op);
@@ -137,7 +138,7 @@ struct ChooseCollectivesPass
                                 const AllReduceModel &reduce,
                                 double independentUs) {
     auto refuse = [&](Algorithm algorithm) -> LogicalResult {
-      return emitError(op.getLoc()) << "the " << getAlgorithmName(algorithm)
+      return emitError(op.getLoc()) << "the " << getMethodName(algorithm)
                                     << " all-reduce cannot be used: "
                                     << explainExcluded(reduce, algorithm);
     };
@@ -159,7 +160,7 @@ struct ChooseCollectivesPass
       }
       if (op.getRequired())
         return refuse(*lacking);
-      reason = formatv("{0} is written, but {1}; ", getAlgorithmName(*lacking),
+      reason = formatv("{0} is written, but {1}; ", getMethodName(*lacking),
                        explainExcluded(reduce, *lacking));
     }
 

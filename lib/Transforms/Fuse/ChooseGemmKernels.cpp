@@ -18,7 +18,7 @@ static TileAttr chooseKernel(GemmOp op, const CostModel &model, GemmMode mode) {
       !explainMissingKernel(model, product, written).empty())
     return nullptr;
   return chooseTile(
-      model, LaunchKind::Gemm, product, written,
+      model, GemmKind::Gemm, product, written,
       [&](TileAttr tile) { return model.generatedGemmUs(product, tile); });
 }
 

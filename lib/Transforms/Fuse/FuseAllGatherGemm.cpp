@@ -1,7 +1,7 @@
 //===- FuseAllGatherGemm.cpp ----------------------------------------------===//
 
-#include "Transforms/Dependences.h"
 #include "FusionPolicy.h"
+#include "Transforms/Dependences.h"
 #include "Transforms/Normalize/Parts.h"
 
 #include "mlir/Transforms/RegionUtils.h"
@@ -78,7 +78,7 @@ static void tryToFuse(AllGatherOp gather, const FusionPolicy &policy,
   SmallVector<Operation *> readers = getReaders(gather);
   Operation *point = readers.empty() ? nullptr : readers.front();
 
-  Fusion fusion{LaunchKind::AllGatherGemm, gather.getGroups()};
+  Fusion fusion{GemmKind::AllGatherGemm, gather.getGroups()};
   SmallVector<GemmOp> gemms;
   SetVector<Operation *> toHoist;
   for (Operation *reader : readers) {
@@ -98,8 +98,9 @@ static void tryToFuse(AllGatherOp gather, const FusionPolicy &policy,
   }
   if (gemms.empty())
     return policy.decline(gather, fusion.kind, explainNoGemm(gather, point));
-  std::optional<TileAttr> tile = policy.decide(gather, fusion);
-  if (!tile)
+  fusion.maxBatch = getMaxBatchOf(gather.getInput());
+  std::optional<FusionPlan> plan = policy.decide(gather, fusion);
+  if (!plan)
     return;
 
   auto hoisted = toHoist.takeVector();
@@ -115,9 +116,9 @@ static void tryToFuse(AllGatherOp gather, const FusionPolicy &policy,
   auto weights =
       llvm::map_to_vector(gemms, std::mem_fn(&GemmOp::getWeightInfo));
   rewriter.setInsertionPoint(point);
-  auto fused =
-      AllGatherGemmOp::create(rewriter, gather.getLoc(), types,
-                              gather.getInput(), weights, fusion.groups, *tile);
+  auto fused = AllGatherGemmOp::create(
+      rewriter, gather.getLoc(), types, gather.getInput(), weights,
+      fusion.groups, plan->tile, plan->schedules);
   for (auto [op, result] : llvm::zip_equal(replaced, fused.getOutputs()))
     rewriter.replaceOp(op, result);
   if (!fusion.returnsGathered)
@@ -133,7 +134,7 @@ struct FuseAllGatherGemmPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-    FusionPolicy policy(std::move(*model), fuse, overlaps);
+    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm);
     IRRewriter rewriter(&getContext());
 
     SmallVector<Operation *> collectives;

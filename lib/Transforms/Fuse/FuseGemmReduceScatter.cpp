@@ -89,7 +89,7 @@ std::string Sum::collect(Value value, Operation *user) {
 
 static void tryToFuse(ReduceScatterOp scatter, const FusionPolicy &policy,
                       RewriterBase &rewriter) {
-  Fusion fusion{LaunchKind::GemmReduceScatter, scatter.getGroups()};
+  Fusion fusion{GemmKind::GemmReduceScatter, scatter.getGroups()};
   Sum sum;
   std::string reason = sum.collect(scatter.getInput(), scatter);
   if (reason.empty() && scatter.getDim() != 0)
@@ -102,14 +102,17 @@ static void tryToFuse(ReduceScatterOp scatter, const FusionPolicy &policy,
     fusion.products.push_back(gemm.getProduct());
     llvm::append_range(operands, gemm.getOperands());
   }
-  std::optional<TileAttr> tile = policy.decide(scatter, fusion);
-  if (!tile)
+  fusion.reduction = scatter.getReduction();
+  fusion.maxBatch = getMaxBatchOf(scatter.getInput());
+  std::optional<FusionPlan> plan = policy.decide(scatter, fusion);
+  if (!plan)
     return;
   rewriter.setInsertionPoint(scatter);
   rewriter.replaceOpWithNewOp<GemmReduceScatterOp>(
       scatter, scatter.getType(), scatter.getReduction(), operands[0],
       operands[1], sum.gemms.front().getTransposed(),
-      ArrayRef(operands).drop_front(2), scatter.getGroups(), *tile);
+      ArrayRef(operands).drop_front(2), scatter.getGroups(), plan->tile,
+      plan->schedules);
   for (Operation *op : sum.ops)
     rewriter.eraseOp(op);
 }
@@ -124,7 +127,7 @@ struct FuseGemmReduceScatterPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-    FusionPolicy policy(std::move(*model), fuse, overlaps);
+    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm);
     IRRewriter rewriter(&getContext());
 
     // The walk does not revisit the ops that are put before the current one.

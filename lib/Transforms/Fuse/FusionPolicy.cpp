@@ -1,6 +1,7 @@
 //===- FusionPolicy.cpp - Whether to fuse, and with which tile ------------===//
 
 #include "FusionPolicy.h"
+#include "ScheduleSearch.h"
 
 #include "commfuse/CostModel/Tiles.h"
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
@@ -46,8 +47,7 @@ std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
   if (!profile.isGpu())
     return "CPUs have no generated kernels";
   if (product.getInputType().isF32())
-    return "an f32 GEMM stays with the library: the generated kernels take "
-           "bf16 and f16";
+    return "the generated kernels take bf16 and f16, not f32";
   // Kernels count rows, columns and tiles in 32 bits.
   constexpr int64_t kMaxSide = int64_t{1} << 30;
   constexpr int64_t kMaxResults = int64_t{1} << 36;
@@ -61,9 +61,10 @@ std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
   return "";
 }
 
-/// Several products are one launch, which the widest of them dominates.
-static TileAttr findTunedTile(const TargetProfile &profile, LaunchKind kind,
-                              ArrayRef<ProductAttr> products) {
+TileAttr mlir::commfuse::findTunedTile(const TargetProfile &profile,
+                                       GemmKind kind,
+                                       ArrayRef<ProductAttr> products) {
+  // Several products are one launch, which the widest of them dominates.
   ProductAttr widest =
       *llvm::max_element(products, [](ProductAttr a, ProductAttr b) {
         return a.getN() < b.getN();
@@ -71,7 +72,7 @@ static TileAttr findTunedTile(const TargetProfile &profile, LaunchKind kind,
   TileAttr best;
   double bestUs = std::numeric_limits<double>::infinity();
   for (const TunedGemm &tuned : profile.tunedGemms) {
-    if (tuned.kind != stringifyLaunchKind(kind) || tuned.m != widest.getM() ||
+    if (tuned.kind != stringifyGemmKind(kind) || tuned.m != widest.getM() ||
         tuned.n != widest.getN() || tuned.k != widest.getK() ||
         tuned.transposed != widest.getTransposed() || tuned.timeUs >= bestUs)
       continue;
@@ -84,7 +85,7 @@ static TileAttr findTunedTile(const TargetProfile &profile, LaunchKind kind,
   return best;
 }
 
-TileAttr mlir::commfuse::chooseTile(const CostModel &model, LaunchKind kind,
+TileAttr mlir::commfuse::chooseTile(const CostModel &model, GemmKind kind,
                                     ArrayRef<ProductAttr> products,
                                     TileAttr written,
                                     function_ref<double(TileAttr)> timeOf) {
@@ -116,32 +117,18 @@ static std::string explainMismatch(ArrayRef<ProductAttr> terms) {
   return "";
 }
 
-/// Otherwise the runtime cuts the op into pieces for the libraries.
-static bool hasKernel(const CostModel &model, const Fusion &fusion) {
-  return model.getProfile().isGpu() && !model.spansNodes(fusion.groups);
-}
-
-std::string FusionPolicy::explainObstacle(const Fusion &fusion,
-                                          TileAttr written) const {
+std::string FusionPolicy::explainObstacle(const Fusion &fusion) const {
   const TargetProfile &profile = model.getProfile();
   if (llvm::any_of(fusion.products, std::mem_fn(&ProductAttr::isEmpty)))
     return "the product is empty";
-  if (fusion.kind == LaunchKind::GemmReduceScatter)
+  if (fusion.kind == GemmKind::GemmReduceScatter)
     if (std::string why = explainMismatch(fusion.products); !why.empty())
       return why;
   if (fusion.groups.getSize() == 1)
     return "each group has one rank";
-  if (model.spansNodes(fusion.groups))
+  if (profile.isGpu() || model.spansNodes(fusion.groups))
     return "";
-  if (std::string why =
-          explainNoPeers(profile, fusion.groups.getSize(), /*nodes=*/1);
-      !why.empty() || !profile.isGpu())
-    return why;
-  for (ProductAttr product : fusion.products)
-    if (std::string why = explainMissingKernel(model, product, written);
-        !why.empty())
-      return why;
-  return "";
+  return explainNoPeers(profile, fusion.groups.getSize(), /*nodes=*/1);
 }
 
 bool mlir::commfuse::settleFusion(FuseMode mode, bool isWritten, double fusedUs,
@@ -165,7 +152,7 @@ bool mlir::commfuse::settleFusion(FuseMode mode, bool isWritten, double fusedUs,
 /// The time of the elementwise ops that only the fused kernel can absorb.
 static double findEpiloguesUs(Operation *op, const Fusion &fusion,
                               const CostModel &model) {
-  if (fusion.kind != LaunchKind::AllGatherGemm || !hasKernel(model, fusion))
+  if (!fusion.gathers() || !model.getProfile().isGpu())
     return 0;
   SmallVector<Value> products;
   if (isa<AllGatherGemmOp>(op))
@@ -178,20 +165,24 @@ static double findEpiloguesUs(Operation *op, const Fusion &fusion,
           llvm::is_contained(fusion.products, gemm.getProduct()))
         products.push_back(gemm);
   double us = 0;
+  // One kernel computes all of them, so none can be another's operand.
+  auto isOwn = [&](Value operand) {
+    return operand.getDefiningOp() == op ||
+           llvm::is_contained(products, operand);
+  };
   for (Value product : products)
-    if (Operation *epilogue = matchEpilogue(product))
+    if (Operation *epilogue = matchEpilogue(product);
+        epilogue &&
+        llvm::none_of(getEpilogueOperands(product, epilogue), isOwn))
       us += model.localOpUs(epilogue);
   return us;
 }
 
 std::optional<double> FusionPolicy::findGainUs(const Fusion &fusion) const {
-  if (!explainObstacle(fusion, nullptr).empty())
+  if (!explainObstacle(fusion).empty())
     return std::nullopt;
-  auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
-  TileAttr tile;
-  if (hasKernel(model, fusion))
-    tile = chooseTile(model, fusion.kind, fusion.products, nullptr, timeOf);
-  return model.unfusedUs(fusion) - timeOf(tile);
+  return model.unfusedUs(fusion) -
+         ScheduleSearch(model, fusion, {gemm}).getUs();
 }
 
 double FusionPolicy::findHiddenUs(Operation *collective) const {
@@ -203,54 +194,61 @@ double FusionPolicy::findHiddenUs(Operation *collective) const {
   return library.us - library.getDelayUs(work.findUs(collective));
 }
 
-std::optional<TileAttr> FusionPolicy::decide(Operation *op,
-                                             const Fusion &fusion,
-                                             bool isWritten,
-                                             TileAttr written) const {
+std::optional<FusionPlan> FusionPolicy::decide(Operation *op,
+                                               const Fusion &fusion,
+                                               bool isWritten) const {
   double unfused = model.unfusedUs(fusion);
-  Decision decision{stringifyLaunchKind(fusion.kind).str(),
+  Decision decision{stringifyGemmKind(fusion.kind).str(),
                     "unfused",
-                    explainObstacle(fusion, written),
-                    {{"unfused", unfused}}};
+                    explainObstacle(fusion),
+                    {{"unfused", unfused}},
+                    stringifyScheduleKind(ScheduleKind::Sequence).str()};
   if (!decision.reason.empty()) {
     decision.report(op);
     return std::nullopt;
   }
 
-  auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
-  TileAttr tile;
-  if (hasKernel(model, fusion))
-    tile = chooseTile(model, fusion.kind, fusion.products, written, timeOf);
-  double hidden = findHiddenUs(op);
-  double epilogues = findEpiloguesUs(op, fusion, model);
-  double fused = timeOf(tile);
-  unfused += epilogues - hidden;
+  double hidden = findHiddenUs(op),
+         epilogues = findEpiloguesUs(op, fusion, model);
+  ScheduleSearch search(model, fusion,
+                        {gemm, getFusionPlan(op),
+                         mode == FuseMode::Auto && !isWritten, epilogues});
+  double fused = search.getUs();
+  unfused -= hidden;
+  // Where neither absorbs them, neither counts them.
+  bool absorbs = search.getKind() == ScheduleKind::Kernel;
+  if (absorbs)
+    unfused += epilogues;
+  else
+    fused -= epilogues;
   decision.alternatives = {{"unfused", unfused}, {"fused", fused}};
 
   bool fuses =
       settleFusion(mode, isWritten, fused, unfused, "fusing", decision.reason);
-  if (model.spansNodes(fusion.groups))
-    decision.reason += "; a group spans nodes, so the library would carry the "
-                       "fused op in pieces";
-  if (epilogues > 0)
+  FusionPlan plan = fuses ? search.makePlan() : FusionPlan();
+  decision.reason += search.describe(plan);
+  if (absorbs && epilogues > 0)
     decision.reason += formatv(
         "; the fused kernel absorbs {0:F1} us of elementwise ops", epilogues);
   if (hidden > 0)
     decision.reason += formatv(
         "; unfused, other work hides {0:F1} us of the collective", hidden);
-  if (fuses)
+  if (fuses) {
     decision.choice = "fused";
-  else
+    decision.schedule = stringifyScheduleKind(search.getKind());
+  } else {
     work.claim(op);
+  }
   decision.report(op);
-  return fuses ? std::optional(tile) : std::nullopt;
+  return fuses ? std::optional(plan) : std::nullopt;
 }
 
-void FusionPolicy::decline(Operation *op, LaunchKind kind,
+void FusionPolicy::decline(Operation *op, GemmKind kind,
                            std::string reason) const {
-  Decision{stringifyLaunchKind(kind).str(),
+  Decision{stringifyGemmKind(kind).str(),
            "unfused",
            std::move(reason),
-           {{"unfused", predictUs(op, model)}}}
+           {{"unfused", predictUs(op, model)}},
+           stringifyScheduleKind(ScheduleKind::Sequence).str()}
       .report(op);
 }

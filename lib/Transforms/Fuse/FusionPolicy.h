@@ -16,9 +16,13 @@ FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
 std::string explainMissingKernel(const CostModel &model, ProductAttr product,
                                  TileAttr written);
 
+/// The fastest that the profile has measured for these sizes, or null.
+TileAttr findTunedTile(const TargetProfile &profile, GemmKind kind,
+                       ArrayRef<ProductAttr> products);
+
 /// `written` if it is not null, or else the tile that was timed fastest for
 /// these sizes on the target, or else the one with the least predicted time.
-TileAttr chooseTile(const CostModel &model, LaunchKind kind,
+TileAttr chooseTile(const CostModel &model, GemmKind kind,
                     ArrayRef<ProductAttr> products, TileAttr written,
                     function_ref<double(TileAttr)> timeOf);
 
@@ -33,15 +37,15 @@ bool settleFusion(FuseMode mode, bool isWritten, double fusedUs,
 class FusionPolicy {
 public:
   /// If other work `overlaps` collectives, fusion must beat that too.
-  FusionPolicy(CostModel model, FuseMode mode, bool overlaps)
-      : model(std::move(model)), mode(mode), overlaps(overlaps),
+  FusionPolicy(CostModel model, FuseMode mode, bool overlaps, GemmMode gemm)
+      : model(std::move(model)), mode(mode), overlaps(overlaps), gemm(gemm),
         work(this->model) {}
   FusionPolicy(const FusionPolicy &) = delete;
 
-  /// Returns the fused op's tile, which is null on CPUs, or nothing to decline.
-  std::optional<TileAttr> decide(Operation *op, const Fusion &fusion) const {
-    return decide(op, fusion, /*isWritten=*/false, /*written=*/nullptr);
-  }
+  /// Returns the fused op's plan, which is empty on CPUs, or nothing to
+  /// decline.
+  std::optional<FusionPlan> decide(Operation *op, const Fusion &fusion,
+                                   bool isWritten = false) const;
 
   /// What fusing is predicted to save, which may be negative, or nothing if the
   /// target cannot fuse. Reports nothing.
@@ -54,27 +58,26 @@ public:
   FuseMode getMode() const { return mode; }
 
   /// For a collective that has no GEMM to fuse with.
-  void decline(Operation *op, LaunchKind kind, std::string reason) const;
+  void decline(Operation *op, GemmKind kind, std::string reason) const;
 
   /// Keeps or takes apart an op that came fused.
   template <typename FusedOp>
   void review(FusedOp op, RewriterBase &rewriter) const {
-    std::optional<TileAttr> tile =
-        decide(op, Fusion::of(op), /*isWritten=*/true, op.getTileAttr());
-    if (tile)
-      op.setTileAttr(*tile);
-    else
-      op.unfuse(rewriter);
+    std::optional<FusionPlan> plan =
+        decide(op, op.getFusion(), /*isWritten=*/true);
+    if (!plan)
+      return op.unfuse(rewriter);
+    op.setTileAttr(plan->tile);
+    op.setSchedulesAttr(plan->schedules);
   }
 
 private:
-  std::optional<TileAttr> decide(Operation *op, const Fusion &fusion,
-                                 bool isWritten, TileAttr written) const;
-  std::string explainObstacle(const Fusion &fusion, TileAttr written) const;
+  std::string explainObstacle(const Fusion &fusion) const;
 
   CostModel model;
   FuseMode mode;
   bool overlaps;
+  GemmMode gemm;
   mutable IndependentWork work;
 };
 

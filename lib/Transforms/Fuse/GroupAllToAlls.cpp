@@ -1,8 +1,8 @@
 //===- GroupAllToAlls.cpp -------------------------------------------------===//
 
-#include "Transforms/Dependences.h"
 #include "FusionPolicy.h"
 #include "Partitions.h"
+#include "Transforms/Dependences.h"
 
 #include "commfuse/Dialect/CommFuse/Tables.h"
 #include "commfuse/Transforms/Decision.h"
@@ -281,13 +281,9 @@ struct GroupAllToAllsPass
     apply(groups, "", model);
 
     OpPassManager later(ModuleOp::getOperationName());
-    if (addLaterPasses) {
-      addLaterPasses(later);
-    } else {
-      later.addPass(createChooseCollectives({target}));
-      if (overlaps)
-        later.addPass(createOverlapCollectives({target}));
-    }
+    addPassesAfterGrouping(later, {target, fuse, overlaps, strategy, threshold,
+                                   allReduce, deterministic, gemm, lookupOrder,
+                                   overlap, memory});
     if (failed(runPipeline(later, *trial)))
       return failure();
     return predictUs(copy, model);
@@ -340,15 +336,18 @@ struct GroupAllToAllsPass
       decision.alternatives.push_back({"unfused", *separateUs});
     decision.report(op);
   }
-
-  std::function<void(OpPassManager &)> addLaterPasses;
 };
 } // namespace
 
-std::unique_ptr<Pass> mlir::commfuse::createGroupAllToAllsBefore(
-    GroupAllToAllsOptions options,
-    std::function<void(OpPassManager &)> addLaterPasses) {
-  auto pass = std::make_unique<GroupAllToAllsPass>(std::move(options));
-  pass->addLaterPasses = std::move(addLaterPasses);
-  return pass;
+void mlir::commfuse::addPassesAfterGrouping(
+    OpPassManager &pm, const GroupAllToAllsOptions &options) {
+  const std::string &target = options.target;
+  OverlapMode overlap = options.overlaps ? options.overlap : OverlapMode::Never;
+  pm.addPass(
+      createChooseCollectives({target, options.allReduce, options.deterministic,
+                               options.fuse, options.overlaps}));
+  pm.addPass(createChooseGemmKernels({target, options.gemm}));
+  pm.addPass(createPipelineEmbeddings(
+      {target, options.lookupOrder, overlap, options.memory}));
+  pm.addPass(createOverlapCollectives({target, overlap, options.memory}));
 }

@@ -20,9 +20,9 @@ double mlir::commfuse::aloneUs(const CostModel &model,
   Collective collective = candidate.load.getCollective(candidate.load.bytes);
   double us = libraryUs(profile, collective) +
               model.copiesUs(findLayoutCopies(candidate.op, !profile.isGpu()));
-  return profile.isGpu()
-             ? std::min(us, collectiveUs(profile, collective, Method::OneShot))
-             : us;
+  return profile.isGpu() ? std::min(us, collectiveUs(profile, collective,
+                                                     Algorithm::OneShot))
+                         : us;
 }
 
 /// Candidates with one key go together, as far as an op has room.

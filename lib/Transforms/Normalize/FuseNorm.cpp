@@ -1,8 +1,8 @@
 //===- FuseNorm.cpp - All-reduce, residual and RMSNorm --------------------===//
 
 #include "AllReduceRewrites.h"
-#include "Transforms/Dependences.h"
 #include "ScalarTrace.h"
+#include "Transforms/Dependences.h"
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -225,7 +225,7 @@ void mlir::commfuse::fuseNorm(AllReduceOp op, const CostModel &model,
   RankedTensorType type = op.getType();
   if (op.getReduction() != Reduction::Sum ||
       !AllReduceNormOp::takesShape(type.getShape()) ||
-      !isa<Float32Type, BFloat16Type, Float16Type>(type.getElementType()))
+      !isMultiplied(type.getElementType()))
     return;
   NormMatcher matcher(op);
   NormRegion region = findRegion(op, matcher);

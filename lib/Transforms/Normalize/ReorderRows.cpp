@@ -8,10 +8,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Transforms/Dependences.h"
 #include "Elementwise.h"
 #include "Parts.h"
 #include "Rearrangement.h"
+#include "Transforms/Dependences.h"
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -91,7 +91,7 @@ static GemmOp matchRowReader(OpOperand *use, Parts parts, Block *block) {
 /// Nothing if `op` is no collective that reordering would let fuse.
 static std::optional<Fusion> findFusion(Operation *op) {
   if (auto gather = dyn_cast<AllGatherOp>(op)) {
-    Fusion fusion{LaunchKind::AllGatherGemm, gather.getGroups()};
+    Fusion fusion{GemmKind::AllGatherGemm, gather.getGroups()};
     for (OpOperand *use : findUsesOfViews(gather)) {
       if (GemmOp gemm = matchRowReader(use, Parts::of(gather), op->getBlock()))
         fusion.products.push_back(gemm.getProduct());
@@ -106,7 +106,7 @@ static std::optional<Fusion> findFusion(Operation *op) {
     terms = findTerms(scatter);
   if (terms.empty() || !Parts::of(scatter).holdWhole(Count::of(terms[0], 1)))
     return std::nullopt;
-  return Fusion{LaunchKind::GemmReduceScatter, scatter.getGroups(),
+  return Fusion{GemmKind::GemmReduceScatter, scatter.getGroups(),
                 llvm::map_to_vector(terms, std::mem_fn(&GemmOp::getProduct))};
 }
 

@@ -1,9 +1,9 @@
 //===- RewriteAllReduces.cpp ----------------------------------------------===//
 
 #include "AllReduceRewrites.h"
+#include "Parts.h"
 #include "Transforms/Dependences.h"
 #include "Transforms/Fuse/FusionPolicy.h"
-#include "Parts.h"
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
 #include "commfuse/Transforms/Decision.h"
@@ -152,8 +152,9 @@ static void scatterTheSlice(AllReduceOp op, const CostModel &model,
 
 /// A GEMM and an all-reduce become a fused GEMM and reduce-scatter, and an
 /// all-gather. The fusion passes finish the job.
-static void splitAfterGemm(AllReduceOp op, const CostModel &model,
+static void splitAfterGemm(AllReduceOp op, const FusionPolicy &policy,
                            RewriterBase &rewriter) {
+  const CostModel &model = policy.getModel();
   auto gemm = op.getInput().getDefiningOp<GemmOp>();
   GroupsAttr groups = op.getGroups();
   if (!gemm || getOnlyUser(gemm) != op || gemm->getBlock() != op->getBlock())
@@ -161,17 +162,17 @@ static void splitAfterGemm(AllReduceOp op, const CostModel &model,
   ProductAttr product = gemm.getProduct();
   int64_t fewestRows = product.getM() / (varies(op) ? getMaxBatch(op) : 1);
   if (fewestRows % groups.getSize() != 0 || product.isEmpty() ||
-      model.spansNodes(groups) || groups.getSize() > abi::kMaxChannelMembers ||
-      !model.getProfile().peerAccess ||
-      !explainMissingKernel(model, product, nullptr).empty())
+      !model.getProfile().isGpu() ||
+      !explainNoPeers(model.getProfile(), groups.getSize(),
+                      model.countNodes(groups))
+           .empty())
     return;
 
-  Fusion fusion{LaunchKind::GemmReduceScatter, groups, {product}};
-  auto timeOf = [&](TileAttr tile) { return model.fusedUs(fusion, tile); };
-  double fusedUs =
-      timeOf(chooseTile(model, fusion.kind, product, nullptr, timeOf));
-  if (fusedUs >= model.unfusedUs(fusion))
+  Fusion fusion{GemmKind::GemmReduceScatter, groups, {product}};
+  double gainUs = policy.findGainUs(fusion).value_or(0);
+  if (gainUs <= 0)
     return;
+  double fusedUs = model.unfusedUs(fusion) - gainUs;
   rewriter.setInsertionPoint(op);
   RankedTensorType whole = op.getType();
   auto scatter = ReduceScatterOp::create(
@@ -281,10 +282,14 @@ struct RewriteAllReducesPass
         reduceTheSum(op, *model, rewriter);
 
     // These two leave no all-reduce to run by the algorithm that was asked for.
-    for (auto rewrite : {scatterTheSlice, splitAfterGemm})
-      for (AllReduceOp op : findAllReduces())
-        if (!keepsAllReduces && !op.getAlgorithms())
-          rewrite(op, *model, rewriter);
+    auto isFree = [&](AllReduceOp op) {
+      return !keepsAllReduces && !op.getAlgorithms();
+    };
+    for (AllReduceOp op : llvm::filter_to_vector(findAllReduces(), isFree))
+      scatterTheSlice(op, *model, rewriter);
+    FusionPolicy policy(*model, fuse, /*overlaps=*/false, gemm);
+    for (AllReduceOp op : llvm::filter_to_vector(findAllReduces(), isFree))
+      splitAfterGemm(op, policy, rewriter);
     if (model->getProfile().isGpu())
       for (AllReduceOp op : findAllReduces())
         fuseNorm(op, *model, rewriter);

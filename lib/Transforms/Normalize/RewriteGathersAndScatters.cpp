@@ -1,10 +1,10 @@
 //===- RewriteGathersAndScatters.cpp --------------------------------------===//
 
-#include "Transforms/Dependences.h"
 #include "Elementwise.h"
 #include "Parts.h"
 #include "Rearrangement.h"
 #include "SeeThroughViews.h"
+#include "Transforms/Dependences.h"
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
@@ -104,9 +104,8 @@ static bool widenProduct(ReduceScatterOp scatter, const FusionPolicy &policy) {
                              builder, scatter.getLoc(), scatter.getType(),
                              scatter.getReduction(), whole, scatter.getDim(),
                              scatter.getGroups()));
-  trial.prepare({LaunchKind::GemmReduceScatter,
-                 scatter.getGroups(),
-                 {gemm.getProduct()}});
+  trial.prepare(
+      {GemmKind::GemmReduceScatter, scatter.getGroups(), {gemm.getProduct()}});
   return trial.settle("widened", "keeping the product in f32");
 }
 
@@ -140,7 +139,7 @@ struct RewriteGathersAndScattersPass
       return signalPassFailure();
     if (fuse == FuseMode::Never)
       return;
-    FusionPolicy policy(std::move(*model), fuse, overlaps);
+    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm);
     for (auto rewrite :
          {mergeGathers, rewriteEach<ReduceScatterOp, widenProduct>,
           mergeScatters, rewriteEach<ReduceScatterOp, turnProducts>,

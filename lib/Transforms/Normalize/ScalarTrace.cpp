@@ -2,6 +2,8 @@
 
 #include "ScalarTrace.h"
 
+#include "commfuse/Dialect/CommFuse.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
@@ -65,7 +67,7 @@ static bool isCastWithinF32(Operation *op) {
     return false;
   return llvm::all_of(
       ArrayRef{op->getOperand(0).getType(), op->getResult(0).getType()},
-      llvm::IsaPred<Float32Type, BFloat16Type, Float16Type>);
+      isMultiplied);
 }
 
 Scalar::Scalar(Value scalar, SmallVector<int> loopAxes)

@@ -7,10 +7,10 @@
 //
 //===----------------------------------------------------------------------===//
 
-#include "Transforms/Dependences.h"
 #include "Elementwise.h"
 #include "Parts.h"
 #include "Rearrangement.h"
+#include "Transforms/Dependences.h"
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
 
@@ -31,8 +31,8 @@ static bool isScattered(Value product) {
 
 /// The transpose of what `gemm` gives without its bias. `rows` is its weight,
 /// as N x K.
-static GemmOp createTurned(Rearrangement &trial, GemmOp gemm, Value rows,
-                           Type element) {
+static GemmOp createTransposed(Rearrangement &trial, GemmOp gemm, Value rows,
+                               Type element) {
   Weight weight{gemm.getLhs(), /*transposed=*/true};
   if (Value source = matchTranspose(gemm.getLhs())) {
     weight = {source, /*transposed=*/false};
@@ -78,7 +78,7 @@ static std::optional<Factor> matchFactor(OpOperand *use) {
 }
 
 /// A GEMM fuses with one collective at most, and only its rows may vary.
-static bool mayTurn(Factor factor, Value gathered) {
+static bool mayTranspose(Factor factor, Value gathered) {
   Value other = factor.getOther();
   Value source = matchTranspose(other) ? matchTranspose(other) : other;
   return factor.gemm->getBlock() == gathered.getParentBlock() &&
@@ -153,7 +153,7 @@ static ProductAttr multiplyRows(Rearrangement &trial, Factor factor,
   }
   // A bias is added before the one rounding.
   Type wide = old.getBias() ? builder.getF32Type() : element;
-  GemmOp gemm = createTurned(trial, old, rows, wide);
+  GemmOp gemm = createTransposed(trial, old, rows, wide);
   Value result = createTranspose(builder, loc, gemm);
   if (old.getBias())
     result = createSum(builder, loc, result,
@@ -186,7 +186,7 @@ bool mlir::commfuse::turnProducts(AllGatherOp gather,
     if (gathered == gather && !factor->isWeight && !factor->sumsOverRows &&
         place->dim == 0)
       return false;
-    if (mayTurn(*factor, gathered))
+    if (mayTranspose(*factor, gathered))
       factors.push_back(*factor);
   }
   if (factors.empty())
@@ -219,7 +219,7 @@ bool mlir::commfuse::turnProducts(AllGatherOp gather,
   if (!rows)
     return false;
   trial.drop(gathered.getDefiningOp());
-  Fusion fusion{LaunchKind::AllGatherGemm, gather.getGroups()};
+  Fusion fusion{GemmKind::AllGatherGemm, gather.getGroups()};
   fusion.returnsGathered = !others.empty();
   for (Factor factor : factors)
     fusion.products.push_back(multiplyRows(trial, factor, rows));
@@ -250,20 +250,21 @@ bool mlir::commfuse::turnProducts(AllGatherOp gather,
 // Scatters
 //===----------------------------------------------------------------------===//
 
-static Value createTurnedSum(Rearrangement &trial, Value sum, Fusion &fusion) {
+static Value createTransposedSum(Rearrangement &trial, Value sum,
+                                 Fusion &fusion) {
   sum = skipReshapes(sum);
   trial.drop(sum.getDefiningOp());
   auto old = sum.getDefiningOp<GemmOp>();
   if (!old) {
     auto [first, second] = matchAddition(sum);
-    Value lhs = createTurnedSum(trial, first, fusion);
-    Value rhs = createTurnedSum(trial, second, fusion);
+    Value lhs = createTransposedSum(trial, first, fusion);
+    Value rhs = createTransposedSum(trial, second, fusion);
     return createSum(trial.builder, sum.getLoc(), lhs, rhs);
   }
   Value rows = old.getWeight();
   if (!old.getTransposed())
     rows = createTranspose(trial.builder, old.getLoc(), rows);
-  GemmOp gemm = createTurned(trial, old, rows, getElementTypeOrSelf(sum));
+  GemmOp gemm = createTransposed(trial, old, rows, getElementTypeOrSelf(sum));
   fusion.products.push_back(gemm.getProduct());
   return gemm;
 }
@@ -285,8 +286,8 @@ bool mlir::commfuse::turnProducts(ReduceScatterOp scatter,
   Rearrangement trial(scatter, policy);
   OpBuilder &builder = trial.builder;
   Location loc = scatter.getLoc();
-  Fusion fusion{LaunchKind::GemmReduceScatter, scatter.getGroups()};
-  Value sum = createTurnedSum(trial, scatter.getInput(), fusion);
+  Fusion fusion{GemmKind::GemmReduceScatter, scatter.getGroups()};
+  Value sum = createTransposedSum(trial, scatter.getInput(), fusion);
   int64_t members = fusion.groups.getSize();
   SmallVector<int64_t> runs = splitIntoRuns(matrix, *place);
   runs = {runs[1], runs[2], runs[0]};

@@ -1,8 +1,8 @@
 //===- OverlapCollectives.cpp ---------------------------------------------===//
 
+#include "Schedule.h"
 #include "Transforms/Dependences.h"
 #include "Transforms/Fuse/FusionPolicy.h"
-#include "Schedule.h"
 
 #include "commfuse/Transforms/Decision.h"
 #include "llvm/Support/FormatVariadic.h"
@@ -38,6 +38,7 @@ struct OverlapCollectivesPass
       return signalPassFailure();
     IRRewriter rewriter(&getContext());
     if (overlap == OverlapMode::Never) {
+      rotateLoops(getOperation());
       SmallVector<StartOp> starts;
       getOperation().walk([&](StartOp start) { starts.push_back(start); });
       for (StartOp start : starts)

@@ -1,9 +1,9 @@
 //===- PipelineEmbeddings.cpp ---------------------------------------------===//
 
-#include "Transforms/Dependences.h"
-#include "Transforms/Fuse/FusionPolicy.h"
 #include "Schedule.h"
 #include "SparseStages.h"
+#include "Transforms/Dependences.h"
+#include "Transforms/Fuse/FusionPolicy.h"
 
 #include "commfuse/CostModel/Timeline.h"
 #include "commfuse/Dialect/CommFuse/Tables.h"

@@ -13,16 +13,13 @@ from ._ir import (
     before,
     cast,
     combiner_of,
-    compare,
     constant,
     create,
     element_of,
-    fill,
     find_ops,
     integer,
     refusal,
     replace,
-    reshape,
     shape_of,
     take,
     tensor_type,
@@ -38,7 +35,7 @@ _LOGICAL = _REDUCTIONS | {"stablehlo.add": _MAX, "stablehlo.or": _MAX, "stablehl
 
 
 def create_collective(
-    name: str, tensor: Value, shape: list[int], groups: Groups, **numbers: int
+    name: str, tensor: Value, shape: list[int], groups: Groups, **numbers: int | list[int]
 ) -> Value:
     element = carrier = element_of(tensor)
     if element == integer(1):
@@ -47,7 +44,9 @@ def create_collective(
     elif str(element).startswith("ui") and numbers.get("reduction", SUM) != SUM:
         carrier = integer(64)
     attributes = {
-        key: ir.IntegerAttr.get(integer(32 if key == "reduction" else 64), number)
+        key: ir.DenseI64ArrayAttr.get(number)
+        if isinstance(number, list)
+        else ir.IntegerAttr.get(integer(32 if key == "reduction" else 64), number)
         for key, number in numbers.items()
     }
     result = create(
@@ -89,6 +88,8 @@ def _convert_collective(op: Any, tensor: Value, shape: list[int], groups: Groups
         return create_collective(
             "all_to_all", tensor, shape, groups, split_dim=split, concat_dim=concat
         )
+    if isinstance(op, hlo.CollectiveBroadcastOp):
+        return create_collective("broadcast", tensor, shape, groups, root=0)
     reduction = get_reduction(op, tensor)
     if isinstance(op, hlo.AllReduceOp):
         return create_collective("all_reduce", tensor, shape, groups, reduction=reduction)
@@ -104,49 +105,20 @@ def look_up_by_rank(table: ArrayLike) -> Value:
     return take(constant(table), _get_rank())
 
 
-def _plan_exchanges(sources: dict[int, int], ranks: int) -> list[Groups]:
-    """Gathers in which each rank meets its source: at most three in pairs, if ranks pair up."""
-    pending = sorted({(min(pair), max(pair)) for pair in sources.items() if pair[0] != pair[1]})
-    if ranks % 2 and pending:
-        return [[list(range(ranks))]]
-    exchanges = []
-    while pending:
-        idle = set(range(ranks))
-        pairs = []
-        for pair in pending:
-            if idle.issuperset(pair):
-                idle.difference_update(pair)
-                pairs.append(list(pair))
-        pending = [pair for pair in pending if list(pair) not in pairs]
-        exchanges.append(pairs + np.array(sorted(idle), int).reshape(-1, 2).tolist())
-    return exchanges
-
-
 def _convert_permute(op: Any, ranks: int) -> Value:
     numbers = [int(number) for number in op.source_target_pairs]
     if any(number >= ranks for number in numbers):
         raise refusal(op, f"there are only {ranks} devices")
-    sources = dict(zip(numbers[1::2], numbers[::2], strict=True))
-    tensor, shape = op.operand, shape_of(op.operand)
-    result = fill(tensor, 0)
-    stays = [int(sources.get(own) == own) for own in range(ranks)]
-    if any(stays):
-        result = hlo.select(cast(look_up_by_rank(stays), integer(1)), tensor, result)
-    for groups in _plan_exchanges(sources, ranks):
-        places = [-1] * ranks
-        for group in groups:
-            for member in group:
-                if sources.get(member) in group:
-                    places[member] = group.index(sources[member])
-        place = look_up_by_rank(places)
-        row = reshape(tensor, [1, *shape])
-        gathered = create_collective("all_gather", row, [len(groups[0]), *shape], groups, dim=0)
-        result = hlo.select(compare(place, "GE", constant(0)), take(gathered, place), result)
-    return result
+    by_target = dict(zip(numbers[1::2], numbers[::2], strict=True))
+    sources = [by_target.get(rank, -1) for rank in range(ranks)]
+    everyone = [list(range(ranks))]
+    return create_collective(
+        "collective_permute", op.operand, shape_of(op.operand), everyone, sources=sources
+    )
 
 
 def convert_collectives(main: ir.OpView, ranks: int) -> None:
-    kinds = ("all_gather", "all_reduce", "all_to_all", "reduce_scatter")
+    kinds = ("all_gather", "all_reduce", "all_to_all", "collective_broadcast", "reduce_scatter")
     for op in find_ops(main, *(f"stablehlo.{kind}" for kind in kinds)):
         groups = _get_groups(op, ranks)
         with before(op):

@@ -29,7 +29,14 @@ from ._ir import (
 
 _COLLECTIVES = [
     f"stablehlo.{name}"
-    for name in ("all_gather", "all_reduce", "all_to_all", "collective_permute", "reduce_scatter")
+    for name in (
+        "all_gather",
+        "all_reduce",
+        "all_to_all",
+        "collective_broadcast",
+        "collective_permute",
+        "reduce_scatter",
+    )
 ]
 
 # Takes the counter as an i64 tensor, the carried values and the op to insert before.

@@ -29,7 +29,7 @@ class UseForm(NamedTuple):
     def emit(self, builder: Builder, matrix: Value) -> Value:
         if self.rows is None:
             return self.product.emit(builder, matrix, matrix.dtype)
-        lhs = builder.argument([self.rows, self.product.depth], matrix.dtype)
+        lhs = builder.argument([self.rows, self.product.k], matrix.dtype)
         return self.product.emit_with(builder, lhs, matrix, matrix.dtype)
 
 

@@ -32,7 +32,7 @@ class Layout(NamedTuple):
         """`shape` is the graph's, with its symbols."""
         varies = [*map(is_symbolic, shape)]
         has_width = dim < len(shape) - 1 and (has_gemms or not varies[-1])
-        # A GEMM's depth cannot vary.
+        # A GEMM's K cannot vary.
         if any(varies[dim : len(shape) - has_width]) and (has_width or not has_gemms):
             return cls(dim, has_width, 1)
         return cls(dim, has_width, 0 if any(varies[:dim]) else None)

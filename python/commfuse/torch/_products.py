@@ -11,12 +11,12 @@ from ._ir import Builder, Value, list_names, list_types
 
 class ProductForm(NamedTuple):
     columns: int
-    depth: int
+    k: int
     transposed: bool
     has_bias: bool
 
     def emit(self, builder: Builder, lhs: Value, dtype: torch.dtype) -> Value:
-        shape = (self.columns, self.depth) if self.transposed else (self.depth, self.columns)
+        shape = (self.columns, self.k) if self.transposed else (self.k, self.columns)
         return self.emit_with(builder, lhs, builder.argument(shape, lhs.dtype), dtype)
 
     def emit_with(self, builder: Builder, lhs: Value, weight: Value, dtype: torch.dtype) -> Value:
@@ -33,12 +33,12 @@ class ProductForm(NamedTuple):
 def bind_product(tensors: Iterator[Tensor], has_bias: bool, arguments: list[Tensor]) -> ProductForm:
     """Moves a weight and its bias to `arguments`, in the layout that needs no copy."""
     weight = next(tensors)
-    depth, columns = weight.shape
+    k, columns = weight.shape
     transposed = not weight.is_contiguous()
     arguments.append(weight.t() if transposed else weight)
     if has_bias:
         arguments.append(next(tensors))
-    return ProductForm(columns, depth, transposed, has_bias)
+    return ProductForm(columns, k, transposed, has_bias)
 
 
 def multiply_in_pytorch(lhs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

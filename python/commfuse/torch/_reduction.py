@@ -42,7 +42,7 @@ class ReductionForm(NamedTuple):
             return builder.argument([outer, rows, width], self.dtype)
         terms = []
         for dtype, product in products:
-            lhs = builder.argument([outer, rows, product.depth], dtype)
+            lhs = builder.argument([outer, rows, product.k], dtype)
             terms.append(product.emit(builder, builder.flatten(lhs), self.dtype))
         return builder.unflatten(functools.reduce(builder.add, terms), like=lhs)
 

@@ -40,29 +40,28 @@ inline void copy(const Chunk &to, const Chunk &from, size_t bytes) {
   }
 }
 
-inline Chunk findChunk(const OpCall &call, Address tensor, Run run,
-                       size_t member) {
-  return {tensor, call.runBytes(run), member, call.op.groupSize()};
+/// The part of this rank's input that is meant for `receiver`.
+inline Chunk findInInput(const CollectiveCall &call, size_t receiver) {
+  return {call.input(), call.inputRunBytes(),
+          scatters(call.spec) ? receiver : 0, call.op.groupSize()};
 }
 
-/// The part of this rank's input that is meant for `receiver`.
-inline Chunk findInInput(const OpCall &call, size_t receiver) {
-  return findChunk(call, call.peek(), call.op.inputRun,
-                   call.op.scatters() ? receiver : 0);
+inline Chunk findInResult(const CollectiveCall &call, size_t sender) {
+  return {call.result(), call.resultRunBytes(), sender, call.op.groupSize()};
 }
 
 /// Takes an all-reduce's parts as one tensor, and calls fn(offset, length,
 /// input, result) for each one's share of the bytes from `from` to `to`.
 template <typename Fn>
-void forEachPart(const OpCall &call, size_t from, size_t to, Fn fn) {
-  const Op &op = call.op;
+void forEachPart(const CollectiveCall &call, size_t from, size_t to, Fn fn) {
   size_t start = 0;
-  for (size_t part = 0; part < op.parts.size() && start < to; ++part) {
-    size_t next = start + call.scale(op.parts[part]) * sizeOf(op.type);
+  for (size_t part = 0; part < call.parts && std::max(start, from) < to;
+       ++part) {
+    size_t next = start + call.bytes(part);
     size_t begin = std::max(start, from), end = std::min(next, to);
     if (begin < end)
-      fn(begin, end - begin, toPointer(call.peek(part) + begin - start),
-         toPointer(call.sumOf(part) + begin - start));
+      fn(begin, end - begin, toPointer(call.input(part) + begin - start),
+         toPointer(call.result(part) + begin - start));
     start = next;
   }
 }

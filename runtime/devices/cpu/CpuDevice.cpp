@@ -3,12 +3,15 @@
 #include "devices/cpu/CpuDevice.h"
 
 #include "core/SharedMemory.h"
-#include "transports/shm/AllReduce.h"
+#include "devices/cpu/CpuSteps.h"
+#include "devices/cpu/DeferredSteps.h"
 #include "devices/cpu/Embeddings.h"
 #include "devices/cpu/HostBuffer.h"
-#include "transports/mpi/NetworkOps.h"
 #include "devices/cpu/Workspace.h"
+#include "transports/mpi/NetworkOps.h"
+#include "transports/shm/SharedOps.h"
 
+#include <list>
 #include <nlohmann/json.hpp>
 #include <sched.h>
 
@@ -44,10 +47,10 @@ bool spansHosts(const RankSetup &setup, const Op &op) {
   return false;
 }
 
-bool gainsFromRemoteMemory(const Op &op) {
-  return op.kind == OpKind::AllToAllV
-             ? TableExchange::gainsFromRemoteMemory(op)
-             : AllReduce::readsRemotely({op, op.maxBatch, nullptr});
+bool suits(const schema::Alternative &alternative, bool spansHosts) {
+  return !alternative.channel || alternative.channel->transport ==
+                                     (spansHosts ? schema::Transport::Network
+                                                 : schema::Transport::Shared);
 }
 
 class CpuDevice final : public Device {
@@ -116,11 +119,30 @@ public:
     connectHosts(setup);
     connectNeighbours(setup);
     for (const Op &op : manifest.ops)
-      ops.push_back(prepare(op, setup.bootstrap.rank));
+      ops.push_back(prepare(op, setup));
   }
 
   Address beginCall() override { return device.workspace.scratch(); }
-  void runOp(const OpCall &call) override { ops[call.op.index](call); }
+
+  void runOp(const OpCall &call) override {
+    PreparedOp &op = ops[call.op.index];
+    Alternative &alternative = selectByBatch(op.alternatives, call);
+    if (op.group)
+      op.group->deferred.run();
+    if (alternative.close)
+      op.group->transport->open(call);
+    alternative.run(
+        call, {.member = op.member, .staging = device.workspace.staging()});
+    if (alternative.close)
+      alternative.close(call);
+  }
+
+  void join(const Op &op) override {
+    if (GroupState *group = ops[op.index].group;
+        group && group->deferred.holds(op))
+      group->deferred.run();
+  }
+
   void endCall() override { checkFault(fault, manifest); }
 
   void report(nlohmann::json &object) override {
@@ -135,33 +157,80 @@ public:
   }
 
 private:
-  PreparedOp prepare(const Op &op, int rank) {
-    for (const GemmShape &shape : op.gemms)
-      gemms->prepare(shape);
+  struct GroupState {
+    std::unique_ptr<Transport> transport;
+    bool spansHosts = false;
+    DeferredSteps deferred;
+  };
+
+  struct Alternative : PreparedAlternative {
+    using PreparedAlternative::PreparedAlternative;
+    /// Null unless it has a channel.
+    PreparedStep close;
+  };
+
+  struct PreparedOp {
+    /// Null unless it communicates.
+    GroupState *group = nullptr;
+    uint64_t member = 0;
+    std::vector<Alternative> alternatives;
+  };
+
+  PreparedOp prepare(const Op &op, const RankSetup &setup) {
+    PreparedOp prepared;
     if (op.communicates())
-      return std::bind_front(&GroupOps::run, channels.at(op.groups).get());
-    if (op.isTableOp())
-      return prepareEmbeddings(op, rank, fault, updated, updateCounts);
-    if (op.kind == OpKind::Wait) {
-      const Op &awaited = manifest.ops[op.awaited];
-      if (!awaited.communicates())
-        return [](OpCall) {};
-      return [&awaited, &channel = *channels.at(awaited.groups)](OpCall) {
-        channel.wait(awaited);
-      };
+      prepared = {&states.at(op.groups),
+                  static_cast<uint64_t>(
+                      Membership(op.groups, setup.bootstrap.rank).index)};
+    GroupState *group = prepared.group;
+    Transport *transport = group ? group->transport.get() : nullptr;
+    DeferredSteps *deferred = group && op.isAsync ? &group->deferred : nullptr;
+    for (const schema::Alternative &spec : op.schedule->alternatives) {
+      if (!suits(spec, group && group->spansHosts))
+        continue;
+      Alternative &alternative = prepared.alternatives.emplace_back(
+          spec, setup.program.alternatives.at(&spec));
+      for (const schema::Step &step : spec.steps)
+        alternative.add(
+            std::holds_alternative<schema::Embedding>(step.primitive)
+                ? prepareEmbeddings(op, setup.bootstrap.rank, fault, updated,
+                                    updateCounts)
+                : combine(prepareStep(op, step, *gemms, transport),
+                          step.operands, deferred));
+      if (spec.channel)
+        alternative.close = combine(
+            {withoutValue([transport](const OpCall &) { transport->close(); })},
+            0, deferred);
     }
-    return [this](OpCall call) {
-      GemmShape shape = call.scale(call.op.gemms.front());
-      Address lhs = call.take();
-      gemms->run(shape, call.takeGemm(lhs, shape));
-    };
+    return prepared;
+  }
+
+  /// `deferred` is null if the step runs at once.
+  PreparedStep combine(CpuStep step, size_t operands, DeferredSteps *deferred) {
+    if (step.isQuery || (!deferred && !step.finish))
+      return step.start;
+    if (!deferred && !step.start)
+      return step.finish;
+    if (!deferred)
+      return [step](const OpCall &call) {
+        return step.start(call), step.finish(call);
+      };
+    return withoutValue([&kept = halves.emplace_back(std::move(step)), operands,
+                         deferred](const OpCall &call) {
+      if (kept.start && deferred->isEmpty())
+        kept.start(call);
+      else if (kept.start)
+        deferred->add(kept.start, call, operands);
+      if (kept.finish)
+        deferred->add(kept.finish, call, operands);
+    });
   }
 
   void connectHosts(const RankSetup &setup) {
     std::map<Groups, bool> exchangesTables;
     for (const Op &op : manifest.ops)
       if (spansHosts(setup, op))
-        exchangesTables[op.groups] |= op.kind == OpKind::AllToAllV;
+        exchangesTables[op.groups] |= op.exchange.has_value();
     for (const auto &[groups, isNeeded] : exchangesTables) {
       if (!isNeeded || device.tableGroups.contains(groups))
         continue;
@@ -176,9 +245,10 @@ private:
       if (!setup.hosts.findDistantMember(
               Membership(groups, setup.bootstrap.rank).members))
         continue;
-      channels[groups] = std::make_unique<NetworkOps>(
+      states[groups].spansHosts = true;
+      states[groups].transport = std::make_unique<NetworkOps>(
           setup, groups, tag, isNeeded ? device.tableGroups.at(groups) : 0,
-          *gemms, TableExchange(manifest, fault));
+          TableExchange(manifest, fault));
       usesNetwork = true;
       setup.network->progressInBackground();
     }
@@ -187,22 +257,29 @@ private:
   /// All ops with the same groups take turns on one channel.
   void connectNeighbours(const RankSetup &setup) {
     Workspace::Needs needs{.scratchBytes = manifest.scratchBytes()};
-    for (const Op &op : manifest.ops)
-      if (op.communicates())
-        needs.slotBytes[op.groups] =
-            std::max(needs.slotBytes[op.groups], slotBytesFor(op));
+    bool wantsRemote = false;
+    for (const Op &op : manifest.ops) {
+      for (const schema::Alternative &alternative : op.schedule->alternatives) {
+        needs.stagingBytes =
+            std::max(needs.stagingBytes, alternative.stagingBytes);
+        if (!op.communicates() || !suits(alternative, /*spansHosts=*/false))
+          continue;
+        size_t &bytes = needs.slotBytes[op.groups];
+        bytes = std::max(bytes, SharedOps::slotBytesFor(op, alternative));
+        wantsRemote |= SharedOps::gainsFromRemoteMemory(op, alternative);
+      }
+    }
     lease = device.workspace.reserve(needs);
 
-    if (!device.remote &&
-        std::ranges::any_of(manifest.ops, gainsFromRemoteMemory))
+    if (!device.remote && wantsRemote)
       device.remote = RemoteMemory::connect(setup.bootstrap, setup.hosts);
     const RemoteMemory *reach = device.remote ? &*device.remote : nullptr;
     for (const auto &[groups, bytes] : needs.slotBytes)
-      if (!channels.contains(groups))
-        channels[groups] = std::make_unique<ChannelOps>(
+      if (!states.contains(groups))
+        states[groups].transport = std::make_unique<SharedOps>(
             Channel(setup, device.roster, {groups, setup.bootstrap.rank},
                     device.workspace.slotsOf(groups)),
-            *gemms, reach, TableExchange(manifest, fault, reach));
+            reach, TableExchange(manifest, fault, reach));
   }
 
   CpuDevice &device;
@@ -214,7 +291,9 @@ private:
   std::vector<uint64_t> updateCounts;
   std::shared_ptr<Gemms> gemms;
   Lease lease;
-  std::map<Groups, std::unique_ptr<GroupOps>> channels;
+  std::map<Groups, GroupState> states;
+  /// The halves of the steps of async ops.
+  std::list<CpuStep> halves;
   std::vector<PreparedOp> ops;
 };
 

@@ -204,9 +204,9 @@ public:
   EmbeddingOp(const Op &op, int rank, uint64_t &fault,
               const UpdatedTables &updated, std::span<uint64_t> counts)
       : rank(rank), fault(fault), counts(counts) {
-    int member = Membership(op.shards, rank).index;
-    for (const EmbeddingSpec &spec : op.embeddings) {
-      if (op.kind == OpKind::EmbeddingUpdate)
+    int member = Membership(op.embeddings->shards, rank).index;
+    for (const EmbeddingSpec &spec : op.embeddings->tables) {
+      if (op.embeddings->stage == schema::Stage::Update)
         numbers.push_back(updated.numberOf(op, tables.size()));
       tables.push_back(spec.describeFor(member));
     }
@@ -214,41 +214,40 @@ public:
 
   void operator()(const OpCall &call) {
     for (size_t index = 0; index < tables.size(); ++index)
-      (call.op.kind == OpKind::EmbeddingUpdate) ? runUpdate(call, index)
-                                                : runLookup(call, index);
+      (call.op.embeddings->stage == schema::Stage::Update)
+          ? runUpdate(call, index)
+          : runLookup(call, index);
   }
 
 private:
   /// Of an index it does only the check: an update walks the bags again.
   void runLookup(const OpCall &call, size_t index) {
-    Bags bags{tables[index], call.peek(3 * index + 1),
-              call.peek(3 * index + 2)};
+    Bags bags{tables[index], call[3 * index + 1], call[3 * index + 2]};
     Fault found = bags.check();
     fault = std::max(fault, encodeFault(found, call.op, index, rank));
-    if (call.op.kind == OpKind::EmbeddingIndex)
+    if (call.op.embeddings->stage == schema::Stage::Index)
       return;
-    Address pooled = call.peek(3 * tables.size() + index);
+    Address pooled = call[3 * tables.size() + index];
     if (found != Fault::None) {
       std::fill_n(toPointer(pooled), bags.table.bags * bags.table.rowBytes,
                   std::byte{});
       return;
     }
     withTableType(bags.table, [&]<typename T>(T) {
-      lookUp(bags, call.peek(3 * index), toPointer<T>(pooled), sum);
+      lookUp(bags, call[3 * index], toPointer<T>(pooled), sum);
     });
   }
 
   void runUpdate(const OpCall &call, size_t index) {
     if (fault != 0)
       return;
-    Bags bags{tables[index], call.peek(3 * index), call.peek(3 * index + 1)};
+    Bags bags{tables[index], call[3 * index], call[3 * index + 1]};
     size_t rest = 3 * tables.size();
     uint32_t seed =
         abi::mixIn<uint32_t>(numbers[index], counts[numbers[index]]++);
     withTableType(bags.table, [&]<typename T>(T) {
-      update(bags, call.peek(rest + 2 + index),
-             toPointer<T>(call.peek(3 * index + 2)),
-             *toPointer<float>(call.peek(rest + 1)), seed, chains, sum);
+      update(bags, call[rest + 2 + index], toPointer<T>(call[3 * index + 2]),
+             *toPointer<float>(call[rest + 1]), seed, chains, sum);
     });
   }
 
@@ -264,10 +263,10 @@ private:
 
 } // namespace
 
-PreparedOp prepareEmbeddings(const Op &op, int rank, uint64_t &fault,
-                             const UpdatedTables &updated,
-                             std::span<uint64_t> counts) {
-  return EmbeddingOp(op, rank, fault, updated, counts);
+PreparedStep prepareEmbeddings(const Op &op, int rank, uint64_t &fault,
+                               const UpdatedTables &updated,
+                               std::span<uint64_t> counts) {
+  return withoutValue(EmbeddingOp(op, rank, fault, updated, counts));
 }
 
 } // namespace commfuse::runtime::cpu

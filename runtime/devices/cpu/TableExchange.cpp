@@ -14,17 +14,17 @@ constexpr size_t kLineBytes = 64;
 constexpr size_t kRemoteTableBytes = 64 << 10;
 
 size_t findFirstMessage(const Op &op) {
-  return alignUp(op.exchange.headerBytes + op.groupSize() * sizeof(size_t),
+  return alignUp(op.exchange->headerBytes + op.groupSize() * sizeof(size_t),
                  kLineBytes);
 }
 
 size_t getSenderBytes(const Op &op) {
-  return alignUp(findFirstMessage(op) + op.exchange.mostSentBytes,
+  return alignUp(findFirstMessage(op) + op.exchange->mostSentBytes,
                  Layout::kAlignment);
 }
 
 size_t &getMessageOffset(const Op &op, std::byte *sent, size_t receiver) {
-  return reinterpret_cast<size_t *>(sent + op.exchange.headerBytes)[receiver];
+  return reinterpret_cast<size_t *>(sent + op.exchange->headerBytes)[receiver];
 }
 
 uint32_t sumCounts(const abi::CountedTable &table, Address counts,
@@ -44,8 +44,8 @@ uint32_t sumCounts(const abi::CountedTable &table, Address counts,
 Chunk findRows(const OpCall &call, size_t operand, abi::ScaledBytes run,
                size_t member, size_t offset, size_t bytes) {
   if (size_t runBytes = bytesAt(run, call.batch))
-    return {call.peek(operand), runBytes, member, call.op.groupSize()};
-  return {toPointer(call.peek(operand) + offset), bytes};
+    return {call[operand], runBytes, member, call.op.groupSize()};
+  return {toPointer(call[operand] + offset), bytes};
 }
 
 } // namespace
@@ -56,7 +56,7 @@ size_t TableExchange::slotBytesFor(const Op &op) {
 
 bool TableExchange::gainsFromRemoteMemory(const Op &op) {
   return op.groupSize() > 1 &&
-         op.exchange.mostMessageBytes >= kRemoteTableBytes;
+         op.exchange->mostMessageBytes >= kRemoteTableBytes;
 }
 
 bool TableExchange::staysInInput(const abi::ExchangePart &part,
@@ -77,8 +77,8 @@ std::byte *TableExchange::findHead(const Op &op, std::byte *slot,
 bool TableExchange::hasMessages(const OpCall &call, const Membership &group,
                                 std::byte *slot) {
   const Op &op = call.op;
-  return !op.exchange.parts.empty() &&
-         (!op.exchange.hasHeaders() ||
+  return !op.exchange->parts.empty() &&
+         (!op.exchange->hasHeaders() ||
           Headers(op, group.members, slot, getSenderBytes(op)).findFault() ==
               0);
 }
@@ -90,7 +90,7 @@ std::span<std::byte> TableExchange::findMessage(const OpCall &call,
   const Op &op = call.op;
   Headers headers(op, group.members, slot, getSenderBytes(op));
   size_t bytes = 0;
-  for (const abi::ExchangePart &part : op.exchange.parts)
+  for (const abi::ExchangePart &part : op.exchange->parts)
     bytes += alignUp(headers.bytes(part, call.batch, sender, receiver),
                      abi::kTensorAlignment);
   std::byte *sent = findHead(op, slot, sender);
@@ -100,15 +100,16 @@ std::span<std::byte> TableExchange::findMessage(const OpCall &call,
 void TableExchange::pack(const OpCall &call, const Membership &group,
                          std::byte *slot, size_t shift) {
   const Op &op = call.op;
-  const auto &parts = op.exchange.parts;
+  const auto &parts = op.exchange->parts;
   size_t index = group.index, members = group.size();
   Headers headers(op, group.members, slot, getSenderBytes(op), shift);
-  if (op.exchange.hasHeaders()) {
+  if (op.exchange->hasHeaders()) {
     headers.of(index) = {fault, static_cast<uint64_t>(call.batch)};
-    for (size_t table = 0; const abi::CountedTable &spec : op.exchange.tables) {
+    for (size_t table = 0;
+         const abi::CountedTable &spec : op.exchange->tables) {
       for (size_t receiver = 0; receiver < members; ++receiver)
         headers.rows(table, index, receiver) =
-            sumCounts(spec, call.peek(spec.counts), receiver);
+            sumCounts(spec, call[spec.counts], receiver);
       ++table;
     }
     if (headers.findFaultOf(index) != 0)
@@ -125,7 +126,7 @@ void TableExchange::pack(const OpCall &call, const Membership &group,
     for (size_t i = 0; i < parts.size(); ++i) {
       size_t bytes = headers.bytes(parts[i], call.batch, index, receiver);
       if (receiver != index && staysInInput(parts[i], bytes)) {
-        *reinterpret_cast<Address *>(sent + end) = call.peek(i) + passed[i];
+        *reinterpret_cast<Address *>(sent + end) = call[i] + passed[i];
         end += abi::kTensorAlignment;
       } else if (receiver != index) {
         copy({sent + end, bytes},
@@ -141,10 +142,10 @@ void TableExchange::pack(const OpCall &call, const Membership &group,
 void TableExchange::unpack(const OpCall &call, const Membership &group,
                            std::byte *slot, size_t shift) {
   const Op &op = call.op;
-  const auto &parts = op.exchange.parts;
+  const auto &parts = op.exchange->parts;
   size_t index = group.index, members = group.size();
   Headers headers(op, group.members, slot, getSenderBytes(op), shift);
-  uint64_t found = op.exchange.hasHeaders() ? headers.findFault() : 0;
+  uint64_t found = op.exchange->hasHeaders() ? headers.findFault() : 0;
   fault = std::max(fault, found);
   if (op.groups.size() == 1)
     checkFault(found, manifest);
@@ -172,7 +173,7 @@ void TableExchange::unpack(const OpCall &call, const Membership &group,
     }
   }
   for (size_t i = 0; i < parts.size(); ++i)
-    std::fill_n(toPointer(call.peek(parts.size() + i) + passed[i]),
+    std::fill_n(toPointer(call[parts.size() + i] + passed[i]),
                 parts[i].capacity * bytesAt(parts[i].row, call.batch) -
                     passed[i],
                 std::byte{});

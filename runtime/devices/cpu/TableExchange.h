@@ -31,7 +31,7 @@ public:
     return remote && gainsFromRemoteMemory(op);
   }
 
-  /// Writes this member's part of `slot`, whose parts are turned by `shift`.
+  /// Writes this member's part of `slot`, whose parts are rotated by `shift`.
   void pack(const OpCall &call, const Membership &group, std::byte *slot,
             size_t shift = 0);
   /// Needs every member's head, and its message to this one. Throws if there

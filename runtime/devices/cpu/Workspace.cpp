@@ -11,6 +11,7 @@ void Workspace::Needs::include(const Needs &other) {
   for (const auto &[groups, bytes] : other.slotBytes)
     slotBytes[groups] = std::max(slotBytes[groups], bytes);
   scratchBytes = std::max(scratchBytes, other.scratchBytes);
+  stagingBytes = std::max(stagingBytes, other.stagingBytes);
 }
 
 Lease Workspace::reserve(const Needs &needs) {
@@ -35,10 +36,12 @@ void Workspace::rebuild(const Needs &needs) {
         offsets[groups] = offset;
     }
   }
-  checkFitsInMemory(layout.size() +
-                        hosts.neighbours().size() * needs.scratchBytes,
+  Layout own;
+  own.add(needs.scratchBytes);
+  own.add(needs.stagingBytes);
+  checkFitsInMemory(layout.size() + hosts.neighbours().size() * own.size(),
                     "the ranks' working buffers");
-  Mapping scratch = allocateHostBuffer(needs.scratchBytes);
+  Mapping scratch = allocateHostBuffer(own.size());
   // Its last barrier leaves all ranks with the new memory, or all with the old.
   Mapping shared = mapSharedMemory(setup.bootstrap, hosts, layout.size());
   memory = {needs, std::move(scratch), std::move(shared)};

@@ -16,7 +16,7 @@ public:
     bool operator==(const Needs &) const = default;
 
     std::map<Groups, size_t> slotBytes;
-    size_t scratchBytes = 0;
+    size_t scratchBytes = 0, stagingBytes = 0;
   };
 
   explicit Workspace(const ContextSetup &setup)
@@ -26,6 +26,9 @@ public:
   Lease reserve(const Needs &needs);
 
   Address scratch() const { return toAddress(memory->scratch.data()); }
+  Address staging() const {
+    return scratch() + alignUp(memory->fits.scratchBytes, Layout::kAlignment);
+  }
   /// Follows the memory when that moves. For groups on this host.
   Channel::Slots &slotsOf(const Groups &groups) { return slots[groups]; }
   size_t bytes() const {

@@ -32,12 +32,6 @@ Alarm::Alarm(Gpu &gpu)
             "load a kernel");
 }
 
-void Alarm::copyWords(Address failureWord) const {
-  if (failureWord)
-    gpu.copy(hostFailure(), failureWord, sizeof(uint64_t), gpu.stream());
-  gpu.copy(words.onGpu(kFault), state, sizeof(uint64_t), gpu.stream());
-}
-
 void Alarm::launchTrap(Address word, cu::Stream stream) const {
   void *parameters[] = {&word};
   gpu.check(gpu.driver.launchKernel(trapKernel, 1, 1, 1, 1, 1, 1, 0, stream,

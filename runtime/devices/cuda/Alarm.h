@@ -29,9 +29,6 @@ public:
   Address hostTraps() const { return words.onGpu(kTraps); }
   Address faultState() const { return state; }
 
-  /// Does on the rank's stream what the kernels of ABI version 1 do not.
-  /// `failureWord` may be null.
-  void copyWords(Address failureWord) const;
   /// Enqueues a kernel that ends the context unless the word there is zero.
   void trapIfSet(Address word) const { launchTrap(word, gpu.stream()); }
 

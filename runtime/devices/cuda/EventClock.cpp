@@ -58,7 +58,7 @@ private:
   cu::Stream streamOf(Track track) const {
     if (track == Track::Stream)
       return gpu.stream();
-    return track == Track::Lookups ? lookups : gpu.aside();
+    return track == Track::Lookups ? lookups : gpu.transfer();
   }
 
   size_t stamp(Track track) {

@@ -9,14 +9,14 @@ namespace commfuse::runtime::cuda {
 Gpu::Gpu(const cu::Driver &driver, int ordinal)
     : driver(driver), description(describeGpu(driver, ordinal)),
       mainStream(nullptr, driver.streamDestroy),
-      sideStream(nullptr, driver.streamDestroy) {
+      transferStream(nullptr, driver.streamDestroy) {
   check(driver.devicePrimaryCtxRetain(&context, description.device),
         "open the GPU");
   cu::Result entered = enter();
   try {
     check(entered, "use the GPU");
     mainStream = createStream();
-    sideStream = createStream();
+    transferStream = createStream();
     current = mainStream.get();
   } catch (...) {
     mainStream.reset();
@@ -29,7 +29,7 @@ Gpu::Gpu(const cu::Driver &driver, int ordinal)
 
 Gpu::~Gpu() {
   mainStream.reset();
-  sideStream.reset();
+  transferStream.reset();
   leave();
   driver.devicePrimaryCtxRelease(description.device);
 }
@@ -61,9 +61,13 @@ Owned<cu::Event> Gpu::createEvent() const {
   return {created, driver.eventDestroy};
 }
 
+void Gpu::follow(cu::Stream waiter, cu::Event event) const {
+  check(driver.streamWaitEvent(waiter, event, 0), "wait for an event");
+}
+
 void Gpu::order(cu::Stream first, cu::Stream waiter, cu::Event event) const {
   check(driver.eventRecord(event, first), "record an event");
-  check(driver.streamWaitEvent(waiter, event, 0), "wait for an event");
+  follow(waiter, event);
 }
 
 bool Gpu::isCapturing() const {
@@ -95,7 +99,7 @@ Owned<cu::GraphExec> Gpu::capture(const std::function<void()> &enqueue) const {
 
 bool Gpu::mayFree() const {
   return !hasFailed || (driver.streamQuery(stream()) == cu::Result::Success &&
-                        driver.streamQuery(aside()) == cu::Result::Success);
+                        driver.streamQuery(transfer()) == cu::Result::Success);
 }
 
 void Gpu::copy(Address to, Address from, size_t bytes, cu::Stream on) const {

@@ -51,20 +51,22 @@ public:
   /// Makes `other` that stream, with its later work after the rank's earlier.
   void moveTo(cu::Stream other);
   /// Carries the communication that overlaps with that work.
-  cu::Stream aside() const { return sideStream.get(); }
+  cu::Stream transfer() const { return transferStream.get(); }
 
   /// Runs `enqueue` with `other` as `stream`.
   template <typename Enqueue>
-  void enqueueOn(cu::Stream other, Enqueue enqueue) {
+  auto enqueueOn(cu::Stream other, Enqueue enqueue) {
     struct Restore {
       ~Restore() { stream = before; }
       cu::Stream &stream, before;
     } restore{current, std::exchange(current, other)};
-    enqueue();
+    return enqueue();
   }
 
   Owned<cu::Stream> createStream() const;
   Owned<cu::Event> createEvent() const;
+  /// Makes later work on `waiter` follow what `event` has last recorded.
+  void follow(cu::Stream waiter, cu::Event event) const;
   /// Makes later work on `waiter` follow what is now on `first`.
   void order(cu::Stream first, cu::Stream waiter, cu::Event event) const;
 
@@ -102,7 +104,7 @@ public:
 
 private:
   cu::Context context = nullptr;
-  Owned<cu::Stream> mainStream, sideStream;
+  Owned<cu::Stream> mainStream, transferStream;
   cu::Stream current = nullptr;
 };
 

@@ -24,7 +24,7 @@ struct GpuContext {
   Workspace workspace;
   /// These two end with the last program that uses them.
   std::weak_ptr<LibraryGemms> gemms;
-  std::weak_ptr<cu::OpaqueStream> lookupStream;
+  std::weak_ptr<cu::OpaqueStream> sideStream;
   /// Those that have been printed.
   std::set<std::string> warnings;
 };

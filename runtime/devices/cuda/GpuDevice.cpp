@@ -3,6 +3,7 @@
 #include "devices/cuda/GpuDevice.h"
 
 #include "devices/cuda/GpuProgram.h"
+#include "devices/cuda/GpuSteps.h"
 
 namespace commfuse::runtime::cuda {
 namespace {
@@ -10,11 +11,13 @@ namespace {
 /// Where two streams share a queue, one virtual rank's work can get stuck
 /// behind another's that waits for it.
 void checkQueues(const Platform &platform, const RankSetup &setup) {
-  bool overlapsLookups =
+  bool hasSideStream =
       std::ranges::any_of(setup.program.manifest.ops, [](const Op &op) {
-        return op.isAsync && !op.communicates();
+        return std::ranges::any_of(
+            op.schedule->alternatives,
+            [&](const auto &each) { return usesSideQueue(op, each); });
       });
-  int ranks = setup.bootstrap.size, streams = ranks * (overlapsLookups ? 3 : 2);
+  int ranks = setup.bootstrap.size, streams = ranks * (hasSideStream ? 3 : 2);
   if (ranks == 1 || streams <= platform.hardwareQueues)
     return;
   fail(ranks, " virtual ranks need ", streams, " hardware queues, and ",

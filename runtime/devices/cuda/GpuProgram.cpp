@@ -3,10 +3,8 @@
 #include "devices/cuda/GpuProgram.h"
 
 #include "devices/cuda/EventClock.h"
-#include "devices/cuda/StandIns.h"
-#include "devices/cuda/TableOps.h"
+#include "devices/cuda/GpuSteps.h"
 #include "devices/cuda/Tracing.h"
-#include "sim/race/HistoryMemory.h"
 
 #include <cstdio>
 #include <nlohmann/json.hpp>
@@ -19,21 +17,13 @@ public:
   GpuProgram(GpuContext &context, const RankSetup &setup)
       : context(context), gpu(context.gpu), monitor(context.monitor),
         workspace(context.workspace), setup(setup),
-        manifest(setup.program.manifest), kernelOps(gpu, setup),
-        lease(workspace.reserve(manifest)), libraryOps(context) {
+        manifest(setup.program.manifest), steps(context, setup),
+        lease(workspace.reserve(manifest)) {
     findFallbacks();
-    openStandIns();
-    for (const Op &op : manifest.ops) {
-      ops.push_back(addTraceRange(op, prepare(op)));
-      if (!firstNcclOp && op.communicates() && usesNccl(op))
-        firstNcclOp = &op;
-    }
-    libraryOps.warmUp();
+    for (const Op &op : manifest.ops)
+      ops.push_back(prepare(op));
     try {
-      if (tableOps)
-        tableOps->warmUp();
-      for (auto [groups, op] : ncclOps)
-        monitor.graphCalls.warmUp(*libraryOps.findCommunicator(*op), *op);
+      steps.warmUp();
       monitor.admit(manifest);
       monitor.awaitSetUp();
     } catch (const Error &error) {
@@ -50,22 +40,61 @@ public:
     if (isInCallersGraph)
       monitor.noteCallersGraph();
     // Nothing else stops the launch that follows bad input.
-    if (isInCallersGraph && tableOps)
+    if (isInCallersGraph && steps.getTableOps())
       monitor.alarm.trapIfSet(monitor.alarm.faultState());
     if (firstNcclOp)
       mark(nullptr);
     return workspace.scratch();
   }
 
-  void runOp(const OpCall &call) override { ops[call.op.index](call); }
+  void runOp(const OpCall &call) override {
+    PreparedOp &op = ops[call.op.index];
+    TraceRange range(op.label);
+    Alternative &alternative = selectByBatch(op.alternatives, call);
+    op.usedNccl = alternative.communicator != nullptr;
+    ++alternative.runs;
+    pieces += alternative.pieces;
+    auto enqueue = [&] {
+      if (op.usedNccl && isInCallersGraph)
+        monitor.graphCalls.compare(*alternative.communicator, call.op,
+                                   setup.idOf(call.op));
+      try {
+        steps.run(alternative, call, op.member);
+      } catch (const Error &) {
+        monitor.checkInStep();
+        throw;
+      }
+    };
+    if (!call.op.isAsync) {
+      enqueue();
+      if (op.usedNccl)
+        mark(&call.op);
+      return;
+    }
+    cu::Stream stream =
+        op.communicates ? gpu.transfer() : steps.getSideStream();
+    gpu.order(gpu.stream(), stream, op.event->get());
+    if (op.communicates && lastLookup)
+      gpu.follow(stream, lastLookup);
+    enqueueAndRecord(stream, op.event->get(), enqueue);
+    if (!op.communicates)
+      lastLookup = op.event->get();
+  }
+
+  void join(const Op &op) override {
+    PreparedOp &prepared = ops[op.index];
+    cu::Event event = prepared.event->get();
+    if (prepared.usedNccl && op.exchange)
+      enqueueAndRecord(gpu.transfer(), event,
+                       [&] { steps.getTableOps()->finish(op); });
+    gpu.follow(gpu.stream(), event);
+    if (event == lastLookup)
+      lastLookup = nullptr;
+    if (prepared.usedNccl)
+      mark(&op);
+  }
 
   void endCall() override {
-    // The kernels of version 1 neither tell the host nor trap.
-    if (manifest.abiVersion == 1) {
-      monitor.alarm.copyWords(monitor.failureWord);
-      if (monitor.alarm.traps() && monitor.failureWord)
-        monitor.alarm.trapIfSet(monitor.failureWord);
-    }
     if (isInCallersGraph && firstNcclOp)
       monitor.pulse.endCall();
     monitor.mark(nullptr);
@@ -85,7 +114,7 @@ public:
   }
 
   std::unique_ptr<StreamClock> createClock() override {
-    return createEventClock(gpu, lookupStream.get(),
+    return createEventClock(gpu, steps.getSideStream(),
                             [this] { monitor.wait(); });
   }
 
@@ -99,19 +128,45 @@ public:
               {"workspace_bytes", workspace.bytes()}};
     for (const auto &[key, reason] : fallbacks)
       object[key] = reason;
-    if (tableOps)
+    if (const TableOps *tableOps = steps.getTableOps())
       tableOps->report(object);
-    if (uint64_t pieces = libraryOps.countPieces())
+    for (const PreparedOp &op : ops) {
+      for (const Alternative &alternative : op.alternatives) {
+        if (alternative.runs == 0 || !op.communicates)
+          continue;
+        nlohmann::json &runs = object["alternatives"][alternative.spec->name];
+        runs = alternative.runs + (runs.is_null() ? 0 : runs.get<uint64_t>());
+      }
+    }
+    if (pieces != 0)
       object["fused_pieces"] = pieces;
     if (setup.emulatesPeers())
       object["collectives"] = "emulated";
     if (!platform.simulator)
       return;
     object["sim_counters"] = nlohmann::json::parse(platform.countersAsJson());
-    object["sim_history_bytes"] = sim::historyBytes.load();
+    object["sim_history_bytes"] = platform.historyBytes();
   }
 
 private:
+  struct Alternative : GpuAlternative {
+    /// The library's collectives, if it cuts its op into several.
+    uint64_t pieces = 0;
+    uint64_t runs = 0;
+  };
+
+  struct PreparedOp {
+    std::string label;
+    bool communicates = false;
+    uint64_t member = 0;
+    std::vector<Alternative> alternatives;
+    /// If it is async: first that it may start, and then that it has ended.
+    std::optional<Owned<cu::Event>> event;
+    /// In its latest run. NCCL has no time-out, so such ops are marked, and the
+    /// host can tell which is stuck.
+    bool usedNccl = false;
+  };
+
   void mark(const Op *op) {
     if (isInCallersGraph)
       return monitor.pulse.beat();
@@ -120,33 +175,24 @@ private:
 
   void findFallbacks() {
     bool hasChannels = false;
-    std::string withoutPeers, withoutMulticast;
+    using Obstacle = Workspace::Obstacle;
+    std::map<Obstacle::Kind, std::string> lacks;
     for (const Op &op : manifest.ops) {
-      const PeerAccess::Reach *reach = workspace.findReach(op);
-      if (!reach)
-        continue;
-      bool lacksPeers = !reach->withoutPeers.empty();
-      bool lacksMulticast = !lacksPeers &&
-                            op.algorithm == Algorithm::Multimem &&
-                            !reach->withoutMulticast.empty();
-      if (op.isRequired && (lacksPeers || lacksMulticast))
-        fail(op.describe(), " was compiled to need ",
-             lacksPeers ? "peer memory, but " + reach->withoutPeers
-                        : "multicast, but " + reach->withoutMulticast);
-      hasChannels |= !lacksPeers;
-      if (withoutPeers.empty())
-        withoutPeers = reach->withoutPeers;
-      if (withoutMulticast.empty() && lacksMulticast)
-        withoutMulticast = reach->withoutMulticast;
+      Workspace::Selection selection = workspace.select(op);
+      for (const schema::Alternative *alternative : selection.alternatives)
+        hasChannels |= alternative->channel.has_value();
+      for (const auto &[kind, reason] : selection.obstacles)
+        if (lacks[kind].empty())
+          lacks[kind] = reason;
     }
     noteFallback("fallback",
                  hasChannels ? "NCCL carries some of the groups"
                              : "NCCL carries all communication",
-                 withoutPeers);
+                 lacks[Obstacle::Peers]);
     noteFallback("multicast_fallback", "all-reduces run without multicast",
-                 withoutMulticast);
+                 lacks[Obstacle::Multicast]);
     noteFallback("cubin_fallback", "the driver has compiled the kernels",
-                 kernelOps.getKernels().whyCubinIsUnused());
+                 steps.getKernels().whyCubinIsUnused());
     if (!context.platform.simulator)
       noteFallback("other_target", "a program's choices may not suit this GPU",
                    describeMismatch(gpu.description, manifest.target));
@@ -162,51 +208,23 @@ private:
                    reason.c_str());
   }
 
-  void openStandIns() {
-    std::vector<const Op *> served;
-    for (const Op &op : manifest.ops)
-      if (op.isFused() && !workspace.find(op) &&
-          (op.hasEpilogue || setup.emulatesPeers()))
-        served.push_back(&op);
-    if (!served.empty() || setup.emulatesPeers())
-      standIns.emplace(gpu, setup, monitor.alarm, served);
-  }
-
   PreparedOp prepare(const Op &op) {
-    if (op.kind == OpKind::Wait)
-      return prepareWait(setup.program.manifest.ops[op.awaited]);
-    if (op.isTableOp() && !tableOps)
-      tableOps.emplace(gpu, kernelOps.getKernels(), setup, monitor.alarm);
-    if (op.isTableOp() && !op.communicates())
-      return prepareEmbeddings(op);
-    if (!op.communicates()) {
-      bool usesLibrary = op.kind == OpKind::Gemm && !op.kernel;
-      return usesLibrary ? libraryOps.prepare(op) : kernelOps.prepareLocal(op);
-    }
-    PreparedOp run = prepareCommunication(op);
-    if (usesNccl(op) && op.groupSize() > 1) {
-      ncclOps.try_emplace(op.groups, &op);
-      run = [this, run,
-             communicator = libraryOps.findCommunicator(op)](OpCall call) {
-        if (isInCallersGraph)
-          monitor.graphCalls.compare(*communicator, call.op,
-                                     setup.idOf(call.op));
-        run(call);
-      };
-    }
+    PreparedOp prepared{op.describe(), op.communicates()};
+    if (op.communicates())
+      prepared.member = Membership(op.groups, setup.bootstrap.rank).index;
     if (op.isAsync)
-      return [this, run, event = eventOf(op)](OpCall call) {
-        gpu.order(gpu.stream(), gpu.aside(), event);
-        if (lastLookup)
-          follow(gpu.aside(), lastLookup);
-        enqueueAndRecord(gpu.aside(), event, [&] { run(call); });
-      };
-    if (!usesNccl(op))
-      return run;
-    return [this, run](OpCall call) {
-      run(call);
-      mark(&call.op);
-    };
+      prepared.event = gpu.createEvent();
+    for (const schema::Alternative *spec : workspace.select(op).alternatives) {
+      uint64_t collectives =
+          std::ranges::count_if(spec->steps, [](const schema::Step &step) {
+            return std::holds_alternative<schema::Collective>(step.primitive);
+          });
+      prepared.alternatives.push_back(
+          {steps.prepare(op, *spec), collectives > 1 ? collectives : 0});
+      if (!firstNcclOp && prepared.alternatives.back().communicator)
+        firstNcclOp = &op;
+    }
+    return prepared;
   }
 
   template <typename Enqueue>
@@ -215,103 +233,24 @@ private:
     gpu.check(gpu.driver.eventRecord(event, stream), "record an event");
   }
 
-  void follow(cu::Stream stream, cu::Event event) {
-    gpu.check(gpu.driver.streamWaitEvent(stream, event, 0),
-              "wait for an event");
-  }
-
-  PreparedOp prepareWait(const Op &op) {
-    bool marks = op.communicates() && usesNccl(op);
-    return [this, &op, event = eventOf(op), marks](OpCall) {
-      if (marks && op.isTableOp())
-        enqueueAndRecord(gpu.aside(), event, [&] { tableOps->finish(op); });
-      follow(gpu.stream(), event);
-      if (event == lastLookup)
-        lastLookup = nullptr;
-      if (marks)
-        mark(&op);
-    };
-  }
-
-  PreparedOp prepareEmbeddings(const Op &op) {
-    PreparedOp run = tableOps->prepareEmbeddings(op);
-    if (!op.isAsync)
-      return run;
-    if (!(lookupStream = context.lookupStream.lock()))
-      context.lookupStream = lookupStream = gpu.createStream();
-    return [this, run, event = eventOf(op)](OpCall call) {
-      gpu.order(gpu.stream(), lookupStream.get(), event);
-      enqueueAndRecord(lookupStream.get(), event, [&] { run(call); });
-      lastLookup = event;
-    };
-  }
-
-  PreparedOp prepareTables(const Op &op) {
-    if (const Channel *channel = workspace.find(op))
-      return tableOps->prepareOnChannel(op, *channel);
-    return tableOps->preparePacked(
-        op, op.groupSize() == 1 ? nullptr : libraryOps.findCommunicator(op),
-        [this](const Op &awaited) {
-          monitor.mark(&awaited);
-          monitor.await();
-        });
-  }
-
-  PreparedOp prepareCommunication(const Op &op) {
-    if (op.isTableOp() && !setup.emulatesPeers())
-      return prepareTables(op);
-    if (const Channel *channel = workspace.find(op)) {
-      PreparedOp run = kernelOps.prepareOnChannel(op, *channel);
-      return op.kernel ? run : libraryOps.prepareAround(op, run);
-    }
-    if (setup.emulatesPeers())
-      return standIns->prepareEmulated(op, kernelOps);
-    if (op.hasEpilogue)
-      return standIns->prepareAfterNccl(op, kernelOps, libraryOps);
-    if (!op.hasNorm)
-      return libraryOps.prepare(op);
-    return [sum = libraryOps.prepare(op),
-            norm = kernelOps.prepareNormAlone(op)](OpCall call) {
-      sum(call);
-      norm(call);
-    };
-  }
-
-  /// NCCL has no time-out, so such ops are marked, and the host can tell which
-  /// is stuck.
-  bool usesNccl(const Op &op) const {
-    return context.platform.loadNccl && !workspace.find(op);
-  }
-
-  cu::Event eventOf(const Op &op) {
-    return asyncEvents.try_emplace(op.index, gpu.createEvent())
-        .first->second.get();
-  }
-
   GpuContext &context;
   Gpu &gpu;
   Monitor &monitor;
   Workspace &workspace;
   RankSetup setup;
   const Manifest &manifest;
-  KernelOps kernelOps;
+  GpuSteps steps;
   Lease lease;
   /// The memory that graphs with this program's calls use.
   std::set<Lease> pins;
-  LibraryOps libraryOps;
   /// By their keys in the report.
   std::map<std::string, std::string> fallbacks;
-  /// Of each async op: first that it may start, and then that it has ended.
-  std::map<int, Owned<cu::Event>> asyncEvents;
-  std::optional<StandIns> standIns;
-  std::optional<TableOps> tableOps;
-  /// For async lookups. Exchanges follow the latest, until it is awaited.
-  std::shared_ptr<cu::OpaqueStream> lookupStream;
+  /// Async exchanges follow the latest async lookup, until it is joined.
   cu::Event lastLookup = nullptr;
   std::vector<PreparedOp> ops;
+  uint64_t pieces = 0;
   /// A graph has no marks within it, so its replay counts as this op.
   const Op *firstNcclOp = nullptr;
-  std::map<Groups, const Op *> ncclOps;
   bool isCapturingItself = false, isInCallersGraph = false;
   std::vector<Owned<cu::GraphExec>> graphs;
 };

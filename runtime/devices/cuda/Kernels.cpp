@@ -4,13 +4,15 @@
 
 namespace commfuse::runtime::cuda {
 
-void Kernel::addTensorMap(const TensorMapSpec &map, Address start,
+void Kernel::addTensorMap(const schema::TensorMap &map, Address start,
                           size_t rows) {
   constexpr size_t kElementBytes = 2;
   uint64_t extents[] = {map.columns, rows, map.matrices};
   uint64_t strides[] = {map.columns * kElementBytes,
                         rows * map.columns * kElementBytes};
-  uint32_t box[] = {map.boxColumns, map.boxRows, 1}, steps[] = {1, 1, 1};
+  uint32_t box[] = {static_cast<uint32_t>(map.boxColumns),
+                    static_cast<uint32_t>(map.boxRows), 1},
+           steps[] = {1, 1, 1};
   gpu->check(gpu->driver.tensorMapEncodeTiled(
                  &maps.emplace_back(), cu::TensorMapType::UInt16,
                  std::size(extents), toPointer(start), extents, strides, box,
@@ -23,7 +25,7 @@ void Kernel::addTensorMap(const TensorMapSpec &map, Address start,
 void Kernel::launchResident(unsigned keptFree) {
   unsigned all = gpu->description.multiprocessors;
   unsigned limit = (all - std::min(keptFree, all)) * blocksPerMultiprocessor;
-  launch(std::clamp(limit - limit % spec.cluster, spec.cluster, spec.grid[0]));
+  launch(std::clamp(limit - limit % spec.cluster, spec.cluster, spec.blocks));
 }
 
 void Kernel::launch(unsigned blocks) {
@@ -32,9 +34,8 @@ void Kernel::launch(unsigned blocks) {
   for (cu::TensorMap &map : maps)
     pointers.push_back(&map);
   cu::Result result = gpu->driver.launchKernel(
-      function, blocks, spec.grid[1], spec.grid[2], spec.block[0],
-      spec.block[1], spec.block[2], spec.sharedBytes, gpu->stream(),
-      pointers.data(), nullptr);
+      function, blocks, 1, 1, spec.threads, 1, 1, spec.sharedBytes,
+      gpu->stream(), pointers.data(), nullptr);
   words.clear();
   maps.clear();
   pointers.clear();
@@ -80,7 +81,9 @@ Kernels::Kernels(const Gpu &gpu, const RankSetup &setup)
   module.reset(loaded);
 }
 
-cu::Function Kernels::findFunction(const KernelSpec &spec) const {
+cu::Function Kernels::findFunction(const schema::Kernel &spec) const {
+  if (!module)
+    fail("the program has no PTX for kernel ", spec.name);
   if (int most = gpu.description.sharedBytesPerBlock;
       std::cmp_greater(spec.sharedBytes, most))
     fail("kernel ", spec.name, " needs ", spec.sharedBytes,
@@ -90,7 +93,7 @@ cu::Function Kernels::findFunction(const KernelSpec &spec) const {
   gpu.check(
       gpu.driver.moduleGetFunction(&function, module.get(), spec.name.c_str()),
       "load kernel " + spec.name);
-  if (!spec.tensorMaps.empty() && spec.block[0] == abi::kWgmmaThreads) {
+  if (!spec.tensorMaps.empty() && spec.threads == abi::kWgmmaThreads) {
     int registers = 0;
     gpu.check(gpu.driver.funcGetAttribute(
                   &registers, cu::FunctionAttribute::Registers, function),
@@ -108,17 +111,15 @@ cu::Function Kernels::findFunction(const KernelSpec &spec) const {
   return function;
 }
 
-Kernel Kernels::load(const KernelSpec &spec) const {
+Kernel Kernels::load(const schema::Kernel &spec) const {
   return {gpu, findFunction(spec), spec};
 }
 
-Kernel Kernels::loadResident(KernelSpec spec, int sharers) const {
+Kernel Kernels::loadResident(schema::Kernel spec, int sharers) const {
   cu::Function function = findFunction(spec);
   int resident = 0;
   gpu.check(gpu.driver.occupancyMaxActiveBlocksPerMultiprocessor(
-                &resident, function,
-                spec.block[0] * spec.block[1] * spec.block[2],
-                spec.sharedBytes),
+                &resident, function, spec.threads, spec.sharedBytes),
             "find the occupancy of " + spec.name);
   if (resident == 0)
     fail("kernel ", spec.name, " does not fit on ", gpu.description.name);
@@ -132,7 +133,7 @@ Kernel Kernels::loadResident(KernelSpec spec, int sharers) const {
            countOwnMultiprocessors(gpu.description, 1) / spec.cluster,
            " virtual ranks, not ", sharers);
   }
-  spec.grid = {std::min(spec.grid[0], limit - limit % spec.cluster), 1, 1};
+  spec.blocks = std::min(spec.blocks, limit - limit % spec.cluster);
   Kernel kernel(gpu, function, spec);
   kernel.blocksPerMultiprocessor = resident;
   return kernel;

@@ -10,7 +10,7 @@ namespace commfuse::runtime::cuda {
 
 class Kernel {
 public:
-  Kernel(const Gpu &gpu, cu::Function function, KernelSpec spec)
+  Kernel(const Gpu &gpu, cu::Function function, schema::Kernel spec)
       : spec(std::move(spec)), gpu(&gpu), function(function) {}
 
   /// Appends parameters for the next launch: a word, or one of the structs of
@@ -25,15 +25,15 @@ public:
   }
 
   /// Appends a tensor map. These follow all words.
-  void addTensorMap(const TensorMapSpec &map, Address start, size_t rows);
+  void addTensorMap(const schema::TensorMap &map, Address start, size_t rows);
 
-  /// These launch on the rank's stream. The first is for a kernel whose blocks
+  /// These launch on the current stream. The first is for a kernel whose blocks
   /// loop over its work, and leaves that many multiprocessors free.
-  void launchResident(unsigned keptFree = 0);
-  void launch() { launch(spec.grid[0]); }
+  void launchResident(unsigned keptFree);
+  void launch() { launch(spec.blocks); }
   void launch(unsigned blocks);
 
-  KernelSpec spec;
+  schema::Kernel spec;
   /// For `launchResident`.
   unsigned blocksPerMultiprocessor = 0;
 
@@ -55,17 +55,17 @@ class Kernels {
 public:
   Kernels(const Gpu &gpu, const RankSetup &setup);
 
-  Kernel load(const KernelSpec &spec) const;
+  Kernel load(const schema::Kernel &spec) const;
 
   /// For a kernel whose blocks loop over its work. Its grid is cut down to what
   /// is resident at once.
-  Kernel loadPersistent(const KernelSpec &spec) const {
+  Kernel loadPersistent(const schema::Kernel &spec) const {
     return loadResident(spec, 1);
   }
 
   /// For a kernel whose blocks also wait for other ranks. The grids of all
   /// ranks on this GPU are then resident together.
-  Kernel loadSpinning(const KernelSpec &spec) const {
+  Kernel loadSpinning(const schema::Kernel &spec) const {
     return loadResident(spec, ranksOnGpu);
   }
 
@@ -73,8 +73,8 @@ public:
   const std::string &whyCubinIsUnused() const { return cubinRefusal; }
 
 private:
-  cu::Function findFunction(const KernelSpec &spec) const;
-  Kernel loadResident(KernelSpec spec, int sharers) const;
+  cu::Function findFunction(const schema::Kernel &spec) const;
+  Kernel loadResident(schema::Kernel spec, int sharers) const;
 
   const Gpu &gpu;
   Owned<cu::Module> module;

@@ -15,8 +15,8 @@ namespace commfuse::runtime::cuda {
 LibraryGemms::LibraryGemms(Gpu &gpu, const lt::Api &api, size_t workspaceBytes,
                            int sharers)
     : gpu(gpu), api(api), handle(nullptr, api.destroy), sharers(sharers),
-      workspaceBytes(workspaceBytes), memory(gpu),
-      workspace(memory.allocate(workspaceBytes)) {
+      workspaceBytes(workspaceBytes), memory(gpu) {
+  workspaces[schema::Queue::Main] = memory.allocate(workspaceBytes);
   lt::Handle created;
   check(api.create(&created), "start");
   handle.reset(created);
@@ -67,7 +67,8 @@ auto LibraryGemms::describeMatrix(ElementType type, int64_t rows,
   return {layout, api.layoutDestroy};
 }
 
-auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
+auto LibraryGemms::describePreference(const GemmShape &shape) const
+    -> Owned<lt::Preference> {
   using enum lt::PreferenceAttribute;
   lt::Preference preference;
   check(api.preferenceCreate(&preference), "describe a search");
@@ -79,15 +80,23 @@ auto LibraryGemms::describePreference() const -> Owned<lt::Preference> {
   prefer(MaxWorkspaceBytes, workspaceBytes);
   // The other schemes round partial sums to the result's type.
   prefer(ReductionSchemeMask, lt::kReduceInComputeType);
-  for (auto matrix :
-       {MinAlignmentA, MinAlignmentB, MinAlignmentC, MinAlignmentD})
-    prefer(matrix, uint32_t{abi::kTensorAlignment});
+  prefer(MinAlignmentA, uint32_t{abi::kTensorAlignment});
+  for (auto matrix : {MinAlignmentB, MinAlignmentC, MinAlignmentD})
+    prefer(matrix, shape.alignment);
   return owned;
 }
 
-auto LibraryGemms::getPlan(const GemmShape &shape) -> const Plan & {
+void LibraryGemms::prepare(const GemmShape &shape, Placement placement) {
+  if (!workspaces.contains(placement.queue))
+    workspaces[placement.queue] = memory.allocate(workspaceBytes);
+  getPlan(shape, placement.margin);
+}
+
+auto LibraryGemms::getPlan(const GemmShape &shape, int margin) -> const Plan & {
   GemmOptions options = gpu.gemmOptions;
   options.allowsTf32 &= shape.inputType == ElementType::F32;
+  options.reservedMultiprocessors =
+      std::max(options.reservedMultiprocessors, margin);
   // The other ranks' spinning blocks may hold their shares.
   if (sharers > 1)
     options = {
@@ -141,7 +150,7 @@ lt::Heuristic LibraryGemms::chooseAlgorithm(const GemmShape &shape,
   int found = 0;
   lt::Status status = api.getHeuristic(
       handle.get(), plan.operation.get(), plan.weight.get(), plan.lhs.get(),
-      plan.result.get(), plan.result.get(), describePreference().get(),
+      plan.result.get(), plan.result.get(), describePreference(shape).get(),
       choices.size(), choices.data(), &found);
   choices.resize(found);
   // A large cluster may never find room between spinning blocks.
@@ -156,8 +165,9 @@ lt::Heuristic LibraryGemms::chooseAlgorithm(const GemmShape &shape,
   return choices.front();
 }
 
-void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands) {
-  const Plan &plan = getPlan(shape);
+void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands,
+                       Placement placement) {
+  const Plan &plan = getPlan(shape, placement.margin);
   if (shape.hasBias)
     set(plan.operation.get(), lt::OperationAttribute::BiasPointer,
         operands.bias);
@@ -167,7 +177,8 @@ void LibraryGemms::run(const GemmShape &shape, const GemmOperands &operands) {
                    toPointer(operands.weight), plan.weight.get(),
                    toPointer(operands.lhs), plan.lhs.get(), &kept, result,
                    plan.result.get(), result, plan.result.get(),
-                   &plan.choice.algorithm, toPointer(workspace), workspaceBytes,
+                   &plan.choice.algorithm,
+                   toPointer(workspaces.at(placement.queue)), workspaceBytes,
                    gpu.stream()),
         "multiply");
 }

@@ -9,6 +9,14 @@
 
 namespace commfuse::runtime::cuda {
 
+/// Where on the GPU a GEMM runs.
+struct Placement {
+  /// GEMMs on different queues may run at once, so each has a workspace.
+  schema::Queue queue = schema::Queue::Main;
+  /// The multiprocessors that it leaves to other work.
+  int margin = 0;
+};
+
 class LibraryGemms {
 public:
   /// `sharers` counts the ranks on this GPU.
@@ -17,8 +25,9 @@ public:
 
   /// Chooses an algorithm now, as the first `run` of `shape` would. Throws if
   /// the library has none.
-  void prepare(const GemmShape &shape) { getPlan(shape); }
-  void run(const GemmShape &shape, const GemmOperands &operands);
+  void prepare(const GemmShape &shape, Placement placement = {});
+  void run(const GemmShape &shape, const GemmOperands &operands,
+           Placement placement = {});
 
 private:
   template <typename Handle>
@@ -30,7 +39,7 @@ private:
     lt::Heuristic choice;
   };
 
-  const Plan &getPlan(const GemmShape &shape);
+  const Plan &getPlan(const GemmShape &shape, int margin);
   Plan createPlan(const GemmShape &shape, GemmOptions options);
   lt::Heuristic chooseAlgorithm(const GemmShape &shape, const Plan &plan) const;
   bool hasSmallClusters(const lt::Heuristic &choice) const;
@@ -38,7 +47,7 @@ private:
                                          GemmOptions options) const;
   Owned<lt::MatrixLayout> describeMatrix(ElementType type, int64_t rows,
                                          int64_t columns) const;
-  Owned<lt::Preference> describePreference() const;
+  Owned<lt::Preference> describePreference(const GemmShape &shape) const;
   template <typename T>
   void set(lt::Operation operation, lt::OperationAttribute attribute,
            T value) const;
@@ -55,7 +64,7 @@ private:
   /// Fixed, so that a new batch allocates nothing on the GPU.
   uint64_t workspaceBytes;
   Allocations memory;
-  Address workspace;
+  std::map<schema::Queue, Address> workspaces;
 };
 
 } // namespace commfuse::runtime::cuda

@@ -2,8 +2,8 @@
 
 #include "devices/cuda/BlasLt.h"
 #include "devices/cuda/Driver.h"
-#include "transports/nccl/Nccl.h"
 #include "devices/cuda/SharedLibrary.h"
+#include "transports/nccl/Nccl.h"
 
 namespace commfuse::runtime {
 namespace {
@@ -99,6 +99,7 @@ nccl::Api bindNccl() {
   library.bind(table.commCount, "ncclCommCount");
   library.bind(table.commUserRank, "ncclCommUserRank");
   library.bind(table.commCuDevice, "ncclCommCuDevice");
+  library.bind(table.broadcast, "ncclBroadcast");
   library.bind(table.allGather, "ncclAllGather");
   library.bind(table.reduceScatter, "ncclReduceScatter");
   library.bind(table.allReduce, "ncclAllReduce");

@@ -204,6 +204,7 @@ void Monitor::checkHealth() {
   try {
     communicators.checkHealth();
   } catch (const Error &error) {
+    checkInStep();
     const Op *op = progress.pendingOp();
     fail(op ? concat(
                   op->describe(), " with ",

@@ -12,9 +12,9 @@
 
 #include "core/CallLog.h"
 #include "devices/cuda/Alarm.h"
-#include "transports/nccl/GraphCalls.h"
 #include "devices/cuda/GraphPulse.h"
 #include "devices/cuda/Progress.h"
+#include "transports/nccl/GraphCalls.h"
 #include "transports/nccl/RemoteCalls.h"
 
 namespace commfuse::runtime::cuda {
@@ -29,6 +29,8 @@ public:
   void admit(const Manifest &manifest);
   /// Throws if a failure is known.
   void announce(CallId call);
+  /// Names the cause, if NCCL has failed because ranks made different calls.
+  void checkInStep() const { callLog.checkNeighboursAgree(); }
   /// From now on, there may be launches that nobody announces.
   void noteCallersGraph() {
     hasCallersGraphs = true;

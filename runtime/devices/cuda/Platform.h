@@ -33,6 +33,7 @@ struct Platform {
   std::shared_ptr<void> simulator;
   std::string (*describeWaits)() = nullptr;
   std::string (*countersAsJson)() = nullptr;
+  size_t (*historyBytes)() = nullptr;
   /// It moves only while it is waited for, so no other time is a stall.
   std::chrono::nanoseconds (*stuckFor)() = nullptr;
   /// Null if ranks that share a process have no multicast.

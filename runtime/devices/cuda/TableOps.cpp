@@ -11,29 +11,30 @@ constexpr size_t kWarpSize = 32;
 
 /// A warp for each slice of each member, as far as the kernel's grid goes.
 size_t countBlocks(const Kernel &kernel, const Op &op, size_t slices) {
-  size_t warps = kernel.spec.block[0] / kWarpSize;
+  size_t warps = kernel.spec.threads / kWarpSize;
   return std::clamp<size_t>(alignUp(slices * op.groupSize(), warps) / warps, 1,
-                            kernel.spec.grid[0]);
+                            kernel.spec.blocks);
 }
 
 } // namespace
 
 PackedExchange::PackedExchange(Gpu &gpu, Allocations &memory,
                                const Kernels &kernels, const Op &op,
+                               const schema::TableKernels &specs,
                                Membership membership,
                                abi::ExchangeParameters given,
                                Communicator *communicator, Await await)
     : gpu(gpu), op(op), group(std::move(membership)), parameters(given),
       communicator(communicator), await(std::move(await)),
-      operands(memory, kernels, op),
-      headers(group.size() * op.exchange.headerBytes) {
-  if (op.exchange.hasHeaders())
-    count = kernels.load(op.tableKernel("count"));
-  pack = kernels.load(op.tableKernel("pack"));
-  if (!op.exchange.parts.empty())
-    unpack = kernels.load(op.tableKernel("unpack"));
+      operands(memory, kernels, op, specs),
+      headers(group.size() * op.exchange->headerBytes) {
+  if (op.exchange->hasHeaders())
+    count = kernels.load(getKernel(op, specs.count));
+  pack = kernels.load(getKernel(op, specs.pack));
+  if (!op.exchange->parts.empty())
+    unpack = kernels.load(getKernel(op, specs.unpack));
 
-  parameters.messageStride = op.exchange.mostMessageBytes;
+  parameters.messageStride = op.exchange->mostMessageBytes;
   size_t boxBytes = multiplySizes(parameters.messageStride, group.size());
   Layout layout;
   size_t outbox = layout.add(boxBytes), inbox = layout.add(boxBytes),
@@ -93,7 +94,7 @@ void PackedExchange::readSizes() {
   if (!headers.empty() && counts.findFault() != 0)
     return;
   for (int peer = 0; peer < group.size(); ++peer) {
-    for (const abi::ExchangePart &part : op.exchange.parts) {
+    for (const abi::ExchangePart &part : op.exchange->parts) {
       sentBytes[peer] +=
           alignUp(counts.bytes(part, parameters.batch, group.index, peer),
                   abi::kTensorAlignment);
@@ -130,16 +131,16 @@ TableOps::TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup,
 }
 
 void TableOps::report(nlohmann::json &object) const {
-  // Older kernels do not count.
-  if (setup.program.manifest.abiVersion > 1)
-    updated.report(object,
-                   [&](size_t number) { return hostCounts[number].load(); });
+  updated.report(object,
+                 [&](size_t number) { return hostCounts[number].load(); });
 }
 
-PreparedOp TableOps::prepareEmbeddings(const Op &op) {
-  int rank = setup.bootstrap.rank, member = Membership(op.shards, rank).index;
+PreparedStep TableOps::prepareEmbeddings(const Op &op,
+                                         const schema::TableKernels &specs) {
+  int rank = setup.bootstrap.rank,
+      member = Membership(op.embeddings->shards, rank).index;
   std::vector<abi::EmbeddingTable> tables;
-  for (const EmbeddingSpec &spec : op.embeddings)
+  for (const EmbeddingSpec &spec : op.embeddings->tables)
     tables.push_back(spec.describeFor(member));
   std::vector<std::byte> arrays;
   auto append = [&](const auto &entry) {
@@ -148,27 +149,30 @@ PreparedOp TableOps::prepareEmbeddings(const Op &op) {
   };
   std::ranges::for_each(tables, append);
   for (size_t table = 0;
-       op.kind != OpKind::EmbeddingLookup && table < tables.size(); ++table) {
+       op.embeddings->stage != schema::Stage::Lookup && table < tables.size();
+       ++table) {
     size_t number = updated.numberOf(op, table);
     append(abi::UpdateCounter{updateCounts + number * sizeof(uint64_t),
                               hostCounts.onGpu(number), number});
   }
-  abi::EmbeddingParameters parameters{.op = setup.idOf(op),
-                                      .rank = static_cast<uint64_t>(rank),
-                                      .fault = fault,
-                                      .tables = memory.upload(arrays),
-                                      .tableCount = tables.size(),
-                                      .blocksPerTable =
-                                          op.kernel->grid[0] / tables.size()};
-  return [parameters, operands = TableOperands(memory, kernels, op),
-          kernel = kernels.load(*op.kernel)](OpCall call) mutable {
+  abi::EmbeddingParameters parameters{
+      .op = setup.idOf(op),
+      .rank = static_cast<uint64_t>(rank),
+      .fault = fault,
+      .tables = memory.upload(arrays),
+      .tableCount = tables.size(),
+      .blocksPerTable = getKernel(op, specs.main).blocks / tables.size()};
+  return withoutValue([parameters,
+                       operands = TableOperands(memory, kernels, op, specs),
+                       kernel = kernels.load(getKernel(op, specs.main))](
+                          const OpCall &call) mutable {
     operands.set(call);
-    operands.launch(kernel, parameters, kernel.spec.grid[0]);
-  };
+    operands.launch(kernel, parameters, kernel.spec.blocks);
+  });
 }
 
 abi::ExchangeParameters TableOps::describeExchange(const Op &op) {
-  const ExchangeSpec &spec = op.exchange;
+  const ExchangeSpec &spec = *op.exchange;
   Membership group(op.groups, setup.bootstrap.rank);
   std::vector<abi::ExchangeSlice> slices;
   for (uint32_t part = 0; part < spec.parts.size(); ++part)
@@ -187,27 +191,33 @@ abi::ExchangeParameters TableOps::describeExchange(const Op &op) {
           .headerBytes = spec.headerBytes};
 }
 
-PreparedOp TableOps::prepareOnChannel(const Op &op, const Channel &channel) {
+PreparedStep TableOps::prepareOnChannel(const Op &op,
+                                        const schema::TableKernels &specs,
+                                        const Channel &channel) {
   abi::ExchangeParameters parameters = describeExchange(op);
-  return [parameters, &channel, operands = TableOperands(memory, kernels, op),
-          kernel = kernels.loadSpinning(*op.kernel)](OpCall call) mutable {
+  return withoutValue([parameters, &channel,
+                       operands = TableOperands(memory, kernels, op, specs),
+                       kernel = kernels.loadSpinning(getKernel(
+                           op, specs.main))](const OpCall &call) mutable {
     parameters.view = channel.view();
     parameters.batch = call.batch;
     operands.set(call);
     operands.launch(kernel, parameters,
                     countBlocks(kernel, call.op, parameters.sliceCount));
-  };
+  });
 }
 
-PreparedOp TableOps::preparePacked(const Op &op, Communicator *communicator,
-                                   PackedExchange::Await await) {
+PreparedStep TableOps::preparePacked(const Op &op,
+                                     const schema::TableKernels &specs,
+                                     Communicator *communicator,
+                                     PackedExchange::Await await) {
   PackedExchange &exchange =
       packed
-          .try_emplace(op.index, gpu, memory, kernels, op,
+          .try_emplace(op.index, gpu, memory, kernels, op, specs,
                        Membership(op.groups, setup.bootstrap.rank),
                        describeExchange(op), communicator, std::move(await))
           .first->second;
-  return [&exchange](OpCall call) { exchange.start(call); };
+  return withoutValue(std::bind_front(&PackedExchange::start, &exchange));
 }
 
 void TableOps::finish(const Op &op) {

@@ -4,9 +4,9 @@
 #define COMMFUSE_RUNTIME_DEVICES_CUDA_TABLEOPS_H
 
 #include "core/UpdatedTables.h"
-#include "transports/peer/Channels.h"
-#include "transports/nccl/Communicator.h"
 #include "devices/cuda/TableKernel.h"
+#include "transports/nccl/Communicator.h"
+#include "transports/peer/Channels.h"
 
 namespace commfuse::runtime::cuda {
 
@@ -18,9 +18,9 @@ public:
 
   /// `communicator` is null for a group of one.
   PackedExchange(Gpu &gpu, Allocations &memory, const Kernels &kernels,
-                 const Op &op, Membership group,
-                 abi::ExchangeParameters parameters, Communicator *communicator,
-                 Await await);
+                 const Op &op, const schema::TableKernels &specs,
+                 Membership group, abi::ExchangeParameters parameters,
+                 Communicator *communicator, Await await);
 
   /// Collective. Has NCCL connect the members, which it does on first use.
   void warmUp();
@@ -52,10 +52,13 @@ public:
   TableOps(Gpu &gpu, const Kernels &kernels, const RankSetup &setup,
            const Alarm &alarm);
 
-  PreparedOp prepareEmbeddings(const Op &op);
-  PreparedOp prepareOnChannel(const Op &op, const Channel &channel);
-  PreparedOp preparePacked(const Op &op, Communicator *communicator,
-                           PackedExchange::Await await);
+  PreparedStep prepareEmbeddings(const Op &op,
+                                 const schema::TableKernels &specs);
+  PreparedStep prepareOnChannel(const Op &op, const schema::TableKernels &specs,
+                                const Channel &channel);
+  PreparedStep preparePacked(const Op &op, const schema::TableKernels &specs,
+                             Communicator *communicator,
+                             PackedExchange::Await await);
   /// Enqueues what is left of an async op.
   void finish(const Op &op);
 

@@ -8,18 +8,14 @@
 
 namespace commfuse::runtime::cuda {
 
-PreparedOp addTraceRange(const Op &op, PreparedOp run) {
 #ifdef NVTX_VERSION
-  return [name = op.describe(), run = std::move(run)](OpCall call) {
-    struct Range {
-      explicit Range(const char *name) { nvtxRangePushA(name); }
-      ~Range() { nvtxRangePop(); }
-    } range(name.c_str());
-    run(call);
-  };
-#else
-  return run;
-#endif
+TraceRange::TraceRange(const std::string &name) {
+  nvtxRangePushA(name.c_str());
 }
+TraceRange::~TraceRange() { nvtxRangePop(); }
+#else
+TraceRange::TraceRange(const std::string &) {}
+TraceRange::~TraceRange() = default;
+#endif
 
 } // namespace commfuse::runtime::cuda

@@ -3,13 +3,17 @@
 #ifndef COMMFUSE_RUNTIME_DEVICES_CUDA_TRACING_H
 #define COMMFUSE_RUNTIME_DEVICES_CUDA_TRACING_H
 
-#include "core/Device.h"
+#include <string>
 
 namespace commfuse::runtime::cuda {
 
-/// Runs `run` in a range that is named after the op and its source location, if
-/// the runtime was built with NVTX's headers.
-PreparedOp addTraceRange(const Op &op, PreparedOp run);
+/// Does nothing unless a profiler is attached.
+class TraceRange {
+public:
+  explicit TraceRange(const std::string &name);
+  TraceRange(const TraceRange &) = delete;
+  ~TraceRange();
+};
 
 } // namespace commfuse::runtime::cuda
 

@@ -2,14 +2,18 @@
 
 #include "devices/cuda/Workspace.h"
 
-#include "devices/cuda/LibraryOps.h"
-
 namespace commfuse::runtime::cuda {
+
+bool usesLibrary(const Op &op, const schema::Alternative &alternative) {
+  // NCCL has no use for a group of one.
+  return findStep<schema::Collective>(alternative) ||
+         (op.exchange && !alternative.channel && op.groupSize() > 1);
+}
 
 void Workspace::Needs::include(const Needs &other) {
   peers.include(other.peers);
   scratchBytes = std::max(scratchBytes, other.scratchBytes);
-  intermediateBytes = std::max(intermediateBytes, other.intermediateBytes);
+  stagingBytes = std::max(stagingBytes, other.stagingBytes);
 }
 
 void Workspace::Needs::outgrow(const Needs &before) {
@@ -20,7 +24,7 @@ void Workspace::Needs::outgrow(const Needs &before) {
   for (const auto &[key, old] : before.peers.dataBytes)
     grow(peers.dataBytes.at(key), old);
   grow(scratchBytes, before.scratchBytes);
-  grow(intermediateBytes, before.intermediateBytes);
+  grow(stagingBytes, before.stagingBytes);
 }
 
 Workspace::Workspace(Gpu &gpu, const Platform &platform,
@@ -33,46 +37,65 @@ Workspace::Workspace(Gpu &gpu, const Platform &platform,
         current.reset();
       }) {}
 
-bool Workspace::wantsChannel(const Op &op) const {
-  if (!op.communicates() || setup.emulatesPeers())
-    return false;
-  // NCCL has no use for a group of one.
-  return !platform.loadNccl || (op.prefersKernel && op.groupSize() > 1);
+auto Workspace::findObstacle(const Op &op,
+                             const schema::Alternative &alternative)
+    -> std::optional<Obstacle> {
+  if (usesLibrary(op, alternative) && !platform.loadNccl)
+    return Obstacle{Obstacle::Library, "the ranks share a process"};
+  if (!alternative.channel || setup.emulatesPeers())
+    return std::nullopt;
+  access.probe(op.groups, alternative.channel->needsMulticast);
+  const PeerAccess::Reach &reach = access[op.groups];
+  if (!reach.withoutPeers.empty())
+    return Obstacle{Obstacle::Peers, reach.withoutPeers};
+  if (alternative.channel->needsMulticast && !reach.withoutMulticast.empty())
+    return Obstacle{Obstacle::Multicast, reach.withoutMulticast};
+  return std::nullopt;
 }
 
-bool Workspace::getsChannel(const Op &op) {
-  return wantsChannel(op) && access[op.groups].withoutPeers.empty();
-}
-
-const Channel *Workspace::find(const Op &op) {
-  return getsChannel(op) ? &channels.at(ChannelKey::of(op)) : nullptr;
-}
-
-const PeerAccess::Reach *Workspace::findReach(const Op &op) {
-  return wantsChannel(op) ? &access[op.groups] : nullptr;
+auto Workspace::select(const Op &op) -> Selection {
+  // The kernels of other ops read more of their peers than flags.
+  if (setup.emulatesPeers() && op.communicates() &&
+      op.schedule->category != "fused")
+    fail(op.describe(), " is not fused, and so cannot run on an emulated link");
+  Selection selection;
+  size_t covered = 0;
+  for (const schema::Alternative &alternative : op.schedule->alternatives) {
+    if (alternative.maxBatch <= covered)
+      continue;
+    if (std::optional<Obstacle> obstacle = findObstacle(op, alternative)) {
+      selection.obstacles.push_back(*obstacle);
+      continue;
+    }
+    selection.alternatives.push_back(&alternative);
+    covered = alternative.maxBatch;
+  }
+  if (covered >= op.schedule->maxBatch || selection.obstacles.empty())
+    return selection;
+  constexpr const char *kNeeds[] = {"NCCL", "peer memory", "multicast"};
+  const Obstacle &last = selection.obstacles.back();
+  fail(op.describe(), " was compiled to need ", kNeeds[last.kind], ", but ",
+       last.reason);
 }
 
 auto Workspace::findNeeds(const Manifest &manifest) -> Needs {
   Needs needs{.scratchBytes = manifest.scratchBytes()};
   for (const Op &op : manifest.ops) {
-    bool hasChannel = getsChannel(op);
-    if (hasChannel)
-      needs.peers.include(op);
-    if (op.communicates() && !op.isTableOp() && !op.hasEpilogue &&
-        !setup.emulatesPeers() && !(hasChannel && op.kernel))
-      needs.intermediateBytes = std::max(needs.intermediateBytes,
-                                         LibraryOps::findIntermediateBytes(op));
+    for (const schema::Alternative *alternative : select(op).alternatives) {
+      if (alternative->channel && !setup.emulatesPeers())
+        needs.peers.include(op, *alternative->channel);
+      needs.stagingBytes =
+          std::max(needs.stagingBytes, alternative->stagingBytes);
+    }
   }
   return needs;
 }
 
 Lease Workspace::reserve(const Manifest &manifest) {
-  for (const Op &op : manifest.ops)
-    if (wantsChannel(op))
-      access.probe(op.groups, op.algorithm == Algorithm::Multimem);
   bool pinned = isPinned();
   while (true) {
-    Lease lease = tenants.add(findNeeds(manifest));
+    Needs own = findNeeds(manifest);
+    Lease lease = tenants.add(own);
     Needs all = tenants.combine();
     // Memory that a graph holds stays, so the next should last for long.
     if (pinned)
@@ -80,8 +103,11 @@ Lease Workspace::reserve(const Manifest &manifest) {
     if (current && current->fits == all)
       return lease;
     std::optional<PeerMemory::Refusal> refusal = rebuild(all);
-    if (!refusal)
+    // Multicast may have failed late.
+    if (!refusal && findNeeds(manifest) == own)
       return lease;
+    if (!refusal)
+      continue;
     if (std::ranges::any_of(channels, [&](const auto &channel) {
           return channel.first.groups == refusal->groups;
         }))
@@ -125,7 +151,7 @@ std::optional<PeerMemory::Refusal> Workspace::rebuild(const Needs &needs) {
   };
   next->scratch =
       layout.scratch ? base + *layout.scratch : allocate(needs.scratchBytes);
-  next->intermediate = allocate(needs.intermediateBytes);
+  next->staging = allocate(needs.stagingBytes);
   monitor.awaitSetUp();
   setup.bootstrap.barrier();
 

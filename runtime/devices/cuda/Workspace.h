@@ -8,25 +8,40 @@
 
 namespace commfuse::runtime::cuda {
 
-/// The channels, the scratch arena and the libraries' intermediate buffer, for
+/// Whether NCCL carries some of the alternative's data.
+bool usesLibrary(const Op &op, const schema::Alternative &alternative);
+
+/// The channels, the scratch arena and the schedules' staging memory, for
 /// all programs of a context. They move when a program needs more.
 class Workspace {
 public:
+  /// What an alternative needs and the machine lacks.
+  struct Obstacle {
+    enum Kind { Library, Peers, Multicast } kind;
+    std::string reason;
+  };
+
+  struct Selection {
+    /// Each is for larger batches than the one before.
+    std::vector<const schema::Alternative *> alternatives;
+    /// Of those that would have come first.
+    std::vector<Obstacle> obstacles;
+  };
+
   Workspace(Gpu &gpu, const Platform &platform, const ContextSetup &setup,
             Communicators &communicators, Monitor &monitor);
 
-  /// Collective. Finds out which of the program's ops can have channels, and
+  /// Collective. Finds out which alternatives the machine can run, and
   /// fits the memory to all programs that hold a lease.
   Lease reserve(const Manifest &manifest);
 
-  /// These two are for the ops of such programs. The first is null if the op
-  /// has no channel, and follows the memory when that moves.
-  const Channel *find(const Op &op);
-  /// Null unless it wants one.
-  const PeerAccess::Reach *findReach(const Op &op);
+  /// Collective, until `reserve` has seen the op. Throws if none is left.
+  Selection select(const Op &op);
+  /// Of a selected alternative. It follows the memory when that moves.
+  const Channel &find(const ChannelKey &key) const { return channels.at(key); }
 
   Address scratch() const { return current->scratch; }
-  Address intermediate() const { return current->intermediate; }
+  Address staging() const { return current->staging; }
   size_t bytes() const { return current->bytes; }
 
   /// Keeps the memory where it is, for a graph that has its addresses.
@@ -40,19 +55,20 @@ private:
     bool operator==(const Needs &) const = default;
 
     PeerNeeds peers;
-    size_t scratchBytes = 0, intermediateBytes = 0;
+    size_t scratchBytes = 0, stagingBytes = 0;
   };
 
   struct Memory {
     Needs fits;
     Allocations own;
     PeerMemory shared;
-    Address scratch = 0, intermediate = 0;
+    Address scratch = 0, staging = 0;
     size_t bytes = 0;
   };
 
-  bool wantsChannel(const Op &op) const;
-  bool getsChannel(const Op &op);
+  /// Collective. Why the machine cannot run it, if it cannot.
+  std::optional<Obstacle> findObstacle(const Op &op,
+                                       const schema::Alternative &alternative);
   Needs findNeeds(const Manifest &manifest);
   /// Collective. Whether a graph holds the current memory.
   bool isPinned();

@@ -1,7 +1,7 @@
 //===- ProgramAbi.h - What compiled programs rely on ------------*- C++ -*-===//
 //
 // The whole binary contract between generated code and the runtime. The
-// manifest that goes with it is described in docs/program-format.md.
+// manifest that goes with it is defined in Schema.h.
 //
 //===----------------------------------------------------------------------===//
 
@@ -27,9 +27,31 @@ constexpr int kTensorAlignment = 16;
 /// Of the scratch and constant arenas, and of each buffer in them.
 constexpr int kArenaAlignment = 256;
 
-/// Carries out, or enqueues, entry `op` of the manifest's table. Addresses and
-/// scalars take a word each, scalars in the low bytes. Returns 0 on success.
+/// Carries out, or enqueues, entry `op` of the manifest's `ops`. Addresses and
+/// scalars take a word each, scalars in the low bytes. `~op` joins that async
+/// op instead. Returns 0 on success.
 using RunOp = int32_t (*)(void *context, int32_t op, const uint64_t *operands);
+
+/// Likewise for a step of the alternative that is running. Returns the step's
+/// value, if it has one. After a failure, the remaining steps do nothing.
+using RunStep = uint64_t (*)(void *context, int32_t step,
+                             const uint64_t *operands);
+
+/// What an alternative knows besides its operands.
+struct Frame {
+  uint64_t batch;
+  /// This rank's place in its group.
+  uint64_t member;
+  /// These two are for kernels: the op's number, and a ChannelView.
+  uint64_t op, view;
+  /// Memory for the alternative's own use, aligned like an arena.
+  uint64_t staging;
+};
+
+/// An alternative of a schedule. It computes its steps' operands, and runs
+/// them.
+using ScheduleFunction = void (*)(RunStep run, void *context,
+                                  const uint64_t *operands, const Frame *frame);
 
 /// A function of the program. `buffers` holds the arguments, the results, the
 /// scratch arena and the constant arena, all in the device's memory. Returns 0,
@@ -46,25 +68,34 @@ using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
 // Every op on the channel is one epoch, e = completed + 1. Counters are never
 // reset and are compared by signed difference, so they may wrap. In epoch e:
 //
-//   1. A sender waits until its released[receiver] >= e - 1.
+//   1. A sender waits until its from[receiver].released >= e - 1.
 //   2. It writes one chunk, at senderIndex * chunkBytes in the receiver's data
-//      area, then sets the receiver's arrived[sender] = e.
-//   3. The receiver waits for arrived[sender] >= e and reads the chunk.
-//   4. When it has read all chunks, it sets released[receiver] = e on every
-//      peer, and its own completed = e.
+//      area, then sets the receiver's from[sender].arrived = e.
+//   3. The receiver waits for that flag and reads the chunk.
+//   4. When it has read all chunks, it sets from[receiver].released = e on
+//      every peer, and its own completed = e.
 //
 // chunkBytes is that of the call's batch, so the chunks always lie one after
-// another. Only the fused GEMMs leave any step to the runtime. The kernels of
-// the other ops do all steps, and lay out their data area as they like.
+// another. A schedule may leave step 2 to copy engines. A kernel that does
+// all steps lays out its data area as it likes.
 //
 // A kernel also tells every peer which op and batch it has in this epoch, in
-// calls[e % 2][sender]. An epoch ends only if all members have the same.
+// from[sender].calls[e % 2]. An epoch ends only if all members have the same.
 
 constexpr int kMaxChannelMembers = 64;
 
+/// What one member writes to another.
+struct PeerFlags {
+  uint32_t arrived;
+  /// A second round of arrivals, for all-reduces in two shots.
+  uint32_t reduced;
+  uint32_t released;
+  /// The op, the batch and the last bits of the epoch, from high to low.
+  uint64_t calls[2];
+};
+
 /// Starts with `completed`, `arrived`, `reduced` and `released` all at one
-/// value, the same on every member, and the rest at zero. The data area of the
-/// channel named "push" starts with that value in every 32-bit word.
+/// value, the same on every member, and the rest at zero.
 struct ChannelControl {
   uint32_t completed;
   /// The current epoch, for copy engines to forward as a signal.
@@ -72,12 +103,7 @@ struct ChannelControl {
   /// These two count within a kernel and are zero between kernels.
   uint32_t finishedBlocks;
   uint32_t sentTiles[kMaxChannelMembers];
-  uint32_t arrived[kMaxChannelMembers];
-  /// A second round of arrivals, for all-reduces in two shots.
-  uint32_t reduced[kMaxChannelMembers];
-  uint32_t released[kMaxChannelMembers];
-  /// The op, the batch and the last bits of the epoch, from high to low.
-  uint64_t calls[2][kMaxChannelMembers];
+  PeerFlags from[kMaxChannelMembers];
 };
 
 constexpr int kCallBatchShift = 2, kCallOpShift = 33;
@@ -101,11 +127,8 @@ struct ChannelView {
   /// and what to add to an address in the scratch arena to get its own.
   uint64_t multicastData, scratchToMulticast;
   ChannelMember members[kMaxChannelMembers];
-  /// These are from version 2 on. The addresses of two words in the host's
-  /// memory: see the failure word.
+  /// The addresses of two words in the host's memory: see the failure word.
   uint64_t hostFailure, hostTraps;
-  /// Not 0 if the other members are only emulated, and so make no calls.
-  uint64_t isAlone;
 };
 
 /// A failure word is 64 bits, zero until a wait times out. The kernel that gave
@@ -122,12 +145,13 @@ constexpr uint32_t kOutOfStep = UINT32_MAX;
 //===----------------------------------------------------------------------===//
 
 /// One launch computes all GEMMs of an op. After these parameters come the
-/// GemmOperands of each, and then the kernel's tensor maps, by value.
+/// GemmOperands of each, the operands of their epilogues, and then the kernel's
+/// tensor maps, by value.
 /// Any number of whole clusters up to the manifest's will do; on a channel they
 /// spin.
 ///  - Plain: `view` and `op` are ignored.
 ///  - All-gather: `lhs` is this member's shard, and the other shards are read
-///    from the data area (step 3). Does step 4 unless the op has `collect`.
+///    from the data area (step 3). Does step 4 unless a `collect` follows.
 ///  - Reduce-scatter: does steps 1 and 2, and writes its own chunk into its own
 ///    data area. `result` is ignored. It has one GemmOperands, and then the
 ///    TermOperands of each further product of its sum.
@@ -154,10 +178,12 @@ struct CollectiveParameters {
   uint64_t view, op, batch;
 };
 
-/// One block. Does step 1 for all receivers and sets `stamp`, so that copies
-/// ordered after it can do step 2.
-struct AcquireParameters {
-  uint64_t view, op;
+/// Three kernels of one block take CollectiveParameters alone. `acquire` does
+/// step 1 for all receivers and sets `stamp`, so that copies ordered after it
+/// can do step 2. `release` does step 4. `wait` does step 3 for some senders,
+/// and takes these after them.
+struct WaitParameters {
+  uint64_t first, last;
 };
 
 /// Does steps 3 and 4: joins the chunks, or reduces them in member order, into

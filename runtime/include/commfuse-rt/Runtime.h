@@ -26,14 +26,19 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /// Rises with every addition to this file.
-#define COMMFUSE_RUNTIME_VERSION 3
+#define COMMFUSE_RUNTIME_VERSION 4
 
 /// The COMMFUSE_RUNTIME_VERSION of the library that is loaded.
 int32_t commfuseGetRuntimeVersion(void);
 
 /// Any value but COMMFUSE_OK is a failure. Later versions may add more.
 typedef int32_t CommfuseStatus;
-enum { COMMFUSE_OK = 0, COMMFUSE_ERROR = 1 };
+enum {
+  COMMFUSE_OK = 0,
+  COMMFUSE_ERROR = 1,
+  /// The program has an earlier ABI version, and the compiler can upgrade it.
+  COMMFUSE_OUTDATED = 2
+};
 
 /// Explains this thread's latest failure. Valid until its next one.
 const char *commfuseGetLastError(void);

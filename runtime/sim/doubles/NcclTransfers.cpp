@@ -217,6 +217,29 @@ Result callCollective(const char *name, const void *input, void *result,
   });
 }
 
+/// Only the root's input is read.
+Result callBroadcast(const void *input, void *result, size_t count,
+                     DataType type, int root, Comm comm, cu::Stream stream) {
+  return atSurfaceUntilDone(comm, [&] {
+    requireReady(comm);
+    require(root >= 0 && root < comm->size(), InvalidArgument, "no such root");
+    size_t bytes = count * sizeOf(toElementType(type));
+    if (bytes == 0)
+      return Success;
+    require(result && (input || root != comm->rank), InvalidArgument,
+            "a buffer is null");
+    auto copy = [=](const Meeting &meeting, sim::TaskMemory &memory) {
+      auto sent = memory.read(meeting.arrivals.at(root).input, bytes);
+      std::vector<std::byte> whole(sent.begin(), sent.end());
+      for (const auto &[rank, arrival] : meeting.arrivals)
+        std::ranges::copy(whole, memory.write(arrival.result, bytes).begin());
+    };
+    return submit({comm, concat("broadcast of ", bytes, " bytes from ", root),
+                   kEveryRank, kEveryRank, toAddress(input), toAddress(result),
+                   stream, copy});
+  });
+}
+
 /// One of `input` and `result` is null. An empty message is still a message.
 Result callPointToPoint(const void *input, void *result, size_t count,
                         DataType type, int peer, Comm comm, cu::Stream stream) {
@@ -287,6 +310,7 @@ std::shared_ptr<Meeting> attend(const Transfer &transfer) {
 }
 
 void addTransfers(Api &api) {
+  api.broadcast = callBroadcast;
   api.allGather = [](const void *input, void *result, size_t count,
                      DataType type, Comm comm, cu::Stream stream) {
     return callCollective("all-gather", input, result, count, type,

@@ -1,11 +1,12 @@
 //===- SimPlatform.cpp - Ranks on the simulator ---------------------------===//
 
-#include "sim/doubles/SimPlatform.h"
+#include "devices/cuda/Simulator.h"
 
 #include "sim/Simulator.h"
 #include "sim/doubles/BlasLtDouble.h"
 #include "sim/doubles/GraphDouble.h"
 #include "sim/doubles/NcclDouble.h"
+#include "sim/race/HistoryMemory.h"
 
 namespace commfuse::runtime::doubles {
 namespace {
@@ -36,8 +37,6 @@ const cu::Driver &getWholeDriver() {
   return whole;
 }
 
-} // namespace
-
 cuda::Platform createSimPlatform(const ContextSetup &setup) {
   const CommfuseRankOptions &options = setup.options;
   int ranks = setup.bootstrap.size;
@@ -50,14 +49,16 @@ cuda::Platform createSimPlatform(const ContextSetup &setup) {
     // A cluster of two blocks for each rank, and some to spare.
     machine.multiprocessors = (ranks + ranks / 8 + 1) * 2;
   }
-  cuda::Platform platform{.driver = getWholeDriver(),
-                          .gpu = options.shareGpu ? 0 : options.rank,
-                          .loadBlasLt = getBlasLt,
-                          .blasWorkspaceBytes = 4096,
-                          .simulator = sim::acquire(machine),
-                          .describeWaits = sim::describeWaits,
-                          .countersAsJson = sim::countersAsJson,
-                          .stuckFor = sim::stuckFor};
+  cuda::Platform platform{
+      .driver = getWholeDriver(),
+      .gpu = options.shareGpu ? 0 : options.rank,
+      .loadBlasLt = getBlasLt,
+      .blasWorkspaceBytes = 4096,
+      .simulator = sim::acquire(machine),
+      .describeWaits = sim::describeWaits,
+      .countersAsJson = sim::countersAsJson,
+      .historyBytes = []() -> size_t { return sim::historyBytes; },
+      .stuckFor = sim::stuckFor};
   if (!options.shareGpu && !options.simWithoutMulticast)
     platform.createMulticast = sim::createMulticast;
   if (options.simCollectives != COMMFUSE_SIM_COPIES && !setup.emulatesPeers()) {
@@ -71,4 +72,17 @@ cuda::Platform createSimPlatform(const ContextSetup &setup) {
   return platform;
 }
 
+const nccl::Api &startDefaultNccl() { return startNccl(defaultNcclModel); }
+
+} // namespace
+
+extern "C"
+    [[gnu::visibility("default")]] const cuda::Simulator commfuseSimulator = {
+        createSimPlatform, sim::getDriver, startDefaultNccl};
+
 } // namespace commfuse::runtime::doubles
+
+const commfuse::runtime::cuda::Simulator &
+commfuse::runtime::cuda::getSimulator() {
+  return doubles::commfuseSimulator;
+}

@@ -25,7 +25,7 @@ void multiplyTile(Warp &warp, std::span<const Reg> result,
   float product[kMmaRows][kTile];
   for (unsigned row = 0; row < kMmaRows; ++row) {
     float sums[kTile] = {};
-    for (unsigned k = 0; k < kMmaDepth; ++k)
+    for (unsigned k = 0; k < kMmaK; ++k)
       for (unsigned column = 0; column < kTile; ++column)
         sums[column] += left[row][k] * right[k * stride + column];
     std::ranges::copy(sums, product[row]);

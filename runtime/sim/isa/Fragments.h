@@ -14,13 +14,13 @@
 namespace commfuse::runtime::sim {
 
 constexpr unsigned kTile = 8;
-constexpr unsigned kMmaRows = 16, kMmaDepth = 16;
+constexpr unsigned kMmaRows = 16, kMmaK = 16;
 
 constexpr unsigned rowOf(unsigned lane) { return lane / 4; }
 constexpr unsigned columnOf(unsigned lane) { return lane % 4 * 2; }
 
 /// A warp's rows of the left operand.
-using LeftOperand = std::array<std::array<float, kMmaDepth>, kMmaRows>;
+using LeftOperand = std::array<std::array<float, kMmaK>, kMmaRows>;
 
 /// `tiles` go down, then across.
 LeftOperand readLeftFragment(Warp &warp, std::span<const Reg> tiles, Type type);

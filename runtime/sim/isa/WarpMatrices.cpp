@@ -12,20 +12,20 @@ constexpr unsigned kRowBytes = kTile * sizeof(uint16_t);
 
 static Action decodeMma(Decoder &decoder) {
   decoder.takeAligned();
-  unsigned depthTiles = 1 + decoder.takeOne({"m16n8k8", "m16n8k16"});
+  unsigned tilesAlongK = 1 + decoder.takeOne({"m16n8k8", "m16n8k16"});
   decoder.require(decoder.take("row") && decoder.take("col") &&
                   decoder.takeType() == kF32);
   Type type = decoder.takeType();
   decoder.require((type == kF16 || type == kBF16) &&
                   decoder.takeType() == type && decoder.takeType() == kF32);
   std::vector<Reg> result = decoder.results(4);
-  std::vector<Reg> a = decoder.sources(kU32, 2 * depthTiles),
-                   b = decoder.sources(kU32, depthTiles);
+  std::vector<Reg> a = decoder.sources(kU32, 2 * tilesAlongK),
+                   b = decoder.sources(kU32, tilesAlongK);
   std::vector<Reg> addend = decoder.sources(kF32, 4);
   return [=](Warp &warp, LaneMask lanes) {
     warp.requireAllLanes(lanes);
-    float right[kMmaDepth][kTile] = {};
-    for (unsigned tile = 0; tile < depthTiles; ++tile)
+    float right[kMmaK][kTile] = {};
+    for (unsigned tile = 0; tile < tilesAlongK; ++tile)
       for (unsigned lane = 0; lane < kWarpSize; ++lane)
         for (unsigned half = 0; half < 2; ++half)
           right[tile * kTile + columnOf(lane) + half][rowOf(lane)] =

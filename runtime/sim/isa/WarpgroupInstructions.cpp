@@ -37,7 +37,7 @@ public:
   void read(unsigned first, unsigned count, std::vector<InFlightAccess> &reads,
             Fn &&store) const {
     for (unsigned line = 0; line < count; line += transposed ? kTile : 1)
-      for (unsigned k = 0; k < kMmaDepth; k += transposed ? 1 : kTile) {
+      for (unsigned k = 0; k < kMmaK; k += transposed ? 1 : kTile) {
         Place chunk =
             locate(warp, 0, swizzle(start + offsetOf(first + line, k), span),
                    {kChunkBytes}, Space::Shared, Effect::Read);
@@ -52,15 +52,15 @@ private:
   /// Of the chunk that starts there, before the swizzle.
   uint64_t offsetOf(unsigned line, unsigned k) const {
     bool swizzled = span != kChunkBytes;
-    unsigned lineTile = line / kTile, depthTile = k / kTile;
+    unsigned lineTile = line / kTile, tileAlongK = k / kTile;
     if (!transposed)
       return line % kTile * span + lineTile * stride +
-             depthTile * (swizzled ? kChunkBytes : leading);
+             tileAlongK * (swizzled ? kChunkBytes : leading);
     if (!swizzled)
-      return k % kTile * span + lineTile * stride + depthTile * leading;
+      return k % kTile * span + lineTile * stride + tileAlongK * leading;
     unsigned chunks = span / kChunkBytes;
     return k % kTile * span + lineTile % chunks * kChunkBytes +
-           lineTile / chunks * leading + depthTile * stride;
+           lineTile / chunks * leading + tileAlongK * stride;
   }
 
   Warp &warp;
@@ -96,7 +96,7 @@ public:
     Warpgroup &group = warp.block.warpgroupOf(warp);
     std::vector<InFlightAccess> reads;
     LeftOperand left = readLeft(warp, reads);
-    float right[kMmaDepth][kMaxColumns];
+    float right[kMmaK][kMaxColumns];
     SharedMatrix(warp, b, type, rightIsTransposed)
         .read(0, columns, reads, [&](unsigned column, unsigned k, float value) {
           right[k][column] = sign * value;

@@ -49,7 +49,7 @@ std::byte *NetworkChannel::receive(size_t member) {
   std::memcpy(&other, links[member].in, sizeof(other));
   checkInStep(setup, op, current.batch, group.members[member], other.op,
               other.batch);
-  return links[member].in + kHeaderBytes;
+  return inbox(member);
 }
 
 void NetworkChannel::close() {

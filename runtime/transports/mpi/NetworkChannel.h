@@ -20,6 +20,11 @@ public:
   void open(const OpCall &call);
   /// Where to write what `send` takes from this box.
   std::byte *outbox(size_t box) const { return links[box].out + kHeaderBytes; }
+  /// Where `receive` leaves a member's message.
+  std::byte *inbox(size_t member) const {
+    return member == after(0) ? outbox(member)
+                              : links[member].in + kHeaderBytes;
+  }
   void send(size_t member, size_t box, size_t bytes);
   /// Of this member's own box.
   void sendToAll(size_t bytes);

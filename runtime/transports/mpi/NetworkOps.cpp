@@ -1,4 +1,4 @@
-//===- NetworkOps.cpp - The ops of a group that spans hosts ---------------===//
+//===- NetworkOps.cpp - The primitives between hosts ----------------------===//
 
 #include "transports/mpi/NetworkOps.h"
 
@@ -16,33 +16,44 @@ struct Range {
   size_t begin, length;
 };
 
-bool takesTwoRounds(const OpCall &call) {
-  size_t members = call.op.groupSize();
-  return members > 2 && call.chunkBytes() * (members - 1) > kMostOneShotBytes;
+bool takesTwoRounds(size_t bytes, size_t members) {
+  return members > 2 && bytes * (members - 1) > kMostOneShotBytes;
 }
 
 /// What `member` reduces.
-Range sliceOf(const OpCall &call, size_t member) {
-  size_t bytes = call.chunkBytes(), members = call.op.groupSize();
-  if (!takesTwoRounds(call))
+Range sliceOf(size_t bytes, size_t members, size_t member) {
+  if (!takesTwoRounds(bytes, members))
     return {0, bytes};
   size_t length = alignUp((bytes + members - 1) / members, sizeof(double));
   size_t begin = std::min(member * length, bytes);
   return {begin, std::min(length, bytes - begin)};
 }
 
-size_t findMessageBytes(const Op &op) {
-  if (op.kind == OpKind::AllToAllV)
-    return TableExchange::headBytesFor(op);
-  if (op.kind != OpKind::AllReduce)
-    return op.chunkBytes();
+size_t findMessageBytes(const Op &op, const schema::Collective &collective) {
+  size_t bytes = findMostChunkBytes(collective);
+  if (collective.pattern != schema::Pattern::AllReduce)
+    return bytes;
   // A smaller batch may take one shot.
-  return std::max(sliceOf({op, op.maxBatch, nullptr}, 0).length,
-                  std::min(op.chunkBytes(), kMostOneShotBytes));
+  return std::max(sliceOf(bytes, op.groupSize(), 0).length,
+                  std::min(bytes, kMostOneShotBytes));
+}
+
+size_t findMessageBytes(const Op &op) {
+  size_t most = op.exchange ? TableExchange::headBytesFor(op) : 0;
+  for (const schema::Alternative &alternative : op.schedule->alternatives) {
+    if (alternative.channel &&
+        alternative.channel->transport == schema::Transport::Network)
+      most = std::max(most, alternative.channel->bytes);
+    for (const schema::Step &step : alternative.steps)
+      if (const auto *collective =
+              std::get_if<schema::Collective>(&step.primitive))
+        most = std::max(most, findMessageBytes(op, *collective));
+  }
+  return most;
 }
 
 size_t findTableSlotBytes(const Op &op) {
-  return op.kind == OpKind::AllToAllV ? TableExchange::slotBytesFor(op) : 0;
+  return op.exchange ? TableExchange::slotBytesFor(op) : 0;
 }
 
 size_t findLargest(const Manifest &manifest, const Groups &groups,
@@ -59,37 +70,28 @@ size_t findLargest(const Manifest &manifest, const Groups &groups,
   return largest;
 }
 
-/// The rows of one member.
-GemmShape shrinkToChunk(GemmShape shape, size_t members) {
-  shape.m /= members;
-  return shape;
-}
-
 } // namespace
 
 NetworkOps::NetworkOps(const RankSetup &setup, const Groups &groups, int tag,
-                       mpi::Handle tableGroup, Gemms &gemms,
-                       TableExchange tables)
+                       mpi::Handle tableGroup, TableExchange tables)
     : channel(setup, {groups, setup.bootstrap.rank}, tag,
               findLargest(setup.program.manifest, groups, findMessageBytes)),
-      gemms(gemms), sources(channel.group.size()), tables(std::move(tables)),
-      tableGroup(tableGroup),
+      sources(channel.group.size()), messages(sources.size()),
+      tables(std::move(tables)), tableGroup(tableGroup),
       tableMemory(channel.network.allocate(
           findLargest(setup.program.manifest, groups, findTableSlotBytes))),
       sent(channel.network, sources.size()),
       received(channel.network, sources.size()) {}
 
-void NetworkOps::start(const OpCall &call) {
+void NetworkOps::startCollective(const CollectiveCall &call) {
   channel.open(call);
-  if (call.op.kind == OpKind::AllReduce)
+  if (call.spec.pattern == schema::Pattern::AllReduce)
     return startAllReduce(call);
-  if (call.op.kind == OpKind::AllToAllV)
-    return startTables(call);
-  size_t bytes = call.chunkBytes();
+  size_t bytes = call.chunkBytes;
   auto fill = [&](size_t box) {
     copy({channel.outbox(box), bytes}, findInInput(call, box), bytes);
   };
-  if (!call.op.scatters()) {
+  if (!scatters(call.spec)) {
     fill(channel.after(0));
     return channel.sendToAll(bytes);
   }
@@ -101,34 +103,31 @@ void NetworkOps::start(const OpCall &call) {
   fill(channel.after(0));
 }
 
-void NetworkOps::finish(const OpCall &call) {
-  const Op &op = call.op;
-  if (op.kind == OpKind::AllReduce)
+void NetworkOps::finishCollective(const CollectiveCall &call) {
+  if (call.spec.pattern == schema::Pattern::AllReduce)
     return finishAllReduce(call);
-  if (op.kind == OpKind::AllToAllV)
-    return finishTables(call);
-  size_t bytes = call.chunkBytes();
-  if (!op.joins())
-    return reduceMessages(op, toPointer(call.peek(1)), bytes);
+  size_t bytes = call.chunkBytes;
+  if (reduces(call.spec))
+    return reduceMessages(call.spec, toPointer(call.result()), bytes);
   for (int step = 0; step < channel.group.size(); ++step) {
     size_t member = channel.after(step);
-    copy(findChunk(call, call.peek(1), op.resultRun, member),
-         {channel.receive(member), bytes}, bytes);
+    copy(findInResult(call, member), {channel.receive(member), bytes}, bytes);
   }
   channel.close();
 }
 
-void NetworkOps::reduceMessages(const Op &op, std::byte *result, size_t bytes) {
+void NetworkOps::reduceMessages(const schema::Collective &spec,
+                                std::byte *result, size_t bytes) {
   for (size_t member = 0; member < sources.size(); ++member)
     sources[member] = channel.receive(member);
   channel.close();
-  reduce(op.type, op.reduction, sources, result, bytes / sizeOf(op.type));
+  reduce(spec.type, spec.reduction, sources, result, bytes / sizeOf(spec.type));
 }
 
-void NetworkOps::startAllReduce(const OpCall &call) {
+void NetworkOps::startAllReduce(const CollectiveCall &call) {
   for (int step = 1; step <= channel.group.size(); ++step) {
     size_t member = channel.after(-step);
-    Range slice = sliceOf(call, member);
+    Range slice = sliceOf(call.chunkBytes, sources.size(), member);
     forEachPart(
         call, slice.begin, slice.begin + slice.length,
         [&](size_t offset, size_t length, std::byte *input, std::byte *) {
@@ -140,7 +139,7 @@ void NetworkOps::startAllReduce(const OpCall &call) {
   }
 }
 
-void NetworkOps::finishAllReduce(const OpCall &call) {
+void NetworkOps::finishAllReduce(const CollectiveCall &call) {
   auto deliver = [&](Range slice, const std::byte *from) {
     forEachPart(
         call, slice.begin, slice.begin + slice.length,
@@ -149,27 +148,29 @@ void NetworkOps::finishAllReduce(const OpCall &call) {
         });
   };
   size_t index = channel.after(0);
-  Range own = sliceOf(call, index);
+  Range own = sliceOf(call.chunkBytes, sources.size(), index);
   // The first round's messages have left, so any box but this member's is free.
   std::byte *sum = channel.outbox(channel.after(1));
-  reduceMessages(call.op, sum, own.length);
-  if (takesTwoRounds(call)) {
+  reduceMessages(call.spec, sum, own.length);
+  if (takesTwoRounds(call.chunkBytes, sources.size())) {
     channel.open(call);
     for (int step = 1; step < channel.group.size(); ++step)
       channel.send(channel.after(-step), channel.after(1), own.length);
   }
   deliver(own, sum);
-  if (!takesTwoRounds(call))
+  if (!takesTwoRounds(call.chunkBytes, sources.size()))
     return;
   for (int step = 1; step < channel.group.size(); ++step) {
     size_t member = channel.after(step);
-    deliver(sliceOf(call, member), channel.receive(member));
+    deliver(sliceOf(call.chunkBytes, sources.size(), member),
+            channel.receive(member));
   }
   channel.close();
 }
 
-/// Waits for the others' counts, so that the rows can travel until `finish`.
-void NetworkOps::startTables(const OpCall &call) {
+/// Waits for the others' counts, so that the rows can travel until the finish.
+void NetworkOps::startExchange(const OpCall &call) {
+  channel.open(call);
   const Membership &group = channel.group;
   size_t headBytes = TableExchange::headBytesFor(call.op);
   auto headOf = [&](size_t member) {
@@ -203,11 +204,11 @@ void NetworkOps::startTables(const OpCall &call) {
       channel.network.allToAllV(tableGroup, outbox, sent, tableSlot, received);
 }
 
-void NetworkOps::finishTables(const OpCall &call) {
+void NetworkOps::finishExchange(const OpCall &call) {
   channel.awaitAll(tablesMoved, call.op);
   // A late rank finds the first round's messages of one that has given up. It
   // must not go on to update its tables.
-  if (call.op.exchange.parts.empty()) {
+  if (call.op.exchange->parts.empty()) {
     channel.open(call);
     channel.sendToAll(0);
     for (int member = 0; member < channel.group.size(); ++member)
@@ -217,46 +218,38 @@ void NetworkOps::finishTables(const OpCall &call) {
   tables.unpack(call, channel.group, tableSlot);
 }
 
-/// Each shard is multiplied as it arrives, beginning with this member's own.
-void NetworkOps::allGatherGemm(OpCall call) {
-  size_t bytes = call.chunkBytes(), members = sources.size();
+void NetworkOps::open(const OpCall &call) {
   channel.open(call);
-  std::memcpy(channel.outbox(channel.after(0)), toPointer(call.take()), bytes);
-  channel.sendToAll(bytes);
-  for (size_t step = 0; step < members; ++step) {
-    size_t member = channel.after(step);
-    std::byte *shard = channel.receive(member);
-    OpCall rest = call;
-    for (const GemmShape &largest : call.op.gemms) {
-      GemmShape shape = shrinkToChunk(call.scale(largest), members);
-      GemmOperands operands = rest.takeGemm(toAddress(shard), shape);
-      operands.result += member * shape.resultBytes();
-      gemms.run(shape, operands);
-    }
-    if (call.op.returnsGathered)
-      std::memcpy(toPointer(rest.take() + member * bytes), shard, bytes);
-  }
-  channel.close();
+  for (size_t member = 0; member < messages.size(); ++member)
+    messages[member] = {member, 0};
 }
 
-/// Each member's rows leave as soon as they are done. This one's come last.
-void NetworkOps::gemmReduceScatter(OpCall call) {
-  size_t bytes = call.chunkBytes(), members = sources.size();
-  channel.open(call);
-  Address result = 0;
-  for (int step = 1; step <= channel.group.size(); ++step) {
-    size_t member = channel.after(-step);
-    result = OpCall(call).takeTerms(
-        toAddress(channel.outbox(member)),
-        [&](const GemmShape &whole, GemmOperands operands) {
-          GemmShape shape = shrinkToChunk(whole, members);
-          operands.lhs += member * shape.lhsBytes();
-          gemms.run(shape, operands);
-        });
-    if (member != channel.after(0))
-      channel.send(member, member, bytes);
-  }
-  reduceMessages(call.op, toPointer(result), bytes);
+void NetworkOps::put(const std::byte *from, size_t member, size_t,
+                     size_t bytes) {
+  size_t own = channel.after(0);
+  size_t box = member == kAll || from == channel.outbox(own) ? own : member;
+  if (from != channel.outbox(box))
+    std::memcpy(channel.outbox(box), from, bytes);
+  if (member == kAll)
+    std::ranges::fill(messages, Message{box, bytes});
+  else
+    messages[member] = {box, bytes};
+}
+
+void NetworkOps::signal(const OpCall &call, size_t member) {
+  if (member == kAll)
+    for (int step = 1; step < channel.group.size(); ++step)
+      signal(call, channel.after(-step));
+  else if (member != channel.after(0))
+    channel.send(member, messages[member].box, messages[member].bytes);
+}
+
+void NetworkOps::wait(const OpCall &, size_t member) {
+  if (member != kAll)
+    channel.receive(member);
+  else
+    for (int step = 1; step < channel.group.size(); ++step)
+      channel.receive(channel.after(step));
 }
 
 } // namespace commfuse::runtime::cpu

@@ -15,6 +15,8 @@ constexpr Milliseconds kLeastPatience = std::chrono::minutes(2);
 /// For a call that waits for no rank.
 constexpr Milliseconds kLocalCallTime = std::chrono::seconds(2);
 
+constexpr nccl::DataType kBytes = nccl::DataType::I8;
+
 bool isError(Result result) {
   return result != Result::Success && result != Result::InProgress;
 }
@@ -25,9 +27,25 @@ std::string describeFailure(std::string_view action, const Op *op) {
 
 nccl::DataType toDataType(ElementType type) {
   using enum nccl::DataType;
-  // In the order of ElementType. checkSupported keeps i16 from coming here.
-  constexpr nccl::DataType kTypes[] = {F32, BF16, F16, I32, I64, F64, I8, I8};
-  return kTypes[static_cast<int>(type)];
+  switch (type) {
+  case ElementType::F32:
+    return F32;
+  case ElementType::BF16:
+    return BF16;
+  case ElementType::F16:
+    return F16;
+  case ElementType::F64:
+    return F64;
+  case ElementType::I8:
+    return I8;
+  case ElementType::I32:
+    return I32;
+  case ElementType::I64:
+    return I64;
+  case ElementType::I16:
+    break;
+  }
+  fail("NCCL has no ", nameOf(type));
 }
 
 nccl::ReduceOp toReduceOp(Reduction reduction) {
@@ -127,8 +145,9 @@ void Communicator::abort() {
         .wait_for(kLocalCallTime);
 }
 
-void Communicator::checkSupported(const Op &op) {
-  if (!op.joins() && op.type == ElementType::I16)
+void Communicator::checkSupported(const Op &op,
+                                  const schema::Collective &spec) {
+  if (reduces(spec) && spec.type == ElementType::I16)
     fail(op.describe(), ": NCCL cannot reduce i16");
 }
 
@@ -138,6 +157,7 @@ void Communicator::enqueueGroup(const Op &op, size_t count, Add add) {
   nccl::Comm handle = get();
   if (!handle)
     fail(describeFailure("run", &op), "its communicator has been aborted");
+  hasCollectives = true;
   enteredAt = Clock::now();
   Result status = api.groupStart();
   if (!isError(status)) {
@@ -151,33 +171,59 @@ void Communicator::enqueueGroup(const Op &op, size_t count, Add add) {
   settle(status, "run", &op);
 }
 
-void Communicator::enqueue(const Op &op, size_t chunk, Address input,
-                           Address result, cu::Stream stream) {
-  constexpr nccl::DataType kBytes = nccl::DataType::I8;
-  if (op.kind == OpKind::AllToAll)
-    return enqueueGroup(op, group.size(), [&](nccl::Comm handle, int peer) {
-      Result sent = api.send(toPointer(input + peer * chunk), chunk, kBytes,
-                             peer, handle, stream);
-      return isError(sent) ? sent
-                           : api.recv(toPointer(result + peer * chunk), chunk,
-                                      kBytes, peer, handle, stream);
+void Communicator::enqueue(const CollectiveCall &call, cu::Stream stream) {
+  const schema::Collective &spec = call.spec;
+  size_t chunk = call.chunkBytes;
+  std::byte *input = toPointer(call.input()),
+            *result = toPointer(call.result());
+  switch (spec.pattern) {
+  case schema::Pattern::AllGather:
+    return enqueueGather(call.op, call.input(), call.result(), chunk, stream);
+  case schema::Pattern::ReduceScatter:
+    return enqueueGroup(call.op, 1, [&](nccl::Comm handle, size_t) {
+      return api.reduceScatter(input, result, call.elements(),
+                               toDataType(spec.type),
+                               toReduceOp(spec.reduction), handle, stream);
     });
-  if (op.joins())
-    return enqueueGather(op, input, result, chunk, stream);
-  enqueueGroup(op, 1, [&](nccl::Comm handle, size_t) {
-    return api.reduceScatter(toPointer(input), toPointer(result),
-                             chunk / sizeOf(op.type), toDataType(op.type),
-                             toReduceOp(op.reduction), handle, stream);
-  });
+  case schema::Pattern::AllReduce:
+    return enqueueGroup(
+        call.op, call.parts, [&](nccl::Comm handle, size_t part) {
+          return api.allReduce(toPointer(call.input(part)),
+                               toPointer(call.result(part)),
+                               call.elements(part), toDataType(spec.type),
+                               toReduceOp(spec.reduction), handle, stream);
+        });
+  case schema::Pattern::AllToAll:
+    return enqueueGroup(
+        call.op, group.size(), [&](nccl::Comm handle, int peer) {
+          Result sent = api.send(input + peer * chunk, chunk, kBytes, peer,
+                                 handle, stream);
+          return isError(sent) ? sent
+                               : api.recv(result + peer * chunk, chunk, kBytes,
+                                          peer, handle, stream);
+        });
+  case schema::Pattern::Permute:
+    return enqueuePermute(call, stream);
+  case schema::Pattern::Broadcast:
+    return enqueueGroup(call.op, 1, [&](nccl::Comm handle, size_t) {
+      return api.broadcast(input, result, chunk, kBytes, spec.root, handle,
+                           stream);
+    });
+  }
 }
 
-void Communicator::enqueueAllReduce(const OpCall &call, cu::Stream stream) {
-  const Op &op = call.op;
-  enqueueGroup(op, op.parts.size(), [&](nccl::Comm handle, size_t part) {
-    return api.allReduce(toPointer(call.peek(part)),
-                         toPointer(call.sumOf(part)),
-                         call.scale(op.parts[part]), toDataType(op.type),
-                         toReduceOp(op.reduction), handle, stream);
+void Communicator::enqueuePermute(const CollectiveCall &call,
+                                  cu::Stream stream) {
+  const std::vector<int> &sources = call.spec.sources;
+  enqueueGroup(call.op, group.size(), [&](nccl::Comm handle, int peer) {
+    Result status = Result::Success;
+    if (sources[peer] == group.index)
+      status = api.send(toPointer(call.input()), call.chunkBytes, kBytes, peer,
+                        handle, stream);
+    if (sources[group.index] == peer && !isError(status))
+      status = api.recv(toPointer(call.result()), call.chunkBytes, kBytes, peer,
+                        handle, stream);
+    return status;
   });
 }
 
@@ -193,8 +239,8 @@ void Communicator::enqueueMaxima(const Op &op, Address words, size_t count,
 void Communicator::enqueueGather(const Op &op, Address input, Address result,
                                  size_t bytes, cu::Stream stream) {
   enqueueGroup(op, 1, [&](nccl::Comm handle, size_t) {
-    return api.allGather(toPointer(input), toPointer(result), bytes,
-                         nccl::DataType::I8, handle, stream);
+    return api.allGather(toPointer(input), toPointer(result), bytes, kBytes,
+                         handle, stream);
   });
 }
 
@@ -207,10 +253,10 @@ void Communicator::enqueueMessages(const Op &op, Address outbox,
     Result status = Result::Success;
     if (peer != group.index && sentBytes[peer] != 0)
       status = api.send(toPointer(outbox + peer * stride), sentBytes[peer],
-                        nccl::DataType::I8, peer, handle, stream);
+                        kBytes, peer, handle, stream);
     if (peer != group.index && receivedBytes[peer] != 0 && !isError(status))
       status = api.recv(toPointer(inbox + peer * stride), receivedBytes[peer],
-                        nccl::DataType::I8, peer, handle, stream);
+                        kBytes, peer, handle, stream);
     return status;
   });
 }
@@ -261,7 +307,8 @@ void Communicators::checkHealth() const {
 
 void Communicators::abort() {
   for (const auto &communicator : list())
-    communicator->abort();
+    if (communicator->hasCollectives)
+      communicator->abort();
 }
 
 void Communicators::close() {

@@ -21,17 +21,9 @@ public:
                const Groups &groups);
   ~Communicator() { abort(); }
 
-  /// Enqueues the collective that the op is or contains, unless that is an
-  /// all-reduce. Its chunks must be in order.
-  void enqueue(const OpCall &call, Address input, Address result,
-               cu::Stream stream) {
-    enqueue(call.op, call.chunkBytes(), input, result, stream);
-  }
-  /// The same with chunks of `chunk` bytes.
-  void enqueue(const Op &op, size_t chunk, Address input, Address result,
-               cu::Stream stream);
-  /// Of all parts at once.
-  void enqueueAllReduce(const OpCall &call, cu::Stream stream);
+  /// The members' chunks must be in order. A member that a permute sends
+  /// nothing keeps what its result holds.
+  void enqueue(const CollectiveCall &call, cu::Stream stream);
   /// Of `count` signed 64-bit words, in place.
   void enqueueMaxima(const Op &op, Address words, size_t count,
                      cu::Stream stream);
@@ -44,7 +36,7 @@ public:
                        std::span<const size_t> receivedBytes, size_t stride,
                        cu::Stream stream);
   /// Throws if NCCL has no such collective.
-  static void checkSupported(const Op &op);
+  static void checkSupported(const Op &op, const schema::Collective &spec);
 
   /// Throws if `result` is an error. `action`, and `op` if there is one,
   /// complete "NCCL cannot ...".
@@ -77,8 +69,10 @@ public:
   std::atomic<bool> isWarmingUp = true;
   /// Whether an op or a window relies on it.
   std::atomic<bool> isInUse = false;
+  std::atomic<bool> hasCollectives = false;
 
 private:
+  void enqueuePermute(const CollectiveCall &call, cu::Stream stream);
   nccl::Result getState() const;
   Milliseconds getPatience() const;
   void awaitCall(std::string_view action, std::future<nccl::Result> outcome);
@@ -112,6 +106,9 @@ public:
 
   void setWarmingUp(bool isWarmingUp);
   void checkHealth() const;
+  /// Stops all collectives. An abort also unmaps a communicator's windows,
+  /// which enqueued kernels may still write, so one that has only windows is
+  /// spared.
   void abort();
   /// Collective.
   void close();

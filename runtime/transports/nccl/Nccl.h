@@ -122,6 +122,8 @@ struct Api {
   Result (*commUserRank)(Comm, int *);
   Result (*commCuDevice)(Comm, int *);
 
+  Result (*broadcast)(const void *, void *, size_t count, DataType, int root,
+                      Comm, cu::Stream);
   Result (*allGather)(const void *, void *, size_t count, DataType, Comm,
                       cu::Stream);
   Result (*reduceScatter)(const void *, void *, size_t count, DataType,

@@ -11,9 +11,8 @@ constexpr size_t kPairBytes = 2 * sizeof(uint64_t);
 static Op describeComparison(int ranks) {
   Group all(ranks);
   std::iota(all.begin(), all.end(), 0);
-  return {.kind = OpKind::AllReduce,
-          .location = "the start of a call",
-          .groups = {all}};
+  return {
+      .name = "all_reduce", .location = "the start of a call", .groups = {all}};
 }
 
 RemoteCalls::RemoteCalls(Gpu &gpu, const ContextSetup &setup,

@@ -3,8 +3,8 @@
 #ifndef COMMFUSE_RUNTIME_TRANSPORTS_NCCL_WINDOW_H
 #define COMMFUSE_RUNTIME_TRANSPORTS_NCCL_WINDOW_H
 
-#include "transports/peer/Channels.h"
 #include "transports/nccl/Communicator.h"
+#include "transports/peer/Channels.h"
 
 namespace commfuse::runtime::cuda {
 

@@ -6,15 +6,17 @@ namespace commfuse::runtime::cuda {
 
 static_assert(Layout::kAlignment % abi::kArenaAlignment == 0);
 
-void PeerNeeds::include(const Op &op) {
+void PeerNeeds::include(const Op &op, const schema::Channel &channel) {
   if (op.groupSize() > abi::kMaxChannelMembers)
-    fail(op.describe(), " needs NCCL, because it has more than ",
-         abi::kMaxChannelMembers, " ranks");
-  size_t &largest = dataBytes[ChannelKey::of(op)];
-  largest = std::max(largest, op.dataBytes);
-  if (op.algorithm == Algorithm::Multimem)
+    fail(op.describe(), " has a channel of more than ", abi::kMaxChannelMembers,
+         " ranks");
+  size_t &largest = dataBytes[ChannelKey::of(op, channel)];
+  largest = std::max(
+      {largest, channel.bytes, op.exchange ? op.exchange->dataBytes : 0});
+  if (channel.needsMulticast)
     multicastGroups.insert(op.groups);
-  holdsScratch |= op.usesSymmetricScratch;
+  holdsScratch |=
+      channel.holdsScratch || (op.exchange && op.exchange->writesScratch);
 }
 
 void PeerNeeds::include(const PeerNeeds &other) {
@@ -47,13 +49,15 @@ Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
   host.timeoutNs = std::chrono::nanoseconds(setup.timeout()).count();
   host.hostFailure = alarm.hostFailure();
   host.hostTraps = alarm.hostTraps();
-  host.isAlone = peers.areEmulated;
   for (int member = 0; member < group.size(); ++member) {
     Address base = peers.members[member];
     host.members[member] = {base + place.control, base + place.data,
                             base + PeerLayout::kFailureOffset,
                             static_cast<uint64_t>(group.members[member])};
   }
+  for (size_t member = 0; peers.areEmulated && member < host.size; ++member)
+    host.members[member].control =
+        ownControl() + (mirror(member) - index()) * sizeof(abi::PeerFlags);
   if (peers.multicast) {
     host.multicastData = peers.multicast + place.data;
     host.scratchToMulticast = peers.multicast - scratchBase;
@@ -62,11 +66,9 @@ Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
 
   abi::ChannelControl control{};
   control.completed = *epoch;
-  std::ranges::fill(control.arrived, control.completed);
-  std::ranges::fill(control.reduced, control.completed);
-  std::ranges::fill(control.released, control.completed);
+  std::ranges::fill(control.from, abi::PeerFlags{*epoch, *epoch, *epoch});
   gpu.upload(ownControl(), &control, sizeof(control));
-  if (key.name == "push") {
+  if (key.holdsEpochs) {
     std::vector<uint32_t> words(alignUp(place.dataBytes, sizeof(uint32_t)) /
                                     sizeof(uint32_t),
                                 control.completed);
@@ -74,32 +76,23 @@ Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
   }
 }
 
-void Channel::send(const OpCall &call, Address input, cu::Stream stream) const {
+void Channel::beginEpoch() const {
   if (gpu->callIsCaptured)
     epoch.reset();
   if (epoch)
     ++*epoch;
-  size_t chunk = call.chunkBytes();
-  Address stamp = ownControl() + offsetof(abi::ChannelControl, stamp);
-  size_t arrived =
-      offsetof(abi::ChannelControl, arrived) + index() * sizeof(uint32_t);
-  // Each receiver reads from index + 1 upwards, so senders serve downwards. At
-  // every step, each link then carries one chunk.
-  for (size_t step = 1; step < host.size; ++step) {
-    size_t receiver = (index() + host.size - step) % host.size;
-    const abi::ChannelMember &peer = host.members[receiver];
-    gpu->copy(peer.data + index() * chunk, input, chunk, stream);
-    if (epoch)
-      gpu->check(gpu->driver.streamWriteValue32(stream, peer.control + arrived,
-                                                *epoch, 0),
-                 "signal a peer");
-    else
-      gpu->copy(peer.control + arrived, stamp, sizeof(uint32_t), stream);
-  }
 }
 
-bool Channel::sendsWithKernels(const OpCall &call) const {
-  return !epoch || call.chunkBytes() < cu::kLeastEngineCopyBytes;
+void Channel::signal(size_t member, cu::Stream stream) const {
+  Address flag =
+      host.members[member].control + offsetof(abi::ChannelControl, from) +
+      index() * sizeof(abi::PeerFlags) + offsetof(abi::PeerFlags, arrived);
+  if (epoch)
+    gpu->check(gpu->driver.streamWriteValue32(stream, flag, *epoch, 0),
+               "signal a peer");
+  else
+    gpu->copy(flag, ownControl() + offsetof(abi::ChannelControl, stamp),
+              sizeof(uint32_t), stream);
 }
 
 } // namespace commfuse::runtime::cuda

@@ -12,24 +12,20 @@
 
 namespace commfuse::runtime::cuda {
 
-/// Ops share a channel if they have the same groups and the same kind of
-/// kernel.
 struct ChannelKey {
-  static ChannelKey of(const Op &op) {
-    return {op.groups, op.isFused() ? op.kind : OpKind::AllGather, op.channel};
+  static ChannelKey of(const Op &op, const schema::Channel &channel) {
+    return {op.groups, channel.name, channel.holdsEpochs};
   }
   auto operator<=>(const ChannelKey &) const = default;
 
   Groups groups;
-  /// One of the fused kinds, or else AllGather.
-  OpKind family;
   std::string name;
+  bool holdsEpochs;
 };
 
 /// What programs need of the memory that peers reach.
 struct PeerNeeds {
-  /// Gives the op a channel.
-  void include(const Op &op);
+  void include(const Op &op, const schema::Channel &channel);
   void include(const PeerNeeds &other);
   bool operator==(const PeerNeeds &) const = default;
 
@@ -63,6 +59,9 @@ struct PeerAddresses {
   std::vector<Address> members;
   /// Of all at once. Zero without multicast.
   Address multicast = 0;
+  /// If so, what this member signals to the one k places before it comes back
+  /// as the signal of the one k places after it. All members act alike, so that
+  /// is when the real one would come.
   bool areEmulated = false;
 };
 
@@ -73,14 +72,24 @@ public:
           const Alarm &alarm, const ChannelKey &key, PeerLayout::Place place,
           const PeerAddresses &peers, Address scratchBase);
 
-  /// Step 2 of an all-gather, by copy engine.
-  void send(const OpCall &call, Address input, cu::Stream stream) const;
-  /// Whether CUDA may have run a part of that as a kernel, for which the GEMM
-  /// that waits for it must leave room.
-  bool sendsWithKernels(const OpCall &call) const;
+  /// Precedes the steps of each op on this channel.
+  void beginEpoch() const;
+  Address inbox(size_t member, size_t stride) const {
+    return ownData() + member * stride;
+  }
+  Address outbox(size_t member, size_t stride) const {
+    return host.members[member].data + index() * stride;
+  }
+  /// After the stream's earlier work.
+  void signal(size_t member, cu::Stream stream) const;
+  /// Whether that is a small copy, which CUDA may run as a kernel.
+  bool signalsByCopy() const { return !epoch; }
 
-  bool hasMulticast() const { return host.multicastData != 0; }
   size_t index() const { return host.index; }
+  /// The member whose part an emulated `member` plays for this one.
+  size_t mirror(size_t member) const {
+    return (2 * index() + host.size - member) % host.size;
+  }
   Address view() const { return onGpu; }
   Address ownData() const { return host.members[host.index].data; }
   Address ownControl() const { return host.members[host.index].control; }
@@ -89,7 +98,7 @@ private:
   const Gpu *gpu;
   abi::ChannelView host{};
   Address onGpu;
-  /// Of the latest `send`. Once a graph has one, only the GPU knows.
+  /// Of the latest op. Once a graph has one, only the GPU knows.
   mutable std::optional<uint32_t> epoch;
 };
 

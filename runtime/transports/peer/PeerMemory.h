@@ -4,8 +4,8 @@
 #define COMMFUSE_RUNTIME_TRANSPORTS_PEER_PEERMEMORY_H
 
 #include "devices/cuda/Monitor.h"
-#include "transports/peer/PeerAccess.h"
 #include "transports/nccl/Window.h"
+#include "transports/peer/PeerAccess.h"
 
 namespace commfuse::runtime::cuda {
 

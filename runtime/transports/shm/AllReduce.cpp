@@ -15,36 +15,38 @@ constexpr size_t kTwoShotBytes = 32 << 10;
 /// From here on, a saved copy is worth the system calls.
 constexpr size_t kRemoteBytes = 2 << 20;
 
-size_t segmentStride(const Op &op) {
-  return std::min(kSegmentBytes, alignUp(op.chunkBytes(), Layout::kAlignment));
+size_t segmentStride(const schema::Collective &spec) {
+  return std::min(kSegmentBytes,
+                  alignUp(findMostChunkBytes(spec), Layout::kAlignment));
 }
 
-bool takesTwoShots(const OpCall &call) {
-  if (call.op.algorithm == Algorithm::Library)
-    return call.chunkBytes() >=
-           (call.op.groupSize() > 2 ? kTwoShotBytes : kRemoteBytes);
-  return call.op.algorithm == Algorithm::TwoShot ||
-         call.op.algorithm == Algorithm::Multimem;
+bool takesTwoShots(const Op &op, const schema::Collective &spec, size_t bytes) {
+  if (spec.shots == 0)
+    return bytes >= (op.groupSize() > 2 ? kTwoShotBytes : kRemoteBytes);
+  return spec.shots == 2;
 }
 
 } // namespace
 
-size_t AllReduce::slotBytesFor(const Op &op) {
-  return segmentStride(op) * op.groupSize();
+size_t AllReduce::slotBytesFor(const Op &op, const schema::Collective &spec) {
+  return segmentStride(spec) * op.groupSize();
 }
 
-bool AllReduce::readsRemotely(const OpCall &call) {
-  return call.op.parts.size() == 1 && call.chunkBytes() >= kRemoteBytes &&
-         takesTwoShots(call);
+bool AllReduce::readsRemotely(const Op &op, const schema::Collective &spec,
+                              size_t bytes) {
+  return spec.parts.size() == 1 && bytes >= kRemoteBytes &&
+         takesTwoShots(op, spec, bytes);
 }
 
-AllReduce::AllReduce(const OpCall &call, Channel &channel,
+AllReduce::AllReduce(const CollectiveCall &call, Channel &channel,
                      const RemoteMemory *remote,
                      std::span<const std::byte *> sources)
     : call(call), channel(channel),
-      remote(readsRemotely(call) ? remote : nullptr), sources(sources),
-      index(channel.group.index), bytes(call.chunkBytes()),
-      inTwoShots(takesTwoShots(call)) {}
+      remote(readsRemotely(call.op, call.spec, call.chunkBytes) ? remote
+                                                                : nullptr),
+      sources(sources), index(channel.group.index), bytes(call.chunkBytes),
+      stride(segmentStride(call.spec)),
+      inTwoShots(takesTwoShots(call.op, call.spec, bytes)) {}
 
 auto AllReduce::segmentAt(size_t begin) const -> Range {
   return {begin, std::min(begin + kSegmentBytes, bytes)};
@@ -62,7 +64,7 @@ auto AllReduce::sliceOf(Range segment, size_t member) const -> Range {
 
 std::byte *AllReduce::findInSlot(std::byte *slot, size_t member,
                                  size_t offset) const {
-  return slot + member * segmentStride(call.op) + offset % kSegmentBytes;
+  return slot + member * stride + offset % kSegmentBytes;
 }
 
 template <typename Fn>
@@ -83,7 +85,7 @@ void AllReduce::publish(Range segment) {
 }
 
 void AllReduce::complete(Range segment) {
-  const Op &op = call.op;
+  const schema::Collective &spec = call.spec;
   channel.await(call);
   forEachPiece(sliceOf(segment, index), [&](size_t offset, size_t length,
                                             std::byte *input,
@@ -91,7 +93,8 @@ void AllReduce::complete(Range segment) {
     for (size_t member = 0; member < sources.size(); ++member)
       sources[member] =
           member == index ? input : findInSlot(channel.slot(), member, offset);
-    reduce(op.type, op.reduction, sources, result, length / sizeOf(op.type));
+    reduce(spec.type, spec.reduction, sources, result,
+           length / sizeOf(spec.type));
     if (inTwoShots)
       std::memcpy(findInSlot(channel.nextSlot(), index, offset), result,
                   length);
@@ -111,13 +114,13 @@ void AllReduce::complete(Range segment) {
 void AllReduce::start() {
   if (!remote)
     return publish(segmentAt(0));
-  Address input = call.peek();
+  Address input = call.input();
   std::memcpy(findInSlot(channel.nextSlot(), index, 0), &input, sizeof(input));
   channel.announce(call);
 }
 
 void AllReduce::finishRemotely() {
-  const Op &op = call.op;
+  const schema::Collective &spec = call.spec;
   size_t members = sources.size();
   // In each of the two shots, a member announces where its tensor is.
   auto read = [&](size_t member, size_t offset, std::byte *to, size_t length) {
@@ -129,20 +132,20 @@ void AllReduce::finishRemotely() {
   channel.await(call);
   // Until the next exchange, nobody else reads this member's part of that slot.
   std::byte *space = findInSlot(channel.nextSlot(), index, 0),
-            *result = toPointer(call.sumOf(0));
+            *result = toPointer(call.result());
   size_t block =
       kSegmentBytes / (members - 1) / sizeof(double) * sizeof(double);
   Range slice = sliceOf({0, bytes}, index);
   for (size_t offset = slice.begin; offset < slice.end; offset += block) {
     size_t length = std::min(block, slice.end - offset);
-    sources[index] = toPointer(call.peek() + offset);
+    sources[index] = toPointer(call.input() + offset);
     for (size_t step = 1; step < members; ++step) {
       size_t member = (index + step) % members;
       sources[member] = space + (step - 1) * block;
       read(member, offset, space + (step - 1) * block, length);
     }
-    reduce(op.type, op.reduction, sources, result + offset,
-           length / sizeOf(op.type));
+    reduce(spec.type, spec.reduction, sources, result + offset,
+           length / sizeOf(spec.type));
   }
 
   std::memcpy(space, &result, sizeof(result));

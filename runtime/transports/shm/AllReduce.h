@@ -15,14 +15,15 @@ namespace commfuse::runtime::cpu {
 /// other's memory. All three sum in member order, so they give the same bits.
 class AllReduce {
 public:
-  static size_t slotBytesFor(const Op &op);
+  static size_t slotBytesFor(const Op &op, const schema::Collective &spec);
 
-  /// Whether a call with this batch would use a RemoteMemory.
-  static bool readsRemotely(const OpCall &call);
+  /// Whether a call of `bytes` would use a RemoteMemory.
+  static bool readsRemotely(const Op &op, const schema::Collective &spec,
+                            size_t bytes);
 
   /// `remote` may be null. `sources` is space for a pointer to each member.
-  AllReduce(const OpCall &call, Channel &channel, const RemoteMemory *remote,
-            std::span<const std::byte *> sources);
+  AllReduce(const CollectiveCall &call, Channel &channel,
+            const RemoteMemory *remote, std::span<const std::byte *> sources);
 
   /// Waits for nobody.
   void start();
@@ -44,12 +45,12 @@ private:
   void complete(Range segment);
   void finishRemotely();
 
-  const OpCall &call;
+  const CollectiveCall &call;
   Channel &channel;
   /// Null if the data passes through the slots.
   const RemoteMemory *remote;
   std::span<const std::byte *> sources;
-  size_t index, bytes;
+  size_t index, bytes, stride;
   bool inTwoShots;
 };
 

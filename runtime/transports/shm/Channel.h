@@ -57,7 +57,7 @@ public:
     return slots.start + slots.epoch % 2 * slots.bytes;
   }
 
-  /// By how many places an op may turn the members' parts of those two slots.
+  /// By how many places an op may rotate the members' parts of those two slots.
   /// A member then writes cache lines that it was the last to read, which
   /// between two cores saves half of their transfers.
   size_t nextShift() const { return (slots.epoch + 1) / 2 % group.size(); }

@@ -44,10 +44,19 @@ Roster::Roster(const ContextSetup &setup, Entry *entries, bool hasOwnCore)
 }
 
 void Roster::arrive(Counter &counter, uint32_t epoch, const Op &op) const {
-  uint64_t previous = epoch - 1;
-  if (!counter.compare_exchange_strong(previous, epoch))
-    fail(op.describe(), " comes too late: rank ", (previous >> kEpochBits) - 1,
+  auto refuse = [&](uint64_t quitter) {
+    fail(op.describe(), " comes too late: rank ", quitter - 1,
          " has given up waiting for this one");
+  };
+  if (int quitter = entries[rank].givenUpBy.load(std::memory_order_relaxed))
+    refuse(quitter);
+  // Reading a counter that peers poll would add a tenth to a small op's time.
+  bool isVote = op.exchange && op.exchange->parts.empty();
+  if (!isVote)
+    return counter.store(epoch, std::memory_order_release);
+  if (uint64_t previous = epoch - 1;
+      !counter.compare_exchange_strong(previous, epoch))
+    refuse(previous >> kEpochBits);
 }
 
 void Roster::await(Counter &counter, uint32_t epoch, int peer, const Op &op) {
@@ -64,8 +73,11 @@ void Roster::await(Counter &counter, uint32_t epoch, int peer, const Op &op) {
 
   auto giveUp = [&] {
     uint64_t mark = static_cast<uint64_t>(rank + 1) << kEpochBits;
-    return seen >> kEpochBits != 0 ||
-           counter.compare_exchange_strong(seen, seen | mark);
+    if (seen >> kEpochBits == 0 &&
+        !counter.compare_exchange_strong(seen, seen | mark))
+      return false;
+    entries[peer].givenUpBy = rank + 1;
+    return true;
   };
   entries[rank].awaited = peer + 1;
   for (Backoff backoff; !arrived(); backoff.pause()) {

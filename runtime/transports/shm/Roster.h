@@ -17,14 +17,16 @@ public:
     std::atomic<pid_t> process;
     /// The rank that this one has long been waiting for, plus one.
     std::atomic<int> awaited;
+    /// Likewise, a rank that has given up waiting for this one.
+    std::atomic<int> givenUpBy;
     std::atomic<bool> left;
   };
 
   Roster(const ContextSetup &setup, Entry *entries, bool hasOwnCore);
 
   /// A rank's epoch, and above it the rank plus one that has given up on it.
-  /// Giving up and arriving exclude each other, so all members pass an epoch or
-  /// none does.
+  /// In a vote, which precedes each update of a table, giving up and arriving
+  /// exclude each other. So all members pass it, or none does.
   using Counter = std::atomic<uint64_t>;
 
   /// Raises this rank's `counter` to `epoch`, with release order. Throws if it

@@ -1,62 +1,55 @@
-//===- SharedOps.h - Collectives and GEMMs on the CPU -----------*- C++ -*-===//
+//===- SharedOps.h - The primitives over shared memory ----------*- C++ -*-===//
 
 #ifndef COMMFUSE_RUNTIME_TRANSPORTS_SHM_SHAREDOPS_H
 #define COMMFUSE_RUNTIME_TRANSPORTS_SHM_SHAREDOPS_H
 
-#include "transports/shm/Channel.h"
-#include "devices/cpu/Gemms.h"
-#include "transports/shm/RemoteMemory.h"
 #include "devices/cpu/TableExchange.h"
+#include "devices/cpu/Transport.h"
+#include "transports/shm/Channel.h"
+#include "transports/shm/RemoteMemory.h"
 
 namespace commfuse::runtime::cpu {
 
-/// The slot that a communicating op needs.
-size_t slotBytesFor(const Op &op);
-
-/// Runs the ops of one group. Its buffers serve one op at a time, so starting
-/// an op finishes an async one that is still under way.
-class GroupOps {
+/// For a group on one host. All members have one data area, the slot, so a
+/// signal or a wait is always for all of them.
+class SharedOps final : public Transport {
 public:
-  virtual ~GroupOps() = default;
+  static size_t slotBytesFor(const Op &op,
+                             const schema::Alternative &alternative);
+  static bool gainsFromRemoteMemory(const Op &op,
+                                    const schema::Alternative &alternative);
 
-  /// An async op only publishes its input.
-  void run(const OpCall &call);
-  void wait(const Op &op);
+  SharedOps(Channel channel, const RemoteMemory *remote, TableExchange tables)
+      : channel(std::move(channel)), remote(remote), tables(std::move(tables)),
+        sources(this->channel.group.size()) {}
+
+  void startCollective(const CollectiveCall &call) override;
+  void finishCollective(const CollectiveCall &call) override;
+  void startExchange(const OpCall &call) override;
+  void finishExchange(const OpCall &call) override;
+
+  void open(const OpCall &) override { area = channel.nextSlot(); }
+  void close() override {}
+  std::byte *inbox(size_t member, size_t stride) override {
+    return area + member * stride;
+  }
+  std::byte *outbox(size_t, size_t stride) override {
+    return inbox(channel.group.index, stride);
+  }
+  void put(const std::byte *from, size_t member, size_t stride,
+           size_t bytes) override {
+    std::memcpy(outbox(member, stride), from, bytes);
+  }
+  void signal(const OpCall &call, size_t) override { channel.announce(call); }
+  void wait(const OpCall &call, size_t) override { channel.await(call); }
 
 private:
-  /// These two are for ops that are not fused.
-  virtual void start(const OpCall &call) = 0;
-  virtual void finish(const OpCall &call) = 0;
-  virtual void allGatherGemm(OpCall call) = 0;
-  virtual void gemmReduceScatter(OpCall call) = 0;
-
-  void finishPending();
-
-  std::optional<OpCall> pending;
-  /// Generated code keeps an op's operands only until it has started.
-  std::vector<uint64_t> pendingOperands;
-};
-
-/// For a group on one host.
-class ChannelOps final : public GroupOps {
-public:
-  ChannelOps(Channel channel, Gemms &gemms, const RemoteMemory *remote,
-             TableExchange tables)
-      : channel(std::move(channel)), gemms(gemms), remote(remote),
-        tables(std::move(tables)), sources(this->channel.group.size()) {}
-
-private:
-  void start(const OpCall &call) override;
-  void finish(const OpCall &call) override;
-  void allGatherGemm(OpCall call) override;
-  void gemmReduceScatter(OpCall call) override;
-
   Channel channel;
-  Gemms &gemms;
   /// May be null.
   const RemoteMemory *remote;
   TableExchange tables;
   std::vector<const std::byte *> sources;
+  std::byte *area = nullptr;
 };
 
 } // namespace commfuse::runtime::cpu

@@ -1,5 +1,5 @@
 // times.mlir explains the profile. Here each rank has a node of its own.
-// RUN: sed 's/"ranks_per_node": 4/"ranks_per_node": 1/' %S/Inputs/round.json > %t.json
+// RUN: sed 's/"ranks_per_node": 4/"ranks_per_node": 1, "weight_reload_share": 0/' %S/Inputs/round.json > %t.json
 // RUN: commfuse-plan %s --target %t.json | FileCheck %s
 
 !weight = tensor<6400x1280xbf16>
@@ -14,8 +14,8 @@ func.func @two_pieces(%x: tensor<1280x6400xbf16>, %w: !weight) -> tensor<2560x12
   return %y : tensor<2560x1280xbf16>
 }
 
-// Too few rows to cut: 67 + 819.2 + 110 either way.
-// CHECK: all_gather_gemm unfused 996.2 fused 996.2
+// Too few rows to cut: 67 + 819.2 + 110, against 2 * (67 + 409.6) + 60 + 13.28.
+// CHECK: all_gather_gemm unfused 996.2 fused 1026.5
 func.func @one_piece(%x: tensor<640x6400xbf16>, %w: !weight) -> tensor<1280x1280xbf16> {
   %all = commfuse.all_gather %x dim 0 over [[0, 1]] : tensor<640x6400xbf16> -> tensor<1280x6400xbf16>
   %y = commfuse.gemm %all, %w : (tensor<1280x6400xbf16>, !weight) -> tensor<1280x1280xbf16>

@@ -4,6 +4,8 @@
 // RUN: commfuse-plan %s --target %S/Inputs/round.json --overlap never | FileCheck %s --check-prefix=SERIAL
 // RUN: sed 's/"fused_start_us": 0/"fused_start_us": 200/' %S/Inputs/round.json > %t.json
 // RUN: commfuse-plan %s --target %t.json | FileCheck %s --check-prefix=SLOW-START
+// RUN: sed 's/"fused_start_us": 0/&, "pipeline_step_us": 30/' %S/Inputs/round.json > %t.json
+// RUN: commfuse-plan %s --target %t.json | FileCheck %s --check-prefix=SLOW-STEPS
 
 !shard = tensor<320x6400xbf16>
 !lhs = tensor<1280x6400xbf16>
@@ -44,9 +46,14 @@ func.func @other_work(%x: !shard, %w: !weight, %other: !lhs) -> (!product, !prod
   return %y, %z : !product, !product
 }
 
-// With one wave nothing overlaps: 10 + 100 + 3 * 16.38 + 3 * 2 + 1, and 10 + 5 * 0.82 to collect.
-// CHECK: @scatter: 158.7 us
-// CHECK: gemm_reduce_scatter unfused 158.7 fused 180.2
+// With one wave, nothing overlaps in the kernel: 10 + 100 + 3 * 16.38 + 3 * 2 + 1, and 10 + 5 * 0.82 to collect.
+// Two chunks take 10 + 2 * 50, and 16.38 to load the weight again. The last block of rows leaves in
+// 2 + 8.19, and its signal and the same collection follow.
+// CHECK: @scatter: 151.7 us
+// CHECK: gemm_reduce_scatter fused 151.7 unfused 158.7
+// CHECK-NEXT: a pipeline of 2 chunks over copy engines
+// That pipeline has 10 steps.
+// SLOW-STEPS: gemm_reduce_scatter unfused 158.7 fused 180.2
 func.func @scatter(%x: !lhs, %w: !weight) -> tensor<320x1280xbf16> {
   %p = commfuse.gemm %x, %w : (!lhs, !weight) -> !product
   %y = commfuse.reduce_scatter sum %p dim 0 over [[0, 1, 2, 3]] : !product -> tensor<320x1280xbf16>

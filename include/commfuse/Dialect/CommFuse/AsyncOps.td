@@ -6,8 +6,10 @@
 include "commfuse/Dialect/CommFuse/CommFuseBase.td"
 include "mlir/Interfaces/ControlFlowInterfaces.td"
 
-def CommFuse_StartOp : CommFuse_Op<"start", [RecursiveMemoryEffects, SingleBlock,
-                                             NoRegionArguments]> {
+// Its own effect keeps two starts apart when their collectives have folded away.
+def CommFuse_StartOp : CommFuse_Op<"start", [
+    MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>, RecursiveMemoryEffects,
+    SingleBlock, NoRegionArguments]> {
   let summary = "Starts a collective, and lets later ops run meanwhile";
   let description = [{
     ```mlir
@@ -19,11 +21,16 @@ def CommFuse_StartOp : CommFuse_Op<"start", [RecursiveMemoryEffects, SingleBlock
     %y = commfuse.wait %token : tensor<8x8xf32>
     ```
 
+    An `scf.for` may carry a token from one trip to the next, as ring attention
+    needs. Then a start before the loop gives the first token, each trip waits for
+    one and yields another, and a wait after the loop takes the last.
+
     - start_c1: The body yields, and holds at most one op that communicates,
       which is not fused with a GEMM and does not switch algorithms. Or it holds
       only tables: lookups, and then `all_to_all_v` ops, of which none needs
       another of its kind. Those lookups run in the background too.
-    - start_c2: One `wait`, in the same block, takes the token.
+    - start_c2: One `wait`, in the same block, takes the token. Or a loop carries
+      it in that way, and its starts yield the same types.
     - start_c3: Only other starts communicate between the two, and waits come in
       the order of their starts, unless the earlier holds only tables.
   }];
@@ -38,7 +45,11 @@ def CommFuse_StartOp : CommFuse_Op<"start", [RecursiveMemoryEffects, SingleBlock
     static StartOp wrap(RewriterBase &rewriter, Operation *collective);
     /// Puts the body in this op's place, and removes the wait.
     void unwrap(RewriterBase &rewriter);
+    /// Null if a loop carries the token.
     WaitOp getWait();
+    /// The first op after this that its wait must precede, or null. The search
+    /// ends at the token's user.
+    Operation *findObstacle();
     ValueRange getYielded() { return getBody()->getTerminator()->getOperands(); }
   }];
 }
@@ -53,13 +64,14 @@ def CommFuse_WaitOp
     : CommFuse_Op<"wait", [MemoryEffects<[MemWrite<CommFuse_CollectiveOrder>]>]> {
   let summary = "Waits for a start, and gives its results";
   let description = [{
-    - wait_c1: The token is a start's, which yields the types of the results.
+    - wait_c1: The token is a start's, or one that a loop carries. That start yields the types of the results.
   }];
   let arguments = (ins CommFuse_TokenType:$token);
   let results = (outs Variadic<AnyRankedTensor>:$values);
   let assemblyFormat = "$token attr-dict (`:` type($values)^)?";
   let hasVerifier = 1;
   let extraClassDeclaration = [{
+    /// For a token that a loop carries, the start before the loop.
     StartOp getStart();
   }];
 }

@@ -44,6 +44,8 @@ RankedTensorType getLargestType(Value value);
 
 /// Of the function around `op`; 1 if nothing varies there.
 int64_t getMaxBatch(Operation *op);
+/// The same if `value` varies, and otherwise 1.
+int64_t getMaxBatchOf(Value value);
 
 /// A tensor of `type`, which has `elements` at the largest batch.
 Value createEmpty(OpBuilder &builder, Location loc, RankedTensorType type,

@@ -54,21 +54,20 @@ def CommFuse_Reduction : I32EnumAttr<"Reduction", "how to combine values", [
   let cppNamespace = "::mlir::commfuse";
 }
 
-def CommFuse_LaunchKind : I32EnumAttr<"LaunchKind", "an op of the runtime", [
+def CommFuse_CollectiveKind : I32EnumAttr<"CollectiveKind", "a collective", [
+    I32EnumAttrCase<"AllGather", 0, "all_gather">,
+    I32EnumAttrCase<"ReduceScatter", 1, "reduce_scatter">,
+    I32EnumAttrCase<"AllReduce", 2, "all_reduce">,
+    I32EnumAttrCase<"AllToAll", 3, "all_to_all">,
+    I32EnumAttrCase<"Permute", 4, "collective_permute">,
+    I32EnumAttrCase<"Broadcast", 5, "broadcast">]> {
+  let cppNamespace = "::mlir::commfuse";
+}
+
+def CommFuse_GemmKind : I32EnumAttr<"GemmKind", "a plain or fused GEMM", [
     I32EnumAttrCase<"Gemm", 0, "gemm">,
-    I32EnumAttrCase<"AllGather", 1, "all_gather">,
-    I32EnumAttrCase<"ReduceScatter", 2, "reduce_scatter">,
-    I32EnumAttrCase<"AllReduce", 3, "all_reduce">,
-    I32EnumAttrCase<"AllToAll", 4, "all_to_all">,
-    I32EnumAttrCase<"AllGatherGemm", 5, "all_gather_gemm">,
-    I32EnumAttrCase<"GemmReduceScatter", 6, "gemm_reduce_scatter">,
-    I32EnumAttrCase<"Copy", 7, "copy">,
-    I32EnumAttrCase<"Kernel", 8, "kernel">,
-    I32EnumAttrCase<"Wait", 9, "wait">,
-    I32EnumAttrCase<"AllToAllV", 10, "all_to_all_v">,
-    I32EnumAttrCase<"EmbeddingLookup", 11, "embedding_lookup">,
-    I32EnumAttrCase<"EmbeddingIndex", 12, "embedding_index">,
-    I32EnumAttrCase<"EmbeddingUpdate", 13, "embedding_update">]> {
+    I32EnumAttrCase<"AllGatherGemm", 1, "all_gather_gemm">,
+    I32EnumAttrCase<"GemmReduceScatter", 2, "gemm_reduce_scatter">]> {
   let cppNamespace = "::mlir::commfuse";
 }
 
@@ -149,11 +148,11 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
     int64_t getSharedBytes() const;
     /// Whether each member's rows start a tile of their own, as one TMA load
     /// cannot read both this rank's shard and a peer's.
-    bool tilesEachMember(LaunchKind kind) const {
-      return getWgmma() && kind == LaunchKind::AllGatherGemm;
+    bool tilesEachMember(GemmKind kind) const {
+      return getWgmma() && kind == GemmKind::AllGatherGemm;
     }
     /// The rows of tiles that cover `m` rows, in whole clusters.
-    int64_t countTileRows(LaunchKind kind, int64_t members, int64_t m) const;
+    int64_t countTileRows(GemmKind kind, int64_t members, int64_t m) const;
   }];
 }
 
@@ -161,16 +160,28 @@ def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
   let summary = "The sizes and types of one matrix product";
   let description = [{
     If `m` varies with the batch, it is the largest. An `epilogue` names a
-    function of the kernel module that takes each result to the `storedType`.
+    `tile.epilogue` that takes each result, and an element of each of that many
+    `epilogueOperands`, to the `storedType`.
   }];
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
                         "Type":$inputType, "Type":$resultType,
                         "bool":$transposed, "bool":$bias,
                         OptionalParameter<"StringAttr">:$epilogue,
-                        OptionalParameter<"Type">:$storedType);
+                        OptionalParameter<"Type">:$storedType,
+                        DefaultValuedParameter<"int64_t", "0">:$epilogueOperands);
+  let builders = [AttrBuilderWithInferredContext<
+      (ins "int64_t":$m, "int64_t":$n, "int64_t":$k, "Type":$inputType,
+           "Type":$resultType, "bool":$transposed, "bool":$bias), [{
+    return $_get(inputType.getContext(), m, n, k, inputType, resultType, transposed, bias,
+                 StringAttr(), Type(), 0);
+  }]>];
   let assemblyFormat = "`<` struct(params) `>`";
   let extraClassDeclaration = [{
     bool isEmpty() const { return !getM() || !getN() || !getK(); }
+    /// Without its epilogue, and with other rows.
+    ProductAttr withRows(int64_t rows) const {
+      return get(rows, getN(), getK(), getInputType(), getResultType(), getTransposed(), getBias());
+    }
     Type getOutputType() const {
       return getEpilogue() ? getStoredType() : getResultType();
     }
@@ -179,6 +190,68 @@ def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
       return getK() % 8 == 0 && (getTransposed() || getN() % 8 == 0);
     }
   }];
+}
+
+def CommFuse_ScheduleKind : I32EnumAttr<"ScheduleKind", "a way to run a fused op", [
+    I32EnumAttrCase<"Sequence", 0, "sequence">,
+    I32EnumAttrCase<"Pipeline", 1, "pipeline">,
+    I32EnumAttrCase<"Kernel", 2, "kernel">]> {
+  let cppNamespace = "::mlir::commfuse";
+  let genSpecializedAttr = 0;
+}
+
+def CommFuse_ScheduleAttr : CommFuse_Attr<"Schedule", "schedule"> {
+  let summary = "How a fused op overlaps its collective with its GEMMs";
+  let description = [{
+    | Kind | Transport | GEMM |
+    |---|---|---|
+    | `sequence` | the library's collective | the library's |
+    | `pipeline` | copy engines, or with `library` one collective for each chunk | the library's, for each of `chunks` parts of the rows |
+    | `kernel` | peer memory, tile by tile | generated, with the op's `tile` |
+
+    A pipeline's GEMMs leave `margin` multiprocessors to the transport. A schedule
+    with `upTo` serves only products of that many rows or fewer.
+
+    ```mlir
+    <sequence, upTo = 256>
+    <pipeline, chunks = 4, margin = 2>
+    ```
+
+    - schedule_c1: Only a pipeline has `chunks`, `margin` or `library`. It has 1 to
+      64 chunks, and a margin of up to 64.
+  }];
+  let parameters = (ins EnumParameter<CommFuse_ScheduleKind>:$kind,
+                        DefaultValuedParameter<"int64_t", "1">:$chunks,
+                        DefaultValuedParameter<"int64_t", "0">:$margin,
+                        DefaultValuedParameter<"bool", "false">:$library,
+                        DefaultValuedParameter<"int64_t", "0">:$upTo);
+  let builders = [AttrBuilder<(ins "ScheduleKind":$kind), [{
+    return $_get($_ctxt, kind, 1, 0, false, 0);
+  }]>];
+  let assemblyFormat = "`<` $kind (`,` struct($chunks, $margin, $library, $upTo)^)? `>`";
+  let genVerifyDecl = 1;
+  let extraClassDeclaration = [{
+    bool needsPeers() const { return getKind() != ScheduleKind::Sequence && !getLibrary(); }
+    ScheduleAttr withLimit(int64_t rows) const {
+      return get(getContext(), getKind(), getChunks(), getMargin(), getLibrary(), rows);
+    }
+  }];
+}
+
+def CommFuse_SchedulesAttr : ArrayOfAttr<CommFuse_Dialect, "Schedules", "schedules", "ScheduleAttr"> {
+  let summary = "The schedules of a fused op";
+  let description = [{
+    A call takes the first that has its size, and that the machine can run. Where
+    none is left, it takes the library's sequence.
+
+    ```mlir
+    [<sequence, upTo = 256>, <kernel>]
+    ```
+
+    - schedules_c1: An op with a `kernel` has a `tile`.
+    - schedules_c2: Without `library`, the chunks divide W.
+  }];
+  let assemblyFormat = "`[` $value `]`";
 }
 
 def CommFuse_Algorithm : I32EnumAttr<"Algorithm", "an all-reduce algorithm", [
@@ -227,6 +300,34 @@ def CommFuse_CollectiveOpInterface : OpInterface<"CollectiveOpInterface"> {
   let methods = [InterfaceMethod<"The groups.", "GroupsAttr", "getGroups">];
 }
 
+def CommFuse_PlainCollectiveOpInterface : OpInterface<"PlainCollectiveOpInterface"> {
+  let cppNamespace = "::mlir::commfuse";
+  let description = [{
+    A collective from one tensor to one, in which members pass each other chunks
+    of one size. Its shapes, its layout copies and its cost follow from these
+    methods, and `start` may hold it.
+  }];
+  let methods = [
+    InterfaceMethod<"The groups.", "GroupsAttr", "getGroups">,
+    InterfaceMethod<"Who passes what to whom.", "CollectiveKind", "getKind">,
+    InterfaceMethod<"Where the input is cut into a part for each member, if it is.",
+                    "std::optional<int64_t>", "getSplitAxis", (ins), "", "return std::nullopt;">,
+    InterfaceMethod<"Where the members' parts are joined, if they are.",
+                    "std::optional<int64_t>", "getConcatAxis", (ins), "", "return std::nullopt;">,
+    InterfaceMethod<"How they are reduced, if they are.",
+                    "std::optional<Reduction>", "getCombiner", (ins), "", "return std::nullopt;">,
+    InterfaceMethod<"If whole tensors travel: the place whose input each member gets, or -1.",
+                    "::llvm::SmallVector<int64_t>", "listSources", (ins), "", "return {};">,
+    InterfaceMethod<"Whether GPUs use peer memory rather than the library.", "bool", "getPeer">,
+    InterfaceMethod<"Sets that.", "void", "setPeer", (ins "bool":$value)>];
+  let extraClassDeclaration = [{
+    Value getInput() { return getOperation()->getOperand(0); }
+    Value getResult() { return getOperation()->getResult(0); }
+    /// What one member passes to one other, at the largest batch.
+    RankedTensorType getChunkType();
+  }];
+}
+
 def CommFuse_AllReduceOpInterface : OpInterface<"AllReduceOpInterface"> {
   let cppNamespace = "::mlir::commfuse";
   let description = [{
@@ -244,8 +345,10 @@ def CommFuse_AllReduceOpInterface : OpInterface<"AllReduceOpInterface"> {
 class CommFuse_TensorOf<list<Type> types> : RankedTensorOf<types,
     [CPred<"::llvm::cast<::mlir::ShapedType>($_self).getNumDynamicDims() <= 1">],
     "tensor, with at most one dynamic size,">;
-def CommFuse_Tensor : CommFuse_TensorOf<[F32, BF16, F16, F64, I8, I16, I32, I64]>;
-def CommFuse_GemmTensor : CommFuse_TensorOf<[F32, BF16, F16]>;
+def CommFuse_Tensor : CommFuse_TensorOf<[
+    Type<CPred<"::mlir::commfuse::findElementType($_self)">, "supported floating-point or integer">]>;
+def CommFuse_GemmTensor : CommFuse_TensorOf<[
+    Type<CPred<"::mlir::commfuse::isMultiplied($_self)">, "f32, bf16 or f16">]>;
 
 def CommFuse_CollectiveOrder : Resource<"::mlir::commfuse::CollectiveOrder">;
 

@@ -6,7 +6,6 @@
 include "commfuse/Dialect/CommFuse/AllReduceOps.td"
 include "commfuse/Dialect/CommFuse/AsyncOps.td"
 include "commfuse/Dialect/CommFuse/CommFuseBase.td"
-include "commfuse/Dialect/CommFuse/LaunchOp.td"
 include "commfuse/Dialect/CommFuse/TableOps.td"
 
 def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
@@ -39,7 +38,16 @@ def CommFuse_ExtentOp : CommFuse_Op<"extent", [Pure]> {
 // Collectives
 //===----------------------------------------------------------------------===//
 
-def CommFuse_AllGatherOp : CommFuse_CollectiveOp<"all_gather"> {
+class CommFuse_PlainCollectiveOp<string mnemonic, string kind, code axes = "",
+                                 list<Trait> traits = []>
+    : CommFuse_CollectiveOp<mnemonic, traits # [CommFuse_PlainCollectiveOpInterface]> {
+  let extraClassDeclaration =
+      "CollectiveKind getKind() { return CollectiveKind::" # kind # "; }" # axes;
+}
+
+def CommFuse_AllGatherOp : CommFuse_PlainCollectiveOp<"all_gather", "AllGather", [{
+    std::optional<int64_t> getConcatAxis() { return getDim(); }
+  }]> {
   let summary = "Concatenates the members' tensors on every member";
   let description = [{
     With `peer`, this op and the next two use a generated kernel on GPUs, which
@@ -63,7 +71,10 @@ def CommFuse_AllGatherOp : CommFuse_CollectiveOp<"all_gather"> {
   }];
 }
 
-def CommFuse_ReduceScatterOp : CommFuse_CollectiveOp<"reduce_scatter"> {
+def CommFuse_ReduceScatterOp : CommFuse_PlainCollectiveOp<"reduce_scatter", "ReduceScatter", [{
+    std::optional<int64_t> getSplitAxis() { return getDim(); }
+    std::optional<Reduction> getCombiner() { return getReduction(); }
+  }]> {
   let summary = "Reduces the members' tensors and gives each member one part";
   let description = [{
     ```mlir
@@ -85,7 +96,10 @@ def CommFuse_ReduceScatterOp : CommFuse_CollectiveOp<"reduce_scatter"> {
   }];
 }
 
-def CommFuse_AllToAllOp : CommFuse_CollectiveOp<"all_to_all"> {
+def CommFuse_AllToAllOp : CommFuse_PlainCollectiveOp<"all_to_all", "AllToAll", [{
+    std::optional<int64_t> getSplitAxis() { return getSplitDim(); }
+    std::optional<int64_t> getConcatAxis() { return getConcatDim(); }
+  }]> {
   let summary = "Sends each member one part, and concatenates what arrives";
   let description = [{
     ```mlir
@@ -105,6 +119,48 @@ def CommFuse_AllToAllOp : CommFuse_CollectiveOp<"all_to_all"> {
   let assemblyFormat = [{
     $input `split` $split_dim `concat` $concat_dim `over` $groups
     (`peer` $peer^)? attr-dict `:` type($input) `->` type($result)
+  }];
+}
+
+def CommFuse_CollectivePermuteOp : CommFuse_PlainCollectiveOp<"collective_permute", "Permute", [{
+    SmallVector<int64_t> listSources() { return llvm::to_vector(getSources()); }
+  }], [SameOperandsAndResultType]> {
+  let summary = "Gives each member the tensor of one other";
+  let description = [{
+    `from` lists, for each place in a group, the place whose tensor it gets. With
+    -1 it gets zeros. With `peer`, this op and the next use the copy engines of GPUs.
+
+    ```mlir
+    %y = commfuse.collective_permute %x from [2, 0, 1] over [[0, 1, 2]] : tensor<4x8xf32>
+    ```
+
+    - collective_permute_c1: `from` has W entries, each from -1 to W - 1.
+    - collective_permute_c2: No place is listed twice.
+  }];
+  let arguments = (ins CommFuse_Tensor:$input, DenseI64ArrayAttr:$sources,
+                       CommFuse_GroupsAttr:$groups, UnitAttr:$peer);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $input `from` $sources `over` $groups (`peer` $peer^)? attr-dict `:` type($result)
+  }];
+}
+
+def CommFuse_BroadcastOp : CommFuse_PlainCollectiveOp<"broadcast", "Broadcast", [{
+    SmallVector<int64_t> listSources() { return SmallVector<int64_t>(getGroups().getSize(), getRoot()); }
+  }], [SameOperandsAndResultType]> {
+  let summary = "Gives every member the tensor of one";
+  let description = [{
+    ```mlir
+    %y = commfuse.broadcast %x root 1 over [[0, 1, 2]] : tensor<4x8xf32>
+    ```
+
+    - broadcast_c1: `root` is a place in a group, from 0 to W - 1.
+  }];
+  let arguments = (ins CommFuse_Tensor:$input, I64Attr:$root, CommFuse_GroupsAttr:$groups,
+                       UnitAttr:$peer);
+  let results = (outs CommFuse_Tensor:$result);
+  let assemblyFormat = [{
+    $input `root` $root `over` $groups (`peer` $peer^)? attr-dict `:` type($result)
   }];
 }
 
@@ -143,6 +199,7 @@ def CommFuse_GemmOp : CommFuse_Op<"gemm", [Pure]> {
   let builders = [OpBuilder<(ins "Value":$lhs, "const Weight &":$weight,
                                  "Type":$resultElementType)>];
   let extraClassDeclaration = [{
+    Fusion getFusion();
     Weight getWeightInfo() { return {getWeight(), getTransposed(), getBias()}; }
     ProductAttr getProduct();
   }];
@@ -174,17 +231,20 @@ def CommFuse_AllGatherGemmOp
                        DenseBoolArrayAttr:$transposed,
                        DenseBoolArrayAttr:$biased,
                        CommFuse_GroupsAttr:$groups,
-                       OptionalAttr<CommFuse_TileAttr>:$tile);
+                       OptionalAttr<CommFuse_TileAttr>:$tile,
+                       OptionalAttr<CommFuse_SchedulesAttr>:$schedules);
   let results = (outs Variadic<CommFuse_GemmTensor>:$outputs);
   let assemblyFormat = [{
     $input ` ` custom<Weights>($weights, $biases, $transposed, $biased)
-    `over` $groups (`tile` $tile^)? attr-dict `:`
+    `over` $groups (`tile` $tile^)? (`using` $schedules^)? attr-dict `:`
     functional-type(operands, results)
   }];
   let builders = [OpBuilder<(ins "TypeRange":$resultTypes, "Value":$input,
                                  "ArrayRef<Weight>":$weights,
-                                 "GroupsAttr":$groups, "TileAttr":$tile)>];
+                                 "GroupsAttr":$groups, "TileAttr":$tile,
+                                 CArg<"SchedulesAttr", "{}">:$schedules)>];
   let extraClassDeclaration = [{
+    Fusion getFusion();
     SmallVector<Weight> getWeightInfos();
     SmallVector<ProductAttr> getProducts();
     RankedTensorType getGatheredType();
@@ -220,12 +280,13 @@ def CommFuse_GemmReduceScatterOp
                        CommFuse_GemmTensor:$weight, UnitAttr:$transposed,
                        Variadic<CommFuse_GemmTensor>:$rest,
                        CommFuse_GroupsAttr:$groups,
-                       OptionalAttr<CommFuse_TileAttr>:$tile);
+                       OptionalAttr<CommFuse_TileAttr>:$tile,
+                       OptionalAttr<CommFuse_SchedulesAttr>:$schedules);
   let results = (outs CommFuse_GemmTensor:$result);
   let assemblyFormat = [{
     $reduction $lhs `,` $weight (`transposed` $transposed^)? ``
-    custom<BiasAndTerms>($rest) `over` $groups (`tile` $tile^)? attr-dict `:`
-    functional-type(operands, results)
+    custom<BiasAndTerms>($rest) `over` $groups (`tile` $tile^)?
+    (`using` $schedules^)? attr-dict `:` functional-type(operands, results)
   }];
   let extraClassDeclaration = [{
     static constexpr size_t kMaxTerms = 8;
@@ -235,6 +296,7 @@ def CommFuse_GemmReduceScatterOp
     };
 
     Value getBias() { return getRest().size() % 2 ? getRest().front() : Value(); }
+    Fusion getFusion();
     SmallVector<Term> getTerms();
     SmallVector<ProductAttr> getProducts();
     /// Replaces this with the separate ops.

@@ -47,6 +47,10 @@ Value matchRowAddition(Operation *op, Value matrix);
 /// The only user of `product`, if that is a linalg op that a kernel can apply
 /// to each element before it stores it. Its result is f32, bf16 or f16.
 Operation *matchEpilogue(Value product);
+/// The tensors that it reads besides the product.
+SmallVector<Value> getEpilogueOperands(Value product, Operation *epilogue);
+/// That op, if `result` is the product of a kernel that will apply it.
+Operation *findAbsorbedUser(Value result);
 
 } // namespace mlir::commfuse
 

@@ -1,0 +1,102 @@
+//===- LowerGemms.cpp - Plain and fused GEMMs as schedules ----------------===//
+
+#include "Lowering.h"
+
+#include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
+
+#include "mlir/Dialect/Arith/IR/Arith.h"
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+
+/// The runtime takes no empty operands, and a sum of no terms is the bias.
+static Value createEmptyProduct(OpBuilder &builder, GemmOp op) {
+  Value init = createEmptyLike(builder, op.getLoc(), op);
+  if (!op.getBias()) {
+    Value zero = arith::ConstantOp::create(
+        builder, op.getLoc(),
+        builder.getZeroAttr(op.getType().getElementType()));
+    return linalg::FillOp::create(builder, op.getLoc(), zero, init)
+        .getResult(0);
+  }
+  return linalg::BroadcastOp::create(builder, op.getLoc(), op.getBias(), init,
+                                     ArrayRef<int64_t>{0})
+      ->getResult(0);
+}
+
+/// Each product's weight comes before its bias.
+static SmallVector<Value> listInputs(Operation *op) {
+  auto gather = dyn_cast<AllGatherGemmOp>(op);
+  if (!gather)
+    return op->getOperands();
+  SmallVector<Value> inputs = {gather.getInput()};
+  for (const Weight &weight : gather.getWeightInfos()) {
+    inputs.push_back(weight.matrix);
+    if (weight.bias)
+      inputs.push_back(weight.bias);
+  }
+  return inputs;
+}
+
+namespace {
+template <typename OpTy>
+struct LowerGemm : SchedulePattern<OpRewritePattern<OpTy>> {
+  LowerGemm(MLIRContext *context, ScheduleTable &table,
+            EpilogueTable &epilogues)
+      : SchedulePattern<OpRewritePattern<OpTy>>(context, table),
+        epilogues(epilogues) {}
+
+  LogicalResult matchAndRewrite(OpTy op,
+                                PatternRewriter &rewriter) const override {
+    Fusion fusion = op.getFusion();
+    if (auto plain = dyn_cast<GemmOp>(*op);
+        plain && fusion.products.front().isEmpty()) {
+      rewriter.replaceOp(op, createEmptyProduct(rewriter, plain));
+      return success();
+    }
+    FusionPlan plan = getFusionPlan(op);
+    SmallVector<Value> inputs = listInputs(op),
+                       outputs = createResults(rewriter, op);
+    SmallVector<Operation *> absorbed(op->getNumResults());
+    for (auto [product, result, output, user] :
+         llvm::zip(fusion.products, op->getResults(), outputs, absorbed)) {
+      if (!this->table.forGpu || !(user = findAbsorbedUser(result)))
+        continue;
+      product = epilogues.absorb(product, result, user);
+      inputs.append(getEpilogueOperands(result, user));
+      output = createEmpty(rewriter, user->getLoc(),
+                           cast<RankedTensorType>(user->getResult(0).getType()),
+                           getLargestType(result).getNumElements());
+    }
+
+    auto build = [&](ScheduleBuilder &b) { decompose(b, fusion, plan); };
+    Attribute key =
+        rewriter.getArrayAttr({fusion.getKey(), op->getAttrDictionary()});
+    sched::ExecuteOp execute =
+        this->table.execute(rewriter, op.getLoc(),
+                            {stringifyGemmKind(fusion.kind), fusion.groups,
+                             fusion.maxBatch, key, build},
+                            inputs, outputs);
+    for (auto [result, user, finished] :
+         llvm::zip_equal(op->getResults(), absorbed, execute.getResults())) {
+      if (user)
+        rewriter.replaceOp(user, finished);
+      else
+        rewriter.replaceAllUsesWith(result, finished);
+    }
+    rewriter.eraseOp(op);
+    return success();
+  }
+
+  EpilogueTable &epilogues;
+};
+} // namespace
+
+void mlir::commfuse::populateGemmLowering(RewritePatternSet &patterns,
+                                          ScheduleTable &table,
+                                          EpilogueTable &epilogues) {
+  patterns.add<LowerGemm<GemmOp>, LowerGemm<AllGatherGemmOp>,
+               LowerGemm<GemmReduceScatterOp>>(patterns.getContext(), table,
+                                               epilogues);
+}

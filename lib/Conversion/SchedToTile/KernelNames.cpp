@@ -1,0 +1,72 @@
+//===- KernelNames.cpp - A name for each distinct kernel ------------------===//
+
+#include "Kernels.h"
+
+#include "llvm/Support/FormatVariadic.h"
+
+using namespace mlir;
+using namespace mlir::commfuse;
+using llvm::formatv;
+
+static std::string describeBatch(int64_t maxBatch) {
+  return maxBatch == 1 ? "" : formatv("_batch{0}", maxBatch).str();
+}
+
+std::string kernel::getKernelName(const GemmSpec &spec) {
+  TileAttr tile = spec.tile;
+  std::string name =
+      formatv("{0}_w{1}_m{2}{3}_k{4}_{5}", stringifyGemmKind(spec.kind),
+              spec.members, spec.getM(), describeBatch(spec.maxBatch),
+              spec.getK(), spec.products.front().getInputType());
+  for (ProductAttr product : spec.products) {
+    name += formatv("_n{0}{1}{2}_{3}", product.getN(),
+                    product.getTransposed() ? "_t" : "",
+                    product.getBias() ? "_bias" : "", product.getResultType());
+    if (StringAttr epilogue = product.getEpilogue())
+      name += "_" + epilogue.str();
+  }
+  for (int64_t k : spec.furtherKs)
+    name += formatv("_plus{0}", k);
+  name += formatv("{0}_{1}{2}x{3}x{4}_s{5}_{6}x{7}_c{8}",
+                  spec.returnsGathered ? "_kept" : "",
+                  tile.getWgmma() ? "wgmma" : "mma", tile.getM(), tile.getN(),
+                  tile.getK(), tile.getStages(), tile.getWarpsM(),
+                  tile.getWarpsN(), tile.getCluster());
+  return name;
+}
+
+std::string kernel::getKernelName(const ChunkSpec &spec, bool collects) {
+  std::string name = formatv(
+      "{0}_w{1}_{2}_{3}x{4}{5}",
+      collects ? "collect" : stringifyCollectiveKind(spec.kind), spec.members,
+      spec.reduction ? stringifyReduction(*spec.reduction) : "join",
+      spec.chunk.getNumElements(), spec.chunk.getElementType(),
+      describeBatch(spec.maxBatch));
+  for (auto [side, run] :
+       {std::pair("in", spec.inputRun), {"out", spec.resultRun}})
+    if (run)
+      name += formatv("_{0}{1}{2}", side, run.getElements(),
+                      run.getVaries() ? "v" : "");
+  return name;
+}
+
+std::string kernel::getKernelName(const AllReduceSpec &spec) {
+  std::string name = formatv(
+      "{0}_w{1}_{2}_{3:$[_]}x{4}{5}{6}{7}", stringifyAlgorithm(spec.algorithm),
+      spec.members, stringifyReduction(spec.reduction),
+      llvm::iterator_range(spec.parts), spec.element,
+      describeBatch(spec.maxBatch), spec.readsScratch ? "_in" : "",
+      spec.writesScratch ? "_out" : "");
+  if (spec.getLargestBatch() < spec.maxBatch)
+    name += formatv("_upto{0}", spec.getLargestBatch());
+  if (spec.norm)
+    name += formatv(
+        "_norm{0}_{1:x-}", spec.norm.getColumns(),
+        spec.norm.getEpsilon().getValue().bitcastToAPInt().getZExtValue());
+  return name;
+}
+
+std::string kernel::getKernelName(ProductAttr product, int64_t maxBatch) {
+  return formatv("apply_{0}_{1}x{2}{3}", product.getEpilogue().getValue(),
+                 product.getM(), product.getN(), describeBatch(maxBatch));
+}
