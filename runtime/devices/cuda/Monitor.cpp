@@ -35,6 +35,9 @@ Monitor::Monitor(Gpu &gpu, const Platform &platform, const ContextSetup &setup,
 }
 
 void Monitor::admit(const Manifest &manifest) {
+  // The groups' other ranks do not exist, and so have no host.
+  if (setup.emulatesPeers())
+    return;
   for (const Op &op : manifest.ops)
     for (const Group &group : op.groups)
       callsSpanHosts |= setup.hosts.findDistantMember(group).has_value();
