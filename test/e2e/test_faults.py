@@ -1,5 +1,6 @@
 """One rank of four misbehaves, and each of the others must say which, and where."""
 
+import contextlib
 import os
 import re
 import signal
@@ -161,6 +162,15 @@ def list_shared_files(pid):
     return {fields[5] for fields in lines if fields[1] == "rw-s"}
 
 
+def list_open_files(pid):
+    """A waiting rank looks at its peers' status files, so a descriptor may close meanwhile."""
+    names = set()
+    for descriptor in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            names.add(os.readlink(descriptor))
+    return names
+
+
 def test_shared_memory_has_no_name_and_ends_with_a_killed_run(tmp_path):
     process, ranks = start_stalled_run(tmp_path, [])
     with process:
@@ -169,7 +179,7 @@ def test_shared_memory_has_no_name_and_ends_with_a_killed_run(tmp_path):
             for name in (roster, slots):
                 assert re.fullmatch(r"/memfd:commfuse-\d+ \(deleted\)", name)
             # With its descriptors closed, not even this user's other jobs can open it.
-            assert own.isdisjoint(map(os.readlink, Path(f"/proc/{rank}/fd").iterdir()))
+            assert own.isdisjoint(list_open_files(rank))
         os.killpg(process.pid, signal.SIGKILL)
     await_end(ranks)
     assert sorted(path.name for path in tmp_path.rglob("*")) == ["p.so", "tmp"]
