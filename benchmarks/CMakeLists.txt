@@ -6,6 +6,7 @@ find_package(CLI11 2.1 REQUIRED)
 add_executable(commfuse-bench-gpu GpuComparison.cpp)
 target_link_libraries(commfuse-bench-gpu PRIVATE commfuse_launch CLI11::CLI11)
 
+# cpu_peers.py compiles these anew for each MPI. Here they are checked and linted.
 set(MPI_CXX_SKIP_MPICXX ON)
 find_package(MPI QUIET COMPONENTS CXX)
 if(MPI_FOUND)

@@ -1,22 +1,28 @@
 //===- MpiAllReduce.cpp - The CPU's all-reduce against MPI's --------------===//
 //
 // Run by mpirun. Times each function of a program, which must be one f32 sum
-// over all ranks, against MPI_Allreduce out of place. The two alternate on the
-// same buffers.
+// over all ranks, against MPI_Allreduce out of place and against a memcpy of
+// the tensor. They alternate on the same buffers. Each size gives a line of
+// JSON.
+//
+// With COMMFUSE_DEEPSPEED_SHM, the peer is DeepSpeed's all-reduce instead. It
+// works in place, so it spares a buffer.
 //
 //===----------------------------------------------------------------------===//
 
 #include "MpiBenchmark.h"
 
-#include <cmath>
+#include <cstring>
+
+#ifdef COMMFUSE_DEEPSPEED_SHM
+void allReduceInDeepSpeed(float *data, size_t count);
+#endif
 
 using namespace commfuse::run;
 
 namespace {
 
-/// Returns how many times as fast as MPI the function is.
-double compare(CommfuseRank *rank, int index,
-               const CommfuseSignature &function) {
+void compare(CommfuseRank *rank, int index, const CommfuseSignature &function) {
   if (function.argumentCount != 1 || function.resultCount != 1 ||
       function.arguments[0].type != COMMFUSE_F32 ||
       TensorType::of(function.arguments[0]) !=
@@ -32,30 +38,29 @@ double compare(CommfuseRank *rank, int index,
 
   std::vector<Timing> timings = timeInTurns(
       {[&] {
+#ifdef COMMFUSE_DEEPSPEED_SHM
+         allReduceInDeepSpeed(static_cast<float *>(result.data),
+                              bytes / sizeof(float));
+#else
          MPI_Allreduce(input.data, result.data, bytes / sizeof(float),
                        MPI_FLOAT, MPI_SUM, MPI_COMM_WORLD);
+#endif
        },
+       [&] { std::memcpy(result.data, input.data, bytes); },
        [&] {
          check(commfuseCall(rank, function.name, &input, 1, &result, 1));
        }});
   if (index == 0)
-    std::printf("%8zu %10.2f %11.2f %6.2f\n", bytes >> 10,
-                timings[0].microseconds, timings[1].microseconds,
-                timings[0].ratio);
-  return timings[0].ratio;
+    std::printf(
+        R"({"case": "%zu KiB", "peer_us": %g, "us": %g, "speed": %g, "memcpy_share": %g})"
+        "\n",
+        bytes >> 10, timings[0].microseconds, timings[2].microseconds,
+        timings[0].ratio, timings[1].ratio);
 }
 
 void benchmark(const MpiRank &self) {
-  if (self.index == 0)
-    std::printf("Measured on %d cpu ranks; medians of %d pairs of bursts\n"
-                "     KiB     MPI us commfuse us  speed\n",
-                self.size, kRounds);
-  double logs = 0;
   for (const CommfuseSignature *function : self.functions)
-    logs += std::log(compare(self.rank, self.index, *function));
-  if (self.index == 0)
-    std::printf("Geometric mean of the speeds: %.2f\n",
-                std::exp(logs / self.functions.size()));
+    compare(self.rank, self.index, *function);
 }
 
 } // namespace

@@ -2,7 +2,8 @@
 //
 // Run by mpirun. Each function of the program must take a matrix and its i32
 // counts for each table, and return what all_to_all_v makes of them. MPI does
-// the same table by table, and packed into one call, on the same buffers.
+// the same table by table, and packed into one call, on the same buffers. Each
+// function gives a line of JSON, whose peer is the faster of those two.
 //
 //===----------------------------------------------------------------------===//
 
@@ -164,19 +165,22 @@ void compare(const MpiRank &self, const CommfuseSignature &function) {
   for (const std::function<void()> &call : calls)
     if (resultsOf(call, results) != resultsOf(calls.front(), results))
       fail("the results of ", function.name, " differ");
+  calls.insert(calls.end() - 1, [&] {
+    for (size_t i = 0; i < tables.size(); ++i)
+      std::memcpy(tables[i].result, tables[i].input, memory[2 * i].size());
+  });
   std::vector<Timing> timings = timeInTurns(calls);
+  Timing peer = std::min(timings[0], timings[1],
+                         [](Timing a, Timing b) { return a.ratio < b.ratio; });
   if (self.index == 0)
-    std::printf("%-10s %12.2f %10.2f %11.2f %12.2f %10.2f\n", function.name,
-                timings[0].microseconds, timings[1].microseconds,
-                timings[2].microseconds, timings[0].ratio, timings[1].ratio);
+    std::printf(
+        R"({"case": "%s", "peer_us": %g, "us": %g, "speed": %g, "memcpy_share": %g})"
+        "\n",
+        function.name, peer.microseconds, timings[3].microseconds, peer.ratio,
+        timings[2].ratio);
 }
 
 void benchmark(const MpiRank &self) {
-  if (self.index == 0)
-    std::printf("Measured on %d cpu ranks; medians of %d rounds of bursts\n"
-                "tables      separate us  packed us commfuse us  vs separate  "
-                "vs packed\n",
-                self.size, kRounds);
   for (const CommfuseSignature *function : self.functions)
     compare(self, *function);
 }

@@ -41,7 +41,7 @@ commfuse_install_headers(runtime/include commfuse-rt/Runtime.h)
 
 if(COMMFUSE_BUILD_COMPILER)
   commfuse_install_programs(
-    commfuse-calibrate commfuse-compile commfuse-opt commfuse-plan CommFusePlugin)
+    commfuse-calibrate commfuse-compile commfuse-opt commfuse-plan commfuse-tune CommFusePlugin)
   commfuse_export(Compiler commfuse_compiler)
   commfuse_install_headers(include commfuse-c/Compiler.h)
 

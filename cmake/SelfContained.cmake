@@ -5,7 +5,7 @@ set(programs commfuse-run)
 set(libraries commfuse_runtime commfuse_sim_library)
 
 if(COMMFUSE_BUILD_COMPILER)
-  list(APPEND programs commfuse-calibrate commfuse-compile commfuse-opt commfuse-plan)
+  list(APPEND programs commfuse-calibrate commfuse-compile commfuse-opt commfuse-plan commfuse-tune)
   list(APPEND libraries commfuse_compiler)
 
   # lld and LLVM call the initializers of every back end, and Polly's. These take their place.

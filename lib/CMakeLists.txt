@@ -11,10 +11,13 @@ commfuse_library(CommFuseDialect
   Dialect/CommFuse/Fusion.cpp
   Dialect/CommFuse/GemmOps.cpp
   Dialect/CommFuse/GemmPatterns.cpp
+  Dialect/CommFuse/IndexUpdateOp.cpp
   Dialect/CommFuse/LinalgMatchers.cpp
+  Dialect/CommFuse/Reductions.cpp
   Dialect/CommFuse/Shapes.cpp
   Dialect/CommFuse/TableOps.cpp
   Dialect/CommFuse/TableSyntax.cpp
+  Dialect/CommFuse/TileAttr.cpp
   LINK CommFuseSupport)
 
 commfuse_library(CommFuseSched
@@ -61,6 +64,7 @@ commfuse_library(CommFuseCostModel
   CostModel/IndependentWork.cpp
   CostModel/Kernels.cpp
   CostModel/Layout.cpp
+  CostModel/Measurements.cpp
   CostModel/ScheduleTimeline.cpp
   CostModel/TableTimeline.cpp
   CostModel/Tables.cpp
@@ -90,6 +94,7 @@ commfuse_library(CommFuseTransforms
   Transforms/Fuse/ScheduleSearch.cpp
   Transforms/Normalize/Elementwise.cpp
   Transforms/Normalize/FuseNorm.cpp
+  Transforms/Normalize/NormMatcher.cpp
   Transforms/Normalize/Parts.cpp
   Transforms/Normalize/Rearrangement.cpp
   Transforms/Normalize/ReorderRows.cpp
@@ -115,6 +120,7 @@ commfuse_library(CommFuseConversion
   Conversion/Import/Products.cpp
   Conversion/Import/ShardToCommFuse.cpp
   Conversion/LinalgToKernels/Distribution.cpp
+  Conversion/LinalgToKernels/IndexUpdates.cpp
   Conversion/LinalgToKernels/OutlineKernels.cpp
   Conversion/SchedToLLVM/Alternatives.cpp
   Conversion/SchedToLLVM/ExpandMath.cpp
@@ -135,6 +141,7 @@ commfuse_library(CommFuseConversion
   Conversion/SchedToTile/Reduce.cpp
   Conversion/SchedToTile/SchedToTile.cpp
   Conversion/SchedToTile/TableKernel.cpp
+  Conversion/TileToNVVM/Activations.cpp
   Conversion/TileToNVVM/Synchronization.cpp
   Conversion/TileToNVVM/TileLoop.cpp
   Conversion/TileToNVVM/TileToNVVM.cpp
@@ -142,6 +149,7 @@ commfuse_library(CommFuseConversion
   Target/Sm80/MmaSyncGemm.cpp
   Target/Sm80/SwizzledTile.cpp
   Target/Sm90/AsyncProxy.cpp
+  Target/Sm90/SplitK.cpp
   Target/Sm90/WgmmaGemm.cpp
   LINK CommFuseTile CommFuseTransforms)
 

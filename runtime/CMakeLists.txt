@@ -53,6 +53,7 @@ add_library(commfuse_runtime_objects OBJECT
   devices/cpu/CpuDevice.cpp
   devices/cpu/CpuSteps.cpp
   devices/cpu/Embeddings.cpp
+  devices/cpu/ResultWriter.cpp
   devices/cpu/TableExchange.cpp
   devices/cpu/Workspace.cpp
   devices/cuda/Alarm.cpp
@@ -62,6 +63,8 @@ add_library(commfuse_runtime_objects OBJECT
   devices/cuda/GpuDevice.cpp
   devices/cuda/GpuProgram.cpp
   devices/cuda/GpuSteps.cpp
+  devices/cuda/GpuTrials.cpp
+  devices/cuda/HostCollective.cpp
   devices/cuda/Kernels.cpp
   devices/cuda/Libraries.cpp
   devices/cuda/LibraryGemms.cpp
@@ -85,9 +88,12 @@ add_library(commfuse_runtime_objects OBJECT
   transports/peer/PeerMemory.cpp
   transports/shm/AllReduce.cpp
   transports/shm/Channel.cpp
-  transports/shm/RemoteMemory.cpp
   transports/shm/Roster.cpp
   transports/shm/SharedOps.cpp
+  tuning/Contest.cpp
+  tuning/TrialData.cpp
+  tuning/Tuner.cpp
+  tuning/TuningFile.cpp
 )
 target_link_libraries(commfuse_runtime_objects PUBLIC commfuse_arithmetic commfuse_mpi)
 

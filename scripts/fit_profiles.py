@@ -83,7 +83,11 @@ def read_rows(directory: Path) -> list[Row]:
     rows: list[Row] = []
     for path in sorted(directory.glob("*.csv")):
         reader = csv.DictReader(path.read_text("utf-8-sig").splitlines(), restval="")
-        if missing := {"source", "gpu"} - set(reader.fieldnames or ()):
+        columns = set(reader.fieldnames or ())
+        if "time_us" in columns and not {"collective", "ranks", "bytes"} <= columns:
+            print(f"note: {path} times neither collectives nor GEMMs", file=sys.stderr)
+            continue
+        if missing := {"source", "gpu"} - columns:
             sys.exit(f"error: {path}: column '{min(missing)}' is missing")
         rows += reader
     if not rows:

@@ -81,6 +81,8 @@ std::string Request::set(StringRef name, StringRef value) {
                  llvm::cl::values(clEnumValN(true, "true", ""),
                                   clEnumValN(false, "false", "")),
                  choices.deterministic);
+  if (name == "tune")
+    return parse(name, value, getTuneModeValues(), choices.tune);
   if (name == "group")
     return parse(name, value, getGroupModeValues(), choices.group);
   if (name == "lookup-order")

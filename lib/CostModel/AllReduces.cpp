@@ -2,6 +2,7 @@
 
 #include "commfuse/CostModel/AllReduces.h"
 #include "commfuse/CostModel/Kernels.h"
+#include "commfuse/CostModel/Measurements.h"
 #include "commfuse/CostModel/SizeSwitch.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
@@ -56,7 +57,20 @@ AllReduceModel::keepAvailable(ArrayRef<Algorithm> algorithms) const {
   });
 }
 
+std::optional<double> AllReduceModel::findMeasuredUs(Algorithm algorithm,
+                                                     int64_t bytes) const {
+  if (nodes > 1 || profile.measurements.empty())
+    return std::nullopt;
+  return profile.findMeasuredUs(
+      nameForMeasuring(reduction, element, hasNorm, members, bytes),
+      stringifyAlgorithm(algorithm));
+}
+
 Exchange AllReduceModel::predict(Algorithm algorithm, int64_t bytes) const {
+  if (std::optional<double> us = findMeasuredUs(algorithm, bytes))
+    return {*us, algorithm == Algorithm::Library
+                     ? profile.overlapShare
+                     : getKernelShare(profile, algorithm, bytes)};
   Collective collective{CollectiveKind::AllReduce, members, nodes,
                         static_cast<double>(bytes)};
   if (algorithm == Algorithm::Library) {
@@ -74,16 +88,30 @@ Exchange AllReduceModel::predict(Algorithm algorithm, int64_t bytes) const {
     passes += 2 * stagingCopies;
   else if (algorithm == Algorithm::TwoShot && profile.isGpu())
     passes += 2;
-  return {collectiveUs(profile, collective, algorithm) +
+  // The closed forms are fitted to others' kernels. Ours end an epoch with a
+  // count of their blocks, and all but push then release the data area with a
+  // fence.
+  double endingUs =
+      !profile.isGpu()
+          ? 0
+          : profile.memoryLatencyUs +
+                (algorithm == Algorithm::Push ? 0 : profile.fenceUs);
+  return {collectiveUs(profile, collective, algorithm) + endingUs +
               transferUs(passes * bytes, profile.memoryGbPerS),
           getKernelShare(profile, algorithm, bytes)};
 }
 
 Algorithm AllReduceModel::choose(ArrayRef<Algorithm> candidates, int64_t bytes,
                                  double independentUs) const {
+  auto weigh = [&](Algorithm algorithm) {
+    double us = predict(algorithm, bytes).getDelayUs(independentUs);
+    bool isPredicted = !findMeasuredUs(algorithm, bytes);
+    if (isPredicted && algorithm == Algorithm::Library && profile.isGpu())
+      us *= 1 - profile.modelError;
+    return std::pair(isPredicted, us);
+  };
   return *llvm::min_element(candidates, [&](Algorithm a, Algorithm b) {
-    return predict(a, bytes).getDelayUs(independentUs) <
-           predict(b, bytes).getDelayUs(independentUs);
+    return weigh(a) < weigh(b);
   });
 }
 

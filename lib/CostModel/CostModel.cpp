@@ -3,9 +3,13 @@
 #include "commfuse/CostModel/CostModel.h"
 #include "ScheduleTimeline.h"
 #include "Transforms/Decompose/Decompose.h"
+#include "commfuse/CostModel/AllReduces.h"
 #include "commfuse/CostModel/Kernels.h"
+#include "commfuse/CostModel/Measurements.h"
+#include "commfuse/Dialect/CommFuse/Reductions.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
+#include "mlir/Dialect/Math/IR/Math.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
 #include "llvm/ADT/TypeSwitch.h"
 
@@ -43,11 +47,86 @@ double CostModel::copiesUs(ArrayRef<LayoutCopy> copies) const {
 }
 
 double CostModel::libraryGemmUs(ProductAttr product) const {
-  return commfuse::libraryGemmUs(profile, GemmSize::of(product));
+  return findMeasuredUs({GemmKind::Gemm, nullptr, {product}}, nullptr, nullptr,
+                        1)
+      .value_or(commfuse::libraryGemmUs(profile, GemmSize::of(product)));
 }
 
 double CostModel::generatedGemmUs(ProductAttr product, TileAttr tile) const {
-  return profile.launchUs + TiledGemm(profile, product, tile).us;
+  Fusion plain{GemmKind::Gemm, nullptr, {product}};
+  return findMeasuredUs(plain, nullptr, tile, 1)
+      .value_or(profile.launchUs + TiledGemm(profile, plain, tile).us);
+}
+
+double CostModel::epilogueUs(Operation *op, TileAttr tile) const {
+  // Results of 16 bits take short forms of the functions.
+  double length = getElementTypeOrSelf(op->getResult(0)).isF32() ? 5 : 1,
+         instructions = 0;
+  for (Operation &scalar :
+       cast<linalg::LinalgOp>(op).getBlock()->without_terminator())
+    instructions +=
+        isa<math::ErfOp, math::LogOp, math::Log1pOp>(scalar)    ? 8 * length
+        : isa<math::TanhOp, math::ExpOp, arith::DivFOp>(scalar) ? 3 * length
+                                                                : 1;
+  double elements = getLargestType(op->getResult(0)).getNumElements();
+  // With two consumers, all tiles but the last hide behind the next.
+  if (tile.getPingPong())
+    elements = std::min<double>(elements, profile.multiprocessors *
+                                              tile.getM() * tile.getN());
+  // The peak rate counts two operations for each instruction.
+  return 2 * elements * instructions / (profile.f32Tflops * 1e6);
+}
+
+std::optional<double> CostModel::findMeasuredUs(const Fusion &fusion,
+                                                ScheduleAttr schedule,
+                                                TileAttr tile,
+                                                int64_t batch) const {
+  if (profile.measurements.empty() ||
+      (fusion.groups && spansNodes(fusion.groups)))
+    return std::nullopt;
+  return profile.findMeasuredUs(nameForMeasuring(fusion, batch),
+                                fusion.groups && !schedule
+                                    ? kSharedMemoryCandidate.str()
+                                    : CandidateName(schedule, tile).str());
+}
+
+std::optional<double> CostModel::findMeasuredUs(const Collective &collective,
+                                                bool peer) const {
+  if (collective.nodes > 1)
+    return std::nullopt;
+  return profile.findMeasuredUs(nameForMeasuring(collective),
+                                peer ? "peer" : "library");
+}
+
+/// Null for a plain GEMM.
+static ScheduleAttr getSequence(const Fusion &fusion) {
+  return fusion.groups ? ScheduleAttr::get(fusion.groups.getContext(),
+                                           ScheduleKind::Sequence)
+                       : nullptr;
+}
+
+bool CostModel::isMeasured(const Fusion &fusion) const {
+  return findMeasuredUs(fusion, getSequence(fusion), nullptr, fusion.maxBatch)
+      .has_value();
+}
+
+bool CostModel::isMeasured(Operation *op) const {
+  return TypeSwitch<Operation *, bool>(op)
+      .Case<GemmOp, AllGatherGemmOp, GemmReduceScatterOp>(
+          [&](auto gemm) { return isMeasured(gemm.getFusion()); })
+      .Case([&](PlainCollectiveOpInterface) {
+        return findMeasuredUs(*getCollective(op), /*peer=*/false).has_value();
+      })
+      .Case([&](AllReduceOpInterface reduce) {
+        return AllReduceModel::of(reduce, *this)
+            .isMeasured(getReducedBytes(reduce.getReduced()));
+      })
+      .Default([&](Operation *) { return predictUs(op, *this) == 0; });
+}
+
+double CostModel::libraryUs(const Collective &collective) const {
+  return findMeasuredUs(collective, /*peer=*/false)
+      .value_or(commfuse::libraryUs(profile, collective));
 }
 
 static double bytesOf(Value value) {
@@ -79,9 +158,32 @@ double CostModel::localOpUs(Operation *op) const {
           if (structured.payloadUsesValueFromOperand(&operand))
             touched.insert(operand.get());
         double bytes = llvm::sum_of(llvm::map_range(touched, bytesOf), 0.0);
+        double computing =
+            countScalarOps(structured) / (profile.f32Tflops * 1e6);
+        // A thread has a few of its loads in flight at a time.
+        constexpr double kLoadsInFlight = 4;
+        double waiting = profile.isGpu()
+                             ? ReductionLayout::of(structured).countTrips() /
+                                   kLoadsInFlight * profile.memoryLatencyUs
+                             : 0;
         return std::max(streamingUs(bytes),
-                        profile.launchUs + countScalarOps(structured) /
-                                               (profile.f32Tflops * 1e6));
+                        profile.launchUs + std::max(computing, waiting));
+      })
+      .Case([&](BatchGemmOp gemm) {
+        return std::max(
+            commfuse::libraryGemmUs(profile, GemmSize::of(gemm.getProduct())),
+            streamingUs(bytesOf(gemm.getLhs()) + bytesOf(gemm.getWeight()) +
+                        bytesOf(gemm)));
+      })
+      .Case([&](IndexUpdateOp update) {
+        // A thread finds each index in its cache, and waits for its own
+        // updates.
+        constexpr double kCachedShare = 1.0 / 16;
+        double waiting = update.getIndices().getType().getDimSize(0) *
+                         (kCachedShare + 1.0 / update.countOwners()) *
+                         profile.memoryLatencyUs;
+        return std::max(streamingUs(3 * bytesOf(update.getUpdates())),
+                        profile.isGpu() ? profile.launchUs + waiting : 0);
       })
       .Case([&](linalg::SoftmaxOp softmax) {
         // The maximum, the exponentials, their sum and the quotients.
@@ -122,13 +224,16 @@ Collective CostModel::getCollective(const Fusion &fusion) const {
 }
 
 double CostModel::unfusedUs(const Fusion &fusion) const {
-  double us = libraryUs(profile, getCollective(fusion));
+  if (auto us =
+          findMeasuredUs(fusion, getSequence(fusion), nullptr, fusion.maxBatch))
+    return *us;
+  double us = libraryUs(getCollective(fusion));
   for (ProductAttr product : fusion.products)
     us += libraryGemmUs(product);
   if (size_t terms = fusion.products.size();
       fusion.kind == GemmKind::GemmReduceScatter && terms > 1)
     us += streamingUs((terms + 1) * getCollective(fusion).bytes);
-  return us;
+  return std::max(us, (1 + fusion.products.size()) * profile.hostCallUs);
 }
 
 ScheduleTimes CostModel::time(Attribute key, GroupsAttr groups,
@@ -148,6 +253,19 @@ ScheduleTimes CostModel::time(Attribute key, GroupsAttr groups,
   return entry->second = timeSchedule(*this, *schedule, batch, member);
 }
 
+/// The predicted course, stretched to the measured time if there is one. That
+/// includes the host's calls.
+static ScheduleTimes fitTo(ScheduleTimes times, std::optional<double> us) {
+  if (!us)
+    return times;
+  for (double *point :
+       {&times.gemmEndUs, &times.transferStartUs, &times.transferEndUs})
+    *point *= times.endUs > 0 ? *us / times.endUs : 0;
+  times.endUs = *us;
+  times.hostCalls = 0;
+  return times;
+}
+
 ScheduleTimes CostModel::time(const Fusion &fusion, ScheduleAttr schedule,
                               TileAttr tile, int64_t batch) const {
   SmallVector<Attribute> key = {fusion.getKey()};
@@ -155,10 +273,12 @@ ScheduleTimes CostModel::time(const Fusion &fusion, ScheduleAttr schedule,
     key.push_back(schedule = schedule.withLimit(0));
   if (schedule && schedule.getKind() == ScheduleKind::Kernel)
     key.push_back(tile);
-  return time(ArrayAttr::get(fusion.groups.getContext(), key), fusion.groups,
-              fusion.maxBatch, batch, [&](ScheduleBuilder &b) {
-                addAlternative(b, fusion, schedule, tile);
-              });
+  auto build = [&](ScheduleBuilder &b) {
+    addAlternative(b, fusion, schedule, tile);
+  };
+  return fitTo(time(ArrayAttr::get(fusion.groups.getContext(), key),
+                    fusion.groups, fusion.maxBatch, batch, build),
+               findMeasuredUs(fusion, schedule, tile, batch));
 }
 
 ScheduleTimes CostModel::time(const Fusion &fusion, FusionPlan plan) const {
@@ -180,7 +300,7 @@ ScheduleTimes CostModel::time(PlainCollectiveOpInterface op, bool peer) const {
   Builder builder(op);
   int64_t maxBatch = getMaxBatchOf(op.getInput());
   Attribute key = builder.getArrayAttr(
-      {op->getName().getIdentifier(), op->getAttrDictionary(),
+      {op->getName().getIdentifier(), op->getPropertiesAsAttribute(),
        TypeAttr::get(getLargestType(op.getInput())), builder.getBoolAttr(peer),
        builder.getIndexAttr(maxBatch)});
   // Where only some members send, one of those sets the time.
@@ -188,7 +308,7 @@ ScheduleTimes CostModel::time(PlainCollectiveOpInterface op, bool peer) const {
   for (auto [member, source] : llvm::enumerate(op.listSources()))
     if (source >= 0 && std::cmp_not_equal(source, member))
       sender = source;
-  return time(
-      key, op.getGroups(), maxBatch, maxBatch,
-      [&](ScheduleBuilder &b) { decompose(b, op, peer); }, sender);
+  auto build = [&](ScheduleBuilder &b) { decompose(b, op, peer); };
+  return fitTo(time(key, op.getGroups(), maxBatch, maxBatch, build, sender),
+               findMeasuredUs(*getCollective(op), peer));
 }

@@ -64,44 +64,83 @@ LibraryGemm::LibraryGemm(const TargetProfile &profile, GemmSize size,
   busyUs = std::max(busyUs, loading);
 }
 
-TiledGemm::TiledGemm(const TargetProfile &profile,
-                     ArrayRef<ProductAttr> products, TileAttr tile,
-                     GemmKind kind, int64_t members) {
-  GemmSize size = GemmSize::of(products.front());
-  tileRows = tile.countTileRows(kind, members, products.front().getM());
-  double tiles = 0, lhsBytes = size.m * size.k * size.inputBytes;
-  double traffic = lhsBytes;
-  double steps = std::ceil(size.k / tile.getK());
-  for (auto [index, product] : llvm::enumerate(products)) {
-    // The terms of a sum only make each tile deeper.
-    if (index > 0 && kind == GemmKind::GemmReduceScatter) {
-      steps += llvm::divideCeil(product.getK(), tile.getK());
-      traffic += (size.m + size.n) * product.getK() * size.inputBytes;
-      continue;
-    }
-    tiles += tileRows * llvm::divideCeil(product.getN(), tile.getN());
-    traffic += GemmSize::of(product).getTrafficBytes() - lhsBytes;
+/// Through the memory bus. A weight that L2 cannot keep comes again for each
+/// band of rows.
+static double countTrafficBytes(const TargetProfile &profile,
+                                const Fusion &fusion, TileAttr tile,
+                                double tileRows) {
+  double others = 0, weights = 0;
+  for (auto [index, product] : llvm::enumerate(fusion.products)) {
+    GemmSize size = GemmSize::of(product);
+    weights += size.n * size.k * size.inputBytes;
+    if (index == 0 || !fusion.gathers())
+      others += size.m * size.k * size.inputBytes;
+    if (index == 0 || fusion.gathers())
+      others += size.m * size.n * size.resultBytes;
   }
-  if (tiles == 0)
+  double rowsAtOnce = std::max<double>(
+      tile.getBandHeight(fusion) * tile.getClusterRows(),
+      profile.multiprocessors * tileRows / tile.countTiles(fusion));
+  // Each half of L2 keeps its own copy.
+  return others + weights * (weights > profile.l2Bytes / 2
+                                 ? std::ceil(tileRows / rowsAtOnce)
+                                 : 1);
+}
+
+/// The blocks that a multiprocessor holds at once.
+static double countResidentBlocks(const TargetProfile &profile, TileAttr tile) {
+  if (tile.getWgmma())
+    return 1;
+  // A thread has its accumulators, and about as many fragments and addresses.
+  constexpr int64_t kRegisters = 64 << 10, kOthers = 96;
+  int64_t registers = tile.getM() * tile.getN() + kOthers * tile.getThreads();
+  return std::max<int64_t>(
+      1, std::min(profile.sharedMemoryBytes / tile.getSharedBytes(),
+                  kRegisters / registers));
+}
+
+TiledGemm::TiledGemm(const TargetProfile &profile, const Fusion &fusion,
+                     TileAttr tile) {
+  tileRows =
+      tile.countTileRows(fusion.kind, fusion.getMembers(), fusion.getRows());
+  double splits = tile.countSplits(fusion),
+         blocks = tile.countTiles(fusion) * splits;
+  if (blocks == 0)
     return;
-  double multiprocessors = profile.multiprocessors;
-  waves = std::ceil(tiles / multiprocessors);
+  double multiprocessors = profile.multiprocessors,
+         busy = std::min(blocks, multiprocessors);
+  double m = tile.getM(), n = tile.getN(),
+         slices = std::ceil(fusion.countSlices(tile.getK()) / splits);
+  waves = std::ceil(blocks / multiprocessors);
 
   double tflops = profile.tensorTflops * profile.libraryGemmEfficiency *
                   (tile.getWgmma() ? profile.wgmmaShare : profile.mmaSyncShare);
-  double computing = waves * tileUs(profile, tile.getM(), tile.getN(),
-                                    steps * tile.getK(), tflops);
-
-  // These kernels never split k, so few tiles leave the memory bus part idle.
-  double loading =
-      transferUs(traffic, std::min(profile.memoryGbPerS,
-                                   std::min(tiles, multiprocessors) *
-                                       profile.multiprocessorGbPerS));
-
+  double k = slices * tile.getK();
+  // A narrow wgmma waits for its 64 rows of the lhs to leave shared memory.
+  double multiplying =
+      tile.getWgmma()
+          ? computeUs(m, std::max(n, (n + 64) / 2), k, tflops / multiprocessors)
+          : tileUs(profile, m, n, k, tflops) - profile.tileOverheadUs;
+  // One multiprocessor can draw a third more than its share of L2's rate.
+  double l2GbPerS = profile.l2Speedup * profile.memoryGbPerS /
+                    std::max(busy, 0.75 * multiprocessors);
+  double fetching =
+      transferUs((m / tile.getClusterColumns() + n / tile.getClusterRows()) *
+                     k * TileAttr::kElementBytes,
+                 l2GbPerS);
   // A block has all of its stages but one in flight, and no more.
-  double resident =
-      std::max<int64_t>(1, profile.sharedMemoryBytes / tile.getSharedBytes());
-  double waiting = std::ceil(waves / resident) * steps *
-                   profile.memoryLatencyUs / (tile.getStages() - 1);
-  us = std::max({computing, loading, waiting});
+  double waiting = slices * profile.memoryLatencyUs / (tile.getStages() - 1) /
+                   std::min(waves, countResidentBlocks(profile, tile));
+  double ending = profile.tileOverheadUs * (tile.getPingPong() ? 1 : waves);
+  // Each part is written, and the last block reads them all.
+  if (splits > 1)
+    ending +=
+        waves * (2 * profile.memoryLatencyUs +
+                 transferUs((splits + 1) * m * n * sizeof(float), l2GbPerS));
+
+  double loading = transferUs(
+      countTrafficBytes(profile, fusion, tile, tileRows),
+      std::min(profile.memoryGbPerS, busy * profile.multiprocessorGbPerS));
+  us = std::max(waves * std::max({multiplying, fetching, waiting}), loading) +
+       ending;
 }

@@ -261,11 +261,13 @@ private:
   }
 
   double run(sched::GemmKernelOp op, double readyUs) {
-    auto products =
-        llvm::map_to_vector(op.getProductList(), [&](ProductAttr product) {
-          return product.withRows(scale(product.getM()));
-        });
-    TiledGemm gemm(profile, products, op.getTile(), op.getKind(), members);
+    Fusion fusion = op.getFusion();
+    TileAttr tile = op.getTile();
+    bool sums = tile.sumsInKernel(fusion);
+    fusion.maxBatch = batch;
+    for (ProductAttr &product : fusion.products)
+      product = product.withRows(scale(product.getM()));
+    TiledGemm gemm(profile, fusion, tile);
     double startUs = readyUs + profile.launchUs;
     if (op.getKind() != GemmKind::GemmReduceScatter) {
       // The tiles that read the last shard cannot begin before it is in.
@@ -277,7 +279,7 @@ private:
                           receive(members - 1) + profile.signalUs + tailUs);
     }
     startUs += profile.fusedStartUs;
-    GemmSize size = GemmSize::of(products.front());
+    GemmSize size = GemmSize::of(fusion.products.front());
     double sendingUs = transferUs(
         (members - 1) * (size.m / members * size.n * size.resultBytes),
         getLinkGbPerS(profile, members) * profile.peerShare);
@@ -286,8 +288,18 @@ private:
     transfer(startUs + gemm.getWaveUs(), sendingUs);
     linksUs = std::max(linksUs, startUs + gemm.us +
                                     sendingUs / std::max(gemm.waves, 1.0));
-    return times.gemmEndUs =
-               linksUs + (members - 1) * profile.fenceUs + profile.signalUs;
+    times.gemmEndUs =
+        linksUs + (members - 1) * profile.fenceUs + profile.signalUs;
+    if (!sums)
+      return times.gemmEndUs;
+    // Each of the 96 threads that store waits for the peers' 16 bytes at a
+    // time, while the next tile is multiplied.
+    double summingUs = tile.getM() * tile.getN() * size.resultBytes /
+                       (96.0 * 16) * profile.memoryLatencyUs;
+    double earlierWaves = std::ceil(gemm.waves / members) - 1;
+    return times.gemmEndUs +=
+           summingUs +
+           earlierWaves * std::max(0.0, summingUs - gemm.getWaveUs());
   }
 
   double run(sched::ChunkKernelOp op, double readyUs) {

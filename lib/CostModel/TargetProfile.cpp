@@ -12,6 +12,8 @@
 #include "llvm/Support/ScopedPrinter.h"
 
 using namespace llvm;
+using mlir::commfuse::MeasuredOp;
+using mlir::commfuse::MeasuredTimes;
 using mlir::commfuse::TargetProfile;
 using mlir::commfuse::TunedGemm;
 
@@ -36,7 +38,10 @@ static constexpr StringRef kArchs[] = {"host",  "sm_80",  "sm_86",  "sm_89",
                                        "sm_90", "sm_100", "sm_103", "sm_120"};
 static constexpr StringRef kTunedKinds[] = {"gemm", "all_gather_gemm",
                                             "gemm_reduce_scatter"};
-static constexpr StringRef kTunedKey = "tuned_gemms";
+static constexpr StringRef kTunedKey = "tuned_gemms",
+                           kMeasuredKey = "measurements";
+
+using Measurement = std::pair<MeasuredOp, MeasuredTimes>;
 
 static constexpr Limits kCount{1, 1e9}, kAmount{0, 1e9}, kRate{1e-6, 1e9},
     kShare{1e-6, 1}, kRatio{1e-6, 2}, kSide{1, 1e15};
@@ -51,6 +56,14 @@ static void visitFields(TunedGemm &gemm, Visitor &&visit) {
   visit("transposed", gemm.transposed);
   visit("tile", gemm.tile);
   visit("time_us", gemm.timeUs, kRate);
+}
+
+template <typename Visitor>
+static void visitFields(Measurement &measurement, Visitor &&visit) {
+  visit("op", measurement.first.op);
+  visit("ranks", measurement.first.ranks, kCount);
+  visit("size", measurement.first.size, kSide);
+  visit("times_us", measurement.second);
 }
 
 template <typename Visitor>
@@ -101,6 +114,10 @@ static void visitFields(TargetProfile &profile, Visitor &&visit) {
         Limits{0, 1e9, /*isOptional=*/true});
   visit("weight_reload_share", profile.weightReloadShare,
         Limits{0, 1, /*isOptional=*/true});
+  visit("l2_bytes", profile.l2Bytes, Limits{0, 1e12, /*isOptional=*/true});
+  visit("l2_speedup", profile.l2Speedup,
+        Limits{1e-6, 1e9, /*isOptional=*/true});
+  visit("model_error", profile.modelError, Limits{0, 0.9, /*isOptional=*/true});
   visit("network_gb_per_s", profile.networkGbPerS, kRate);
   visit("network_latency_us", profile.networkLatencyUs, kAmount);
   visit("network_bulk_latency_us", profile.networkBulkLatencyUs, kAmount);
@@ -151,19 +168,35 @@ public:
     });
   }
 
+  void operator()(StringRef key, MeasuredTimes &field) {
+    take(key, "an object of positive numbers", field,
+         [](const json::Value &value) {
+           std::map<std::string, double> times;
+           json::Path::Root root;
+           bool fits = fromJSON(value, times, root) &&
+                       all_of(make_second_range(times), [](double us) {
+                         return us > 0 && us <= kSide.most;
+                       });
+           return fits
+                      ? std::optional(MeasuredTimes(times.begin(), times.end()))
+                      : std::nullopt;
+         });
+  }
+
   /// May be absent.
-  void operator()(StringRef key, std::vector<TunedGemm> &gemms) {
+  template <typename Entry>
+  void readList(StringRef key, std::vector<Entry> &list) {
     json::Array entries;
     if (unread.get(key))
       take(key, "a list of objects", entries, [](const json::Value &value) {
-        const json::Array *list = value.getAsArray();
-        return list && all_of(*list, [](auto &e) { return e.getAsObject(); })
-                   ? list
+        const json::Array *all = value.getAsArray();
+        return all && all_of(*all, [](auto &e) { return e.getAsObject(); })
+                   ? all
                    : nullptr;
       });
     for (auto [index, entry] : enumerate(entries)) {
       FieldReader reader(std::move(*entry.getAsObject()));
-      visitFields(gemms.emplace_back(), reader);
+      visitFields(list.emplace_back(), reader);
       if (std::string inner = reader.finish(); !inner.empty())
         complain(formatv("{0}[{1}]: {2}", key, index, inner));
     }
@@ -240,7 +273,10 @@ static Expected<TargetProfile> parseProfile(StringRef text) {
   FieldReader reader(std::move(*fields));
   reader("version", version, Limits{1, TargetProfile::kVersion});
   visitFields(profile, reader);
-  reader(kTunedKey, profile.tunedGemms);
+  reader.readList(kTunedKey, profile.tunedGemms);
+  std::vector<Measurement> measurements;
+  reader.readList(kMeasuredKey, measurements);
+  profile.measurements.insert(measurements.begin(), measurements.end());
   if (std::string complaint = reader.finish(); !complaint.empty())
     return createStringError(complaint);
   return profile;
@@ -281,8 +317,19 @@ void TargetProfile::print(raw_ostream &out) const {
   json::OStream stream(out, /*IndentSize=*/2);
   auto write = [&]<typename Field>(StringRef key, const Field &field, auto...) {
     stream.attributeBegin(key);
+    auto writeNumber = [&](double number) {
+      stream.rawValue(to_string(format("%.5g", number)));
+    };
     if constexpr (std::is_same_v<Field, double>)
-      stream.rawValue(to_string(format("%.5g", field)));
+      writeNumber(field);
+    else if constexpr (std::is_same_v<Field, MeasuredTimes>)
+      stream.object([&] {
+        for (const auto &[candidate, us] : field) {
+          stream.attributeBegin(candidate);
+          writeNumber(us);
+          stream.attributeEnd();
+        }
+      });
     else
       stream.value(field);
     stream.attributeEnd();
@@ -296,8 +343,38 @@ void TargetProfile::print(raw_ostream &out) const {
         for (TunedGemm &gemm : copy.tunedGemms)
           stream.object([&] { visitFields(gemm, write); });
       });
+    if (!measurements.empty())
+      stream.attributeArray(kMeasuredKey, [&] {
+        for (Measurement measurement : measurements)
+          stream.object([&] { visitFields(measurement, write); });
+      });
   });
   out << "\n";
+}
+
+std::optional<double> TargetProfile::findMeasuredUs(const MeasuredOp &op,
+                                                    StringRef candidate) const {
+  auto lookUp = [&](auto entry) -> std::optional<double> {
+    auto found = entry->second.find(std::string_view(candidate));
+    if (entry->first.op != op.op || entry->first.ranks != op.ranks ||
+        found == entry->second.end())
+      return std::nullopt;
+    return found->second;
+  };
+  auto above = measurements.lower_bound(op);
+  if (above == measurements.end())
+    return std::nullopt;
+  std::optional<double> high = lookUp(above);
+  if (!high || above->first.size == op.size)
+    return high;
+  if (above == measurements.begin())
+    return std::nullopt;
+  auto below = std::prev(above);
+  std::optional<double> low = lookUp(below);
+  double from = below->first.size, to = above->first.size;
+  if (!low || to > 2 * from)
+    return std::nullopt;
+  return std::lerp(*low, *high, (op.size - from) / (to - from));
 }
 
 std::pair<double, double>

@@ -31,15 +31,25 @@ std::string mlir::commfuse::explainUnusableTile(const TargetProfile &profile,
   return "";
 }
 
-SmallVector<TileAttr> mlir::commfuse::getTiles(MLIRContext *context,
-                                               const TargetProfile &profile,
-                                               ArrayRef<ProductAttr> products) {
+SmallVector<TileAttr> mlir::commfuse::getTiles(const TargetProfile &profile,
+                                               const Fusion &fusion) {
+  for (const Chip *chip : llvm::reverse(kChips)) {
+    if (!chip->listTiles || (profile.isGpu() && !chip->runsOn(profile.arch)))
+      continue;
+    auto tiles = llvm::filter_to_vector(
+        chip->listTiles(fusion, profile.multiprocessors), [&](TileAttr tile) {
+          return explainUnusableTile(profile, fusion.products, tile).empty();
+        });
+    if (!tiles.empty())
+      return tiles;
+  }
+  return {};
+}
+
+SmallVector<TileAttr> mlir::commfuse::getSampleTiles(MLIRContext *context) {
   SmallVector<TileAttr> tiles;
   for (const Chip *chip : llvm::reverse(kChips))
-    if (chip->listTiles)
-      tiles.append(chip->listTiles(context, products));
-  llvm::erase_if(tiles, [&](TileAttr tile) {
-    return !explainUnusableTile(profile, products, tile).empty();
-  });
+    if (chip->listSamples)
+      tiles.append(chip->listSamples(context));
   return tiles;
 }

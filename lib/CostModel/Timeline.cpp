@@ -13,11 +13,12 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
-/// Whether a generated kernel applies `op` as it stores its results.
-static bool isAbsorbed(Operation *op) {
-  return llvm::any_of(op->getOperands(), [&](Value operand) {
-    return findAbsorbedUser(operand) == op;
-  });
+/// Of the generated kernel that applies `op` as it stores its results, or null.
+static TileAttr findAbsorbingTile(Operation *op) {
+  for (Value operand : op->getOperands())
+    if (findAbsorbedUser(operand) == op)
+      return getFusionPlan(operand.getDefiningOp()).tile;
+  return nullptr;
 }
 
 void Timeline::record(Lane lane, const Twine &label, Operation *op,
@@ -131,7 +132,7 @@ void Timeline::runFusion(Operation *op, const Fusion &fusion) {
     auto callLibrary = [&] {
       mainUs = communicate(
           op, stringifyCollectiveKind(collective.kind) + " (library)",
-          {libraryUs(model->getProfile(), collective), 0});
+          {model->libraryUs(collective), 0});
     };
     if (gathers)
       callLibrary();
@@ -224,8 +225,14 @@ void Timeline::run(Operation *op) {
         llvm_unreachable("this collective has no price");
       })
       .Default([&](Operation *) {
-        if (execution == Execution::LibraryOnly || !isAbsorbed(op))
-          compute(op, op->getName().getStringRef(), model->localOpUs(op));
+        TileAttr tile =
+            execution == Execution::AsDecided ? findAbsorbingTile(op) : nullptr;
+        if (!tile)
+          return compute(op, op->getName().getStringRef(),
+                         model->localOpUs(op));
+        double startUs = mainUs;
+        mainUs += model->epilogueUs(op, tile);
+        record(Lane::Compute, "epilogue", op, startUs, mainUs);
       });
 }
 

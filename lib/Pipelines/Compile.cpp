@@ -86,31 +86,39 @@ static FailureOr<KernelCode> extractKernels(ModuleOp module) {
   return KernelCode{std::move(*ptx), &chip};
 }
 
-static std::string hashPlan(ModuleOp module) {
-  return llvm::toHex(
-      llvm::SHA256::hash(llvm::arrayRefFromStringRef(llvm::to_string(module))),
-      /*LowerCase=*/true);
+static std::string hashPlan(ModuleOp module, const Choices &choices) {
+  // Ranks that tune meet in trials.
+  std::string plan = llvm::to_string(module) + (choices.tunes() ? "tunes" : "");
+  return llvm::toHex(llvm::SHA256::hash(llvm::arrayRefFromStringRef(plan)),
+                     /*LowerCase=*/true);
 }
 
 static std::string listTiles(ModuleOp module, const TargetProfile &profile) {
   SmallVector<ProductAttr> products;
+  SetVector<TileAttr> tiles;
   module.walk([&](Operation *op) {
     TypeSwitch<Operation *>(op)
-        .Case<GemmOp, AllGatherGemmOp, GemmReduceScatterOp>(
-            [&](auto gemm) { products.append(gemm.getFusion().products); });
+        .Case<GemmOp, AllGatherGemmOp, GemmReduceScatterOp>([&](auto gemm) {
+          products.append(gemm.getFusion().products);
+          tiles.insert_range(getTiles(profile, gemm.getFusion()));
+        });
   });
+  if (products.empty())
+    tiles.insert_range(getSampleTiles(module.getContext()));
   std::string lines;
-  for (TileAttr tile : getTiles(module.getContext(), profile, products)) {
-    std::string text = llvm::to_string(tile);
-    lines += text.substr(text.find('<')) + "\n";
-  }
+  for (TileAttr tile : tiles)
+    if (explainUnusableTile(profile, products, tile).empty())
+      lines += CandidateName(/*schedule=*/nullptr, tile).variant + "\n";
   return lines;
 }
 
 FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
-                                               const Choices &choices,
+                                               const Choices &given,
                                                Artifact artifact,
                                                DumpHandler dump) {
+  Choices choices = given;
+  if (device == Device::Cpu && choices.tune == TuneMode::Auto)
+    choices.tune = TuneMode::Off;
   Location nowhere = UnknownLoc::get(module.getContext());
   FailureOr<TargetProfile> profile =
       loadProfile(choices.target, device, nowhere);
@@ -122,7 +130,7 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
   if (failed(phases.dump("source")) ||
       failed(phases.run(getOptimizingPhases())))
     return failure();
-  std::string planHash = hashPlan(module);
+  std::string planHash = hashPlan(module, choices);
   if (artifact == Artifact::Tiles)
     return listTiles(module, *profile);
   if (failed(phases.run(getLoweringPhases())) ||
@@ -148,6 +156,7 @@ FailureOr<std::string> mlir::commfuse::compile(ModuleOp module, Device device,
   described->ranks = getNumRanks(module);
   described->target = profile->name;
   described->planHash = planHash;
+  described->tunesEverywhere = choices.tune == TuneMode::On;
   // A GPU program's host code only launches, and should run anywhere.
   described->hostCpu = forGpu ? "generic" : detectHostCpu();
   if (kernels->chip)

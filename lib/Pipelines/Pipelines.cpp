@@ -76,20 +76,21 @@ static void addNormalization(OpPassManager &pm, const Choices &choices, bool) {
 static void addDecisions(OpPassManager &pm, const Choices &choices, bool) {
   bool overlaps = choices.overlap != OverlapMode::Never;
   pm.addPass(createFuseAllGatherGemm(
-      {choices.target, choices.fuse, overlaps, choices.gemm}));
+      {choices.target, choices.fuse, overlaps, choices.gemm, choices.tunes()}));
   pm.addPass(createFuseGemmReduceScatter(
-      {choices.target, choices.fuse, overlaps, choices.gemm}));
+      {choices.target, choices.fuse, overlaps, choices.gemm, choices.tunes()}));
   GroupAllToAllsOptions grouping{
       choices.target,        choices.fuse,           overlaps,
       choices.group,         choices.groupThreshold, choices.allReduce,
       choices.deterministic, choices.gemm,           choices.lookupOrder,
-      choices.overlap,       choices.overlapMemory};
+      choices.overlap,       choices.overlapMemory,  choices.tunes()};
   pm.addPass(createGroupAllToAlls(grouping));
   addPassesAfterGrouping(pm, grouping);
 }
 
-static void addDecomposition(OpPassManager &pm, const Choices &, bool forGpu) {
-  pm.addPass(createConvertCommFuseToSched({forGpu}));
+static void addDecomposition(OpPassManager &pm, const Choices &choices,
+                             bool forGpu) {
+  pm.addPass(createConvertCommFuseToSched({forGpu, choices.tunes()}));
 }
 
 static void addBufferization(OpPassManager &pm, const Choices &, bool forGpu) {
@@ -174,7 +175,7 @@ void mlir::commfuse::buildOptimizePipeline(OpPassManager &pm,
 
 void mlir::commfuse::buildLowerPipeline(OpPassManager &pm, bool forGpu) {
   for (const Phase &phase : kLowering)
-    phase.addPasses(pm, Choices(), forGpu);
+    phase.addPasses(pm, Choices{.tune = TuneMode::Off}, forGpu);
 }
 
 void mlir::commfuse::registerUpstreamPasses() {

@@ -53,6 +53,7 @@ using namespace mlir;
 using namespace mlir::commfuse;
 
 static void registerBufferization(DialectRegistry &registry) {
+  mlir::commfuse::registerBufferizationModels(registry);
   sched::registerBufferizationModels(registry);
   affine::registerValueBoundsOpInterfaceExternalModels(registry);
   arith::registerBufferizableOpInterfaceExternalModels(registry);
@@ -130,6 +131,9 @@ struct OptimizeOptions : PassPipelineOptions<OptimizeOptions> {
       *this, "lookup-order",
       llvm::cl::desc("When a pipelined lookup is issued"),
       getLookupOrderValues()};
+  Option<TuneMode> tune{
+      *this, "tune", llvm::cl::desc("Where candidates are checked and timed"),
+      getTuneModeValues()};
 };
 
 struct LowerOptions : PassPipelineOptions<LowerOptions> {
@@ -147,7 +151,8 @@ void mlir::commfuse::registerPasses() {
         buildOptimizePipeline(
             pm, {options.target, options.fuse, options.allReduce, options.gemm,
                  options.overlap, options.overlapMemory, options.deterministic,
-                 options.group, options.groupThreshold, options.lookupOrder});
+                 options.group, options.groupThreshold, options.lookupOrder,
+                 options.tune});
       });
   PassPipelineRegistration<LowerOptions>(
       "commfuse-lower", "Lower an optimized program to schedules on buffers",

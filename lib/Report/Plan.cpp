@@ -135,8 +135,8 @@ json::Value Plan::toJson() const {
     for (const auto &[decision, loc] : function.entries) {
       json::Object alternatives;
       for (const Decision::Alternative &alternative : decision.alternatives)
-        alternatives[alternative.choice] = alternative.predictedUs;
-      json::Object fields{{"basis", "predicted"},
+        alternatives[alternative.choice] = alternative.us;
+      json::Object fields{{"basis", decision.getBasis()},
                           {"kind", decision.kind},
                           {"choice", decision.choice},
                           {"reason", json::fixUTF8(decision.reason)},
@@ -188,13 +188,21 @@ static void printDecisions(ArrayRef<Plan::Entry> entries, raw_ostream &out) {
     }
     out << formatv(kRow, decision.kind, decision.choice, chosen, next,
                    toPlainText(describeLocation(loc)))
-        << "    why: " << toPlainText(decision.reason) << "\n";
+        << (decision.isMeasured ? "    why (measured): " : "    why: ")
+        << toPlainText(decision.reason) << "\n";
   }
 }
 
+StringRef Plan::describeBasis() const {
+  return target.measurements.empty() ? "Every time is a prediction."
+                                     : "Times are predictions, but for "
+                                       "decisions that say they are measured.";
+}
+
 void Plan::print(raw_ostream &out) const {
-  out << formatv("Plan for {0} rank{1} of {2}. Every time is a prediction.\n",
-                 ranks, ranks == 1 ? "" : "s", toPlainText(target.name));
+  out << formatv("Plan for {0} rank{1} of {2}. {3}\n", ranks,
+                 ranks == 1 ? "" : "s", toPlainText(target.name),
+                 describeBasis());
   for (const Function &function : functions) {
     out << formatv("\n@{0}: {1:F1} us, against {2:F1} us with library calls in "
                    "sequence\n\n",

@@ -98,7 +98,7 @@ static json::Object describeEntry(const Plan::Entry &entry,
   const Decision &decision = entry.decision;
   double slowest = 0;
   for (const Decision::Alternative &alternative : decision.alternatives)
-    slowest = std::max(slowest, alternative.predictedUs);
+    slowest = std::max(slowest, alternative.us);
   json::Array alternatives;
   for (const auto &[choice, us] : decision.alternatives)
     alternatives.push_back(json::Object{{"name", choice},
@@ -108,6 +108,7 @@ static json::Object describeEntry(const Plan::Entry &entry,
   std::string line = lines.quote(entry.loc);
   return json::Object{{"kind", decision.kind},
                       {"choice", decision.choice},
+                      {"measured", decision.isMeasured},
                       {"reason", toPlainText(decision.reason)},
                       {"location", toPlainText(describeLocation(entry.loc))},
                       {"quoted", !line.empty()},
@@ -149,6 +150,7 @@ void Plan::printHtml(raw_ostream &out) const {
   llvm::mustache::MustacheContext context(allocator, saver);
   llvm::mustache::Template(kPage, context)
       .render(json::Object{{"target", toPlainText(target.name)},
+                           {"basis", describeBasis()},
                            {"ranks", ranks},
                            {"functions", std::move(described)},
                            {"charts", describeCharts(*this)},

@@ -122,14 +122,17 @@ Ptr KernelBuilder::sharedMemory() {
   return {*this, LLVM::AddressOfOp::create(*this, global)};
 }
 
-Ptr KernelBuilder::globalWord(StringRef name) {
+Ptr KernelBuilder::globalWords(StringRef name, int64_t count) {
   auto global = module.lookupSymbol<LLVM::GlobalOp>(name);
   if (!global) {
     InsertionGuard guard(*this);
     setInsertionPointToStart(module.getBody());
     global = LLVM::GlobalOp::create(
-        *this, getI32Type(), /*isConstant=*/false, LLVM::Linkage::External,
-        name, getI32IntegerAttr(0), sizeof(uint32_t), kGlobalSpace);
+        *this, LLVM::LLVMArrayType::get(getI32Type(), count),
+        /*isConstant=*/false, LLVM::Linkage::External, name,
+        DenseElementsAttr::get(RankedTensorType::get(count, getI32Type()),
+                               int32_t{0}),
+        sizeof(uint32_t), kGlobalSpace);
   }
   return {*this, LLVM::AddressOfOp::create(*this, global)};
 }
@@ -164,8 +167,8 @@ Int KernelBuilder::numBlocks() {
 
 static unsigned getBytes(Type type) {
   auto vector = dyn_cast<VectorType>(type);
-  return vector ? mlir::commfuse::getSizeInBytes(vector)
-                : mlir::commfuse::getElementBytes(type);
+  return getWidestAccess(vector ? mlir::commfuse::getSizeInBytes(vector)
+                                : mlir::commfuse::getElementBytes(type));
 }
 
 Value KernelBuilder::load(Type type, Ptr from) {
@@ -280,6 +283,25 @@ void KernelBuilder::emitFor(Int from, Int to, Int step,
 void KernelBuilder::forEachInGrid(Int count, function_ref<void(Int)> body) {
   Int first = block().wide() * numThreads() + thread().wide();
   emitFor(first, count, numBlocks().wide() * numThreads(), body);
+}
+
+void KernelBuilder::forEachInTeam(Int from, Int to, int64_t atOnce, Type type,
+                                  function_ref<Value(Int)> load,
+                                  function_ref<void(Int, Value)> use) {
+  emitFor(
+      from + thread().wide(), to, i64(atOnce * numThreads()), [&](Int first) {
+        SmallVector<std::pair<Int, Value>> loaded;
+        auto isInside = [&](Int index) {
+          return Value(index) == Value(first) ? i1(true) : index < to;
+        };
+        for (int64_t step : llvm::seq(atOnce)) {
+          Int index = step == 0 ? first : first + step * numThreads();
+          loaded.emplace_back(index, emitIfOrZero(isInside(index), type,
+                                                  [&] { return load(index); }));
+        }
+        for (auto [index, value] : loaded)
+          emitIf(isInside(index), [&] { use(index, value); });
+      });
 }
 
 KernelBuilder::Carried

@@ -118,8 +118,9 @@ public:
   Ptr toGlobal(Int address);
   /// The start of dynamic shared memory.
   Ptr sharedMemory();
-  /// 32 bits in global memory, which are zero when the module is loaded.
-  Ptr globalWord(StringRef name);
+  /// Words of 32 bits in global memory, which are zero when the module is
+  /// loaded.
+  Ptr globalWords(StringRef name, int64_t count = 1);
 
   /// Room for one value of this thread.
   Value allocate(Type type);
@@ -142,7 +143,7 @@ public:
   Int block();
   Int numBlocks();
 
-  /// Plain accesses, aligned to their size.
+  /// Plain accesses, aligned to their size or to 16 bytes.
   Value load(Type type, Ptr from);
   void store(Value value, Ptr to);
   /// Touches no memory unless `isValid`.
@@ -177,6 +178,12 @@ public:
   void emitFor(Int from, Int to, Int step, function_ref<void(Int)> body);
   /// Shares out the 64-bit numbers below `count` among all threads of the grid.
   void forEachInGrid(Int count, function_ref<void(Int)> body);
+  /// Shares out those from `from` to `to` among the team. A thread calls `load`
+  /// for `atOnce` of them before it calls `use`, so that they are in flight
+  /// together.
+  void forEachInTeam(Int from, Int to, int64_t atOnce, Type type,
+                     function_ref<Value(Int)> load,
+                     function_ref<void(Int, Value)> use);
   using Carried = SmallVector<Value>;
   Carried emitFor(Int from, Int to, Int step, ValueRange initial,
                   function_ref<Carried(Int, ValueRange)> body);

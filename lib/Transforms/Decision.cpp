@@ -11,7 +11,8 @@ using namespace mlir::commfuse;
 static constexpr StringLiteral kChoiceKey = "Choice";
 static constexpr StringLiteral kReasonKey = "Reason";
 static constexpr StringLiteral kScheduleKey = "Schedule";
-static constexpr StringLiteral kAlternativePrefix = "PredictedUs.";
+static constexpr StringLiteral kPredictedPrefix = "PredictedUs.",
+                               kMeasuredPrefix = "MeasuredUs.";
 
 void Decision::report(Operation *op) const {
   // A module within the program is a trial, which will be thrown away.
@@ -29,8 +30,9 @@ void Decision::report(Operation *op) const {
   if (!schedule.empty())
     remark << Arg(kScheduleKey, schedule);
   for (const Alternative &alternative : alternatives)
-    remark << Arg(kAlternativePrefix.str() + alternative.choice,
-                  llvm::formatv("{0:F3}", alternative.predictedUs).str());
+    remark << Arg((isMeasured ? kMeasuredPrefix : kPredictedPrefix).str() +
+                      alternative.choice,
+                  llvm::formatv("{0:F3}", alternative.us).str());
 }
 
 Decision Decision::fromRemark(const remark::detail::Remark &remark) {
@@ -43,7 +45,9 @@ Decision Decision::fromRemark(const remark::detail::Remark &remark) {
       decision.reason = arg.val;
     else if (key == kScheduleKey)
       decision.schedule = arg.val;
-    else if (key.consume_front(kAlternativePrefix))
+    decision.isMeasured |= key.starts_with(kMeasuredPrefix);
+    if (key.consume_front(kPredictedPrefix) ||
+        key.consume_front(kMeasuredPrefix))
       decision.alternatives.push_back({key.str(), std::stod(arg.val)});
   }
   return decision;

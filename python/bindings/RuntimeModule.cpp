@@ -157,7 +157,7 @@ public:
   Connection(int32_t ranks, CommfuseDevice device, int32_t rank,
              nb::object allGather, int64_t timeoutMs, int32_t gpu,
              bool shareGpu, int32_t cpuThreads, bool trapOnTimeout,
-             bool simulatesNccl, uint64_t earlierUpdates)
+             bool simulatesNccl, uint64_t earlierUpdates, int64_t tune)
       : options{.structSize = sizeof(options),
                 .device = device,
                 .rank = rank,
@@ -172,7 +172,8 @@ public:
                 .trapOnTimeout = trapOnTimeout,
                 .isInterrupted = runSignalHandlers,
                 .interruptContext = this,
-                .earlierUpdates = earlierUpdates},
+                .earlierUpdates = earlierUpdates,
+                .tune = tune},
         allGather(std::move(allGather)), ranks(ranks) {}
   Connection(const Connection &) = delete;
 
@@ -426,11 +427,11 @@ NB_MODULE(_runtime, module) {
   using namespace nb::literals;
   nb::class_<Connection>(module, "Connection")
       .def(nb::init<int32_t, CommfuseDevice, int32_t, nb::object, int64_t,
-                    int32_t, bool, int32_t, bool, bool, uint64_t>(),
+                    int32_t, bool, int32_t, bool, bool, uint64_t, int64_t>(),
            "ranks"_a, "device"_a, "rank"_a, "all_gather"_a, "timeout_ms"_a,
            "gpu"_a = 0, "share_gpu"_a = false, "cpu_threads"_a = 0,
            "trap_on_timeout"_a = false, "simulates_nccl"_a = false,
-           "earlier_updates"_a = 0);
+           "earlier_updates"_a = 0, "tune"_a = 0);
 
   nb::class_<Rank>(module, "Rank")
       .def(nb::init<const Program &, Connection &, bool>(), "program"_a,

@@ -11,7 +11,7 @@ from typing import Literal, TypedDict, Unpack
 from . import _cache, _gpus
 from ._limits import MOST_PROFILE_BYTES, check_size
 from ._plan import Plan
-from ._program import Device, Program, check_device
+from ._program import Device, Program, Tune, check_device
 from ._runtime import Error, Outdated
 
 Target = str | os.PathLike[str]
@@ -29,6 +29,7 @@ class Choices(TypedDict, total=False):
     group: Literal["auto", "all", "by-dim", "threshold", "none"]
     group_threshold: int
     lookup_order: Literal["auto", "before-dist", "after-dist"]
+    tune: Tune
 
 
 def compile(
@@ -44,6 +45,8 @@ def compile(
     source = _encode(text)
     options = _spell(target or default_target(device), choices)
     options["device"] = "cpu" if device == "cpu" else "cuda"
+    if device == "sim" and options.get("tune", "auto") == "auto":
+        options["tune"] = "off"
     profile = b""
     # A built-in name is no file, and the compiler explains a file that it cannot read.
     with contextlib.suppress(OSError), open(options["target"], "rb") as file:
@@ -56,20 +59,23 @@ def compile(
     )
 
 
-def load(path: str | os.PathLike[str], device: Device | None = None) -> Program:
+def load(
+    path: str | os.PathLike[str], device: Device | None = None, tune: Tune = "auto"
+) -> Program:
     """Opens a compiled program. It is native code, so trust it as you would any library.
 
-    One from an earlier ABI version is compiled again, into the cache.
+    One from an earlier ABI version is compiled again, into the cache. With `tune` other
+    than "auto", its ranks tune or not, whatever it was compiled with.
     """
     with contextlib.suppress(Outdated):
-        return Program(Path(path), device)
+        return Program(Path(path), device, tune)
     from . import _compiler
 
     old = Path(path).read_bytes()
     return _cache.fetch(
         [_compiler.FINGERPRINT.encode(), old],
         lambda: _produce(old, {}, _compiler.PROGRAM, Path(path).name),
-        lambda upgraded: Program(upgraded, device),
+        lambda upgraded: Program(upgraded, device, tune),
     )
 
 

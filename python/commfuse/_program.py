@@ -18,6 +18,9 @@ from ._threads import AllGather, run_ranks
 Device = Literal["cpu", "cuda", "sim"]
 # In the order of CommfuseDevice.
 DEVICES = ("cpu", "cuda", "sim")
+Tune = Literal["auto", "on", "off"]
+# As CommfuseRankOptions has them.
+TUNE_MODES = {"auto": 0, "on": 1, "off": 2}
 MOST_THREADS = 256
 
 
@@ -46,7 +49,10 @@ def _digest(tensors: Sequence[Sequence[object]], places: Collection[int]) -> lis
 class Program:
     """Made by `compile` or `load`."""
 
-    def __init__(self, path: Path, device: Device | None) -> None:
+    def __init__(self, path: Path, device: Device | None, tune: Tune = "auto") -> None:
+        if tune not in TUNE_MODES:
+            raise Error(f"`tune` must be auto, on or off, not {tune!r}")
+        self._tune = TUNE_MODES[tune]
         self._native = _runtime.Program(str(path))
         self.path = path
         self.device = device or DEVICES[self._native.device]
@@ -89,6 +95,7 @@ class Program:
             share_gpu,
             cpu_threads,
             earlier_updates=earlier_updates,
+            tune=self._tune,
         )
         return Rank(_runtime.Rank(self._native, connection, is_shared=False))
 

@@ -39,6 +39,7 @@ class Connection:
         trap_on_timeout: bool = False,
         simulates_nccl: bool = False,
         earlier_updates: int = 0,
+        tune: int = 0,
     ) -> None: ...
 
 class Rank:

@@ -2,6 +2,8 @@
 
 #include "api/Checks.h"
 
+#include "tuning/Tuner.h"
+
 namespace commfuse::runtime {
 namespace {
 
@@ -16,10 +18,11 @@ struct Introduction {
   int32_t rank, device, shareGpu, simCollectives, simWithoutMulticast;
   uint64_t simSeed, firstEpoch;
   int64_t simRanksPerNode;
+  bool tunes;
 
   auto sharedOptions() const {
     return std::tie(device, shareGpu, simCollectives, simWithoutMulticast,
-                    simSeed, firstEpoch, simRanksPerNode);
+                    simSeed, firstEpoch, simRanksPerNode, tunes);
   }
 };
 
@@ -94,6 +97,7 @@ void checkOptions(const Manifest &manifest,
   checkRange("cpuThreads", options.cpuThreads, kMaxThreads);
   checkRange("simCollectives", options.simCollectives,
              COMMFUSE_SIM_NCCL_NO_WINDOWS);
+  checkRange("tune", options.tune, COMMFUSE_TUNE_AFRESH);
   checkRange("firstEpoch", options.firstEpoch, UINT32_MAX);
   checkRange("simRanksPerNode", options.simRanksPerNode, abi::kMaxRanks);
   if (options.simRanksPerNode != 0 &&
@@ -119,7 +123,8 @@ void checkRanksAgree(const Manifest &manifest,
                    options.simWithoutMulticast != 0,
                    options.simSeed,
                    options.firstEpoch,
-                   options.simRanksPerNode};
+                   options.simRanksPerNode,
+                   wantsTuning(manifest, options)};
   manifest.planHash.copy(own.planHash, sizeof(own.planHash) - 1);
 
   std::vector<Introduction> all = bootstrap.allGather(own);

@@ -59,6 +59,25 @@ decltype(auto) withElementType(ElementType type, Fn &&fn) {
   __builtin_unreachable();
 }
 
+/// By what share of their size two right results may differ. The 16-bit types
+/// get four units in the last place: a different order of summation can flip
+/// each rounding on the way. The wide types' error comes from the sums
+/// themselves, and grows with their length.
+inline double getTolerance(ElementType type) {
+  switch (type) {
+  case ElementType::BF16:
+    return 0x1p-5;
+  case ElementType::F16:
+    return 0x1p-8;
+  case ElementType::F32:
+    return 1e-4;
+  case ElementType::F64:
+    return 1e-12;
+  default:
+    return 0;
+  }
+}
+
 } // namespace commfuse::runtime
 
 #endif // COMMFUSE_RUNTIME_CORE_ELEMENTTYPE_H

@@ -21,11 +21,13 @@ struct GemmShape {
   bool accumulates = false;
   /// Of the lhs and the result.
   uint32_t alignment = abi::kTensorAlignment;
+  /// Each operand holds so many, one after another.
+  int64_t matrices = 1;
 
-  size_t lhsBytes() const { return m * k * sizeOf(inputType); }
-  size_t weightBytes() const { return n * k * sizeOf(inputType); }
+  size_t lhsBytes() const { return matrices * m * k * sizeOf(inputType); }
+  size_t weightBytes() const { return matrices * n * k * sizeOf(inputType); }
   size_t biasBytes() const { return hasBias ? n * sizeOf(resultType) : 0; }
-  size_t resultBytes() const { return m * n * sizeOf(resultType); }
+  size_t resultBytes() const { return matrices * m * n * sizeOf(resultType); }
 
   auto operator<=>(const GemmShape &) const = default;
 };

@@ -80,7 +80,10 @@ struct StepChecker {
             "multiplies a type that is not f32, bf16 or f16");
     // Throws if any of the three matrices is absurd.
     multiplySizes(gemm.maxRows, gemm.n);
-    multiplySizes(gemm.k, std::max(gemm.maxRows, gemm.n));
+    multiplySizes(gemm.k,
+                  std::max(gemm.maxRows, multiplySizes(gemm.matrices, gemm.n)));
+    require(gemm.maxRows % gemm.matrices == 0,
+            "has matrices of unequal heights");
   }
 
   void operator()(const schema::Collective &collective) const {
@@ -141,6 +144,13 @@ Op readSchedule(const schema::Schedule &schedule, int ranks) {
   if (op.communicates())
     checkGroups(op.groups, ranks);
   require(!schedule.alternatives.empty(), "has no alternative");
+  if (schedule.trial) {
+    require(schedule.alternatives.size() <= schema::Schedule::kMostAlternatives,
+            "has too many alternatives to tune");
+    require(schedule.trial->reference < schedule.alternatives.size() &&
+                !schedule.trial->operands.empty(),
+            "has a trial without a reference or without operands");
+  }
   for (const schema::Alternative &alternative : schedule.alternatives) {
     require(op.communicates() || !alternative.channel,
             "has a channel, but no groups");
@@ -154,6 +164,13 @@ Op readSchedule(const schema::Schedule &schedule, int ranks) {
       readEmbeddings(*embedding, op);
   }
   return op;
+}
+
+/// Equal for equal ops of different programs.
+size_t hashSchedule(nlohmann::json schedule) {
+  for (nlohmann::json &alternative : schedule["alternatives"])
+    alternative.erase("symbol");
+  return std::hash<std::string>()(schedule.dump());
 }
 
 void checkVersion(const SchemaReader &reader) {
@@ -218,6 +235,10 @@ Manifest Manifest::parse(std::string_view text) {
     checkEntry("schedules", models.size(), [&] {
       models.push_back(readSchedule(schedule, manifest.ranks));
     });
+  for (Op &model : models)
+    if (model.schedule->trial)
+      model.scheduleHash =
+          hashSchedule(json["schedules"][&model - models.data()]);
   for (const schema::Op &site : given.ops) {
     if (site.schedule >= models.size())
       fail("manifest.ops[", manifest.ops.size(),

@@ -46,6 +46,8 @@ struct Op {
   int64_t maxBatch = 1;
   bool isAsync = false;
   const schema::Schedule *schedule = nullptr;
+  /// Zero unless the schedule has a trial.
+  size_t scheduleHash = 0;
 
   /// The rest is for a schedule whose step is an exchange or an embedding.
   std::optional<ExchangeSpec> exchange;

@@ -73,7 +73,9 @@ private:
 };
 
 inline GemmShape shapeOf(const schema::Gemm &gemm, size_t rows) {
-  return {static_cast<int64_t>(rows),
+  size_t matrices =
+      gemm.matricesVary ? rows / (gemm.maxRows / gemm.matrices) : gemm.matrices;
+  return {static_cast<int64_t>(rows / std::max<size_t>(1, matrices)),
           static_cast<int64_t>(gemm.n),
           static_cast<int64_t>(gemm.k),
           gemm.inputType,
@@ -81,7 +83,8 @@ inline GemmShape shapeOf(const schema::Gemm &gemm, size_t rows) {
           gemm.transposed,
           gemm.hasBias,
           gemm.accumulates,
-          static_cast<uint32_t>(gemm.alignment)};
+          static_cast<uint32_t>(gemm.alignment),
+          static_cast<int64_t>(matrices)};
 }
 
 inline GemmOperands operandsOf(const schema::Gemm &gemm, const OpCall &call) {

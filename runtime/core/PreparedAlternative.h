@@ -35,13 +35,15 @@ class PreparedAlternative {
 public:
   PreparedAlternative(const schema::Alternative &spec,
                       abi::ScheduleFunction function)
-      : spec(&spec), function(function) {}
+      : spec(&spec), maxBatch(spec.maxBatch), function(function) {}
 
   void add(PreparedStep step) { steps.push_back(std::move(step)); }
   /// `frame` gets its batch from the call.
   void run(const OpCall &call, abi::Frame frame) const;
 
   const schema::Alternative *spec;
+  /// Tuning may lower it.
+  size_t maxBatch;
 
 private:
   abi::ScheduleFunction function;
@@ -53,7 +55,7 @@ template <typename Alternative>
 Alternative &selectByBatch(std::vector<Alternative> &alternatives,
                            const OpCall &call) {
   for (Alternative &alternative : alternatives)
-    if (std::cmp_less_equal(call.batch, alternative.spec->maxBatch))
+    if (std::cmp_less_equal(call.batch, alternative.maxBatch))
       return alternative;
   fail(call.op.describe(), " has no alternative for a batch of ", call.batch);
 }

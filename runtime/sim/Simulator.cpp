@@ -103,6 +103,13 @@ std::chrono::nanoseconds stuckFor() {
   return time;
 }
 
+void dropWork() {
+  callSession([](Session &session) {
+    session.machine.dropWork();
+    session.failure.clear();
+  });
+}
+
 std::string countersAsJson() {
   std::string json = "[]";
   callSession(

@@ -78,6 +78,9 @@ std::string describeWaits();
 /// How long it has been waited for without moving.
 std::chrono::nanoseconds stuckFor();
 
+/// Ends all work, and forgets its accesses and its failure.
+void dropWork();
+
 /// A JSON array with the counters of each kernel on each GPU.
 std::string countersAsJson();
 

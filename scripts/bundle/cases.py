@@ -8,6 +8,7 @@ KERNEL = ["--fuse", "always", "--gemm", "generated"]
 PIPELINE = ["--fuse", "always", "--gemm", "library"]
 LIBRARIES = ["--fuse", "never", "--gemm", "library", "--overlap", "never"]
 GENERATED = ["--gemm", "generated"]
+TUNED = ["--tune", "on"]
 
 MOST_PUSHED_BYTES = 256 << 10
 

@@ -4,7 +4,17 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import programs
-from cases import GENERATED, KERNEL, LIBRARIES, MOST_PUSHED_BYTES, PIPELINE, Check, Setting, Variant
+from cases import (
+    GENERATED,
+    KERNEL,
+    LIBRARIES,
+    MOST_PUSHED_BYTES,
+    PIPELINE,
+    TUNED,
+    Check,
+    Setting,
+    Variant,
+)
 from programs import Matrix, Weight
 
 
@@ -78,6 +88,22 @@ def all_reduces(setting: Setting) -> Iterator[Check]:
             }
             reference = programs.all_reduce(ranks, x, "library")
             yield Check(f"{group}-{ranks}x{rows}-{dtype}", reference, variants, flags)
+
+
+def first_use(setting: Setting) -> Iterator[Check]:
+    """A candidate that the tuner rejects fails the case."""
+    shard = Matrix(9, 24, "bf16") if setting.small else Matrix(1024, 2048, "bf16", varies=True)
+    source = programs.mlp(2, shard, Weight(16 if setting.small else 3584, transposed=True))
+    yield Check("first-use-mlp", source, {"tuned": Variant(source, ["--fuse", "always", *TUNED])})
+
+
+def around_the_ops(setting: Setting) -> Iterator[Check]:
+    rows, columns = (3, 64) if setting.small else (1027, 4096)
+    x = Matrix(rows, columns, "bf16")
+    source = programs.gated(2, x, Weight(128 if setting.small else 1792, transposed=True))
+    yield Check("mlp-swiglu", source, {"fused": Variant(source, KERNEL)})
+    variants = {a: Variant(programs.layer_norm(2, x, a), []) for a in ["one_shot", "two_shot"]}
+    yield Check("all-reduce-layer-norm", programs.layer_norm(2, x, "library"), variants)
 
 
 def stress(setting: Setting) -> Iterator[Check]:
@@ -172,6 +198,8 @@ def list_checks(setting: Setting) -> list[Check]:
         check_every_tile(setting),
         *other_ops(setting),
         *all_reduces(setting),
+        *around_the_ops(setting),
+        *first_use(setting),
         *stress(setting),
         *full_grid_in_a_graph(setting),
         *sanitized(setting),

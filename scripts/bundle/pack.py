@@ -44,7 +44,7 @@ STAGES = [
     "time-(gemm|data-already-there)",
     "pytorch-",
     "(?!time-|tune-)",
-    r"time-(pytorch|\d-gpus)",
+    r"time-(pytorch|default|\d-gpus)",
     "",
 ]
 
@@ -87,6 +87,9 @@ def describe(case: Case, target: str, programs: Programs) -> dict[str, Any]:
         choices = ["--device", "cuda", *variant.pop("choices")]
         if "--target" not in choices:
             choices += ["--target", target]
+        # Tuning would put another candidate in the place of the one to be checked or timed.
+        if "--tune" not in choices:
+            choices += ["--tune", "off"]
         variant["program"] = programs.add(variant.pop("source"), *choices)
     return entry
 

@@ -95,6 +95,14 @@ class Function:
     def absolute(self, x: Matrix) -> Matrix:
         return self._add(f"math.absf {x.name} :", x)
 
+    def gate(self, x: Matrix, y: Matrix) -> Matrix:
+        """SiLU of `x`, times `y`."""
+        one = self._add("arith.constant dense<1.0> :", x)
+        power = self._add(f"math.exp {self._add(f'arith.negf {x.name} :', x).name} :", x)
+        divisor = self._add(f"arith.addf {one.name}, {power.name} :", x)
+        silu = self._add(f"arith.divf {x.name}, {divisor.name} :", x)
+        return self._add(f"arith.mulf {silu.name}, {y.name} :", x)
+
     def gemm(self, x: Matrix, weight: Weight) -> Matrix:
         return self._multiply(f"commfuse.gemm {x.name}, {{}}", x, weight, x.rows)
 
@@ -122,6 +130,24 @@ def mlp(ranks: int, shard: Matrix, up: Weight) -> str:
     f = Function(ranks)
     hidden = f.absolute(f.all_gather_gemm(f.input(shard), up))
     return f.returning(f.gemm_reduce_scatter(hidden, replace(up, columns=shard.columns)))
+
+
+def gated(ranks: int, shard: Matrix, up: Weight) -> str:
+    f = Function(ranks)
+    x = f.all_gather(f.input(shard))
+    return f.returning(f.gate(f.gemm(x, up), f.gemm(x, up)))
+
+
+def layer_norm(ranks: int, x: Matrix, algorithm: str) -> str:
+    wide, vector = replace(x, dtype="f32").type, f"tensor<{x.columns}xf32>"
+    return f"""
+func.func @main(%x: {x.type}, %r: {wide}, %w: {vector}, %b: {vector}) -> ({wide}, {x.type}) {{
+  %sum, %y = commfuse.all_reduce_norm %x residual %r weight %w plus_one bias %b centered
+      epsilon 1.0e-5 {Function(ranks).over} using <{algorithm}> required
+      : {x.type}, {vector}, {wide}
+  return %sum, %y : {wide}, {x.type}
+}}
+"""
 
 
 def gemm(x: Matrix, weight: Weight) -> str:

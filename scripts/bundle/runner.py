@@ -61,6 +61,8 @@ def execute(command: list[str], deadline: float, variables: dict[str, str]) -> s
         raise UnsupportedError("compute-sanitizer does not support this device")
     if process.returncode != 0:
         raise RunError(errors or f"ended with status {process.returncode}", output)
+    if "has failed its check" in errors:
+        raise RunError(errors, output)
     return output
 
 
@@ -114,7 +116,9 @@ class Runner:
         command = [*command, "--device", self.device]
         if "--timeout-ms" not in command:
             command += ["--timeout-ms", str(RANK_TIMEOUT_MS)]
-        output = execute(command, deadline, self.libraries | variables)
+        with tempfile.TemporaryDirectory() as cache:
+            variables = self.libraries | variables | {"COMMFUSE_CACHE_DIR": cache}
+            output = execute(command, deadline, variables)
         if not (objects := read_objects(output)):
             raise RunError("printed no result", output)
         return objects[-1]

@@ -10,6 +10,7 @@ from cases import (
     LIBRARIES,
     MOST_PUSHED_BYTES,
     PIPELINE,
+    TUNED,
     Benchmark,
     Setting,
     Variant,
@@ -93,6 +94,11 @@ def on_several_ranks(setting: Setting) -> Iterator[Benchmark]:
 
     shapes = sweep(setting)
     yield compare(f"time-{shapes[0].ranks}-gpus", shapes, gpus=shapes[0].ranks)
+    # What a user gets who chooses nothing. No op may be slower than the libraries.
+    few = shapes if setting.small else [p for m in (64, 4096) for p in llama("llama8b", 8, m)]
+    source = "".join(p.with_collective() for p in few)
+    variants = {"unfused": Variant(source, LIBRARIES), "default": Variant(source, TUNED)}
+    yield Benchmark("time-default", variants, facts(few), gpus=few[0].ranks)
     for ranks in [] if setting.small else [2, 4, 8]:
         yield compare(f"time-{ranks}-ranks", llama("llama8b", ranks, 4096), gpus=1)
 

@@ -28,7 +28,8 @@ def tiles_of(target):
 
 
 def tile_name(tile):
-    return "-".join(field.split(" = ")[1] for field in tile.strip("<>").split(", "))
+    fields = (field.split(" = ") for field in tile.strip("<>").split(", "))
+    return "-".join(name if value == "true" else value for name, value in fields)
 
 
 @dataclass

@@ -152,4 +152,5 @@ def decisions_of(text, *options):
 
 def to_ptx(text, target="h100-sxm"):
     options = ["--device", "cuda", "--target", target, "--fuse", "always", "--emit", "ptx"]
+    options += ["--tune", "off"]
     return output_of("commfuse-compile", "-", *options, "-o", "-", input=text)

@@ -1,5 +1,6 @@
 """What can be told of the kernels' speed and ordering without running them on a GPU."""
 
+import itertools
 import json
 import re
 import subprocess
@@ -17,9 +18,12 @@ from e2e_support import (
     TOOLKIT,
     function,
     one_group,
+    output_of,
     tensor,
     to_ptx,
 )
+from test_activations import activated_gemm, swiglu
+from test_tiles import wgmma
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
@@ -154,8 +158,11 @@ def main_loop_length(ptx, directory):
     return min(lengths)[1]
 
 
-@pytest.mark.parametrize("tile", [tile for tile in TILES if "wgmma" in tile], ids=tile_name)
+@pytest.mark.parametrize(
+    "tile", [tile for tile in TILES if "wgmma" in tile and "n = 192" not in tile], ids=tile_name
+)
 def test_main_loop_is_no_longer_than_tritons(tmp_path, tile):
+    """Triton has only tiles whose sides are powers of two."""
     m, n, _, stages, warps = map(int, tile_name(tile).split("-")[:5])
     theirs = main_loop_length(triton_ptx(m, n, stages, warps), tmp_path)
     for kind in KINDS:
@@ -165,8 +172,80 @@ def test_main_loop_is_no_longer_than_tritons(tmp_path, tile):
         assert 4 < ours <= theirs
 
 
+def disassemble(ptx, directory):
+    """Each kernel's labels and instructions."""
+    assemble(ptx, directory, NVDISASM.with_name("ptxas"))
+    listing = subprocess.check_output([NVDISASM, "-c", directory / "kernels.cubin"], text=True)
+    parts = re.split(r"^\.text\.(\w+):$", listing, flags=re.MULTILINE)
+    return {
+        name: re.findall(r"^(?:\.L_\w+:|\s+/\*\w+\*/.*;)", code, re.MULTILINE)
+        for name, code in zip(parts[1::2], parts[2::2], strict=True)
+    }
+
+
+def test_bias_and_gelu_take_under_2000_instructions_a_thread(tmp_path):
+    text = activated_gemm("gelu", "bf16", 4096, 4096, 4096, wgmma(128, 256), bias=True)
+    (code,) = disassemble(to_ptx(text), tmp_path).values()
+    # From the last product to the last store of results, which is straight code.
+    first = max(place for place, line in enumerate(code) if "HGMMA" in line)
+    stores = [place for place, line in enumerate(code) if "STS" in line and place > first][:64]
+    epilogue = code[first : stores[-1] + 1]
+    print(len(epilogue), "instructions")
+    assert sum("MUFU.EX2" in line for line in epilogue) == 128
+    assert len(epilogue) < 2000
+
+
+def test_multimem_has_system_fences_only_in_its_signalling_threads(tmp_path):
+    kind = tensor("bf16", 1 << 20)
+    body = f"%y = commfuse.all_reduce sum %x over {one_group(8)} using <multimem> : {kind}"
+    kernels = disassemble(to_ptx(function({"x": kind}, body, {"y": kind})), tmp_path)
+    (code,) = (lines for name, lines in kernels.items() if name.startswith("multimem"))
+    fences = [place for place, line in enumerate(code) if re.search(r"MEMBAR\S*\.SYS", line)]
+    assert fences
+    for place in fences:
+        # The block that holds it is entered past a branch, and ends with a signal or a trap.
+        rest = itertools.takewhile(
+            lambda line: not re.search(r"BAR\.|BSYNC", line.replace("MEMBAR", "")), code[place:]
+        )
+        assert any(re.search(r"STG\S*STRONG\.SYS|BPT\.TRAP", line) for line in rest)
+        before = itertools.takewhile(lambda line: " BAR." not in line, reversed(code[:place]))
+        assert any(re.search(r"@!?P\d +(BRA|EXIT)", line) for line in before)
+    assert "ACQBULK" in "".join(code[:40]), "it waits for the kernel before it by itself"
+
+
+# Each rank's N and K of Llama 3 8B and 70B on 8 ranks: QKV, gate and up, and the two outputs.
+PROJECTIONS = {
+    "all_gather_gemm": [(768, 4096), (3584, 4096), (1280, 8192), (7168, 8192)],
+    "gemm_reduce_scatter": [(4096, 512), (4096, 1792), (8192, 1024), (8192, 3584)],
+}
+
+
+@needs_ptxas
+@pytest.mark.parametrize("kind", PROJECTIONS)
+@pytest.mark.parametrize("tokens", [8, 64, 256, 1024, 2048, 4096, 16384])
+def test_llama_projections_take_wgmma_and_do_not_spill(tmp_path, kind, tokens):
+    functions = [
+        "\n".join(Gemm(kind, 8, tokens // 8, n, k, transposed=True).text().splitlines()[1:-1])
+        for n, k in PROJECTIONS[kind]
+    ]
+    text = "\n".join(code.replace("@main", f"@f{i}") for i, code in enumerate(functions))
+    options = ["--device", "cuda", "--target", "h100-sxm", "--gemm", "generated", "--emit", "ptx"]
+    ptx = output_of("commfuse-compile", "-", *options, "-o", "-", input=text)
+    assert len(re.findall(rf"\.entry {kind}\w*_wgmma", ptx)) >= len(functions)
+    assert "mma.sync" not in ptx
+    assert_assembles_cleanly(ptx, tmp_path)
+
+
+@needs_ptxas
+@pytest.mark.parametrize("tile", [wgmma(128, 256), wgmma(64, 256, 4, cluster=2, pingPong=True)])
+def test_no_spills_with_an_activation(tmp_path, tile):
+    gelu = activated_gemm("gelu", "bf16", 4096, 4104, 4096, tile, bias=True)
+    for text in (gelu, swiglu(8, 512, 3584, 8192, True, f"tile {tile}")):
+        assert_assembles_cleanly(to_ptx(text), tmp_path)
+
+
 def test_elementwise_kernels_move_16_bytes_at_a_time():
-    ptx = to_ptx((EXAMPLES / "llama_mlp.mlir").read_text())
+    ptx = to_ptx((EXAMPLES / "llama_mlp.mlir").read_text(), "a100-sxm")
     code = next(code for code in ptx.split(".entry ") if code.startswith("map_"))
     accesses = re.findall(r"(?:ld|st)\.global(?:\.nc)?\.(\S+)", code)
     assert len(accesses) == 3

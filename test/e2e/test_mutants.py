@@ -12,12 +12,15 @@ from e2e_gemm import KINDS, Gemm
 from e2e_support import assert_equal, by_call, keyed_calls, output_of
 from runtime_support import load_tensors, run
 from safetensors.numpy import save_file
+from test_tiles import wgmma
 
 TILES = {
     "mma": "<m = 64, n = 64, k = 32, stages = 3, warpsM = 2, warpsN = 2>",
     "wgmma": "<m = 64, n = 64, k = 64, stages = 3, warpsM = 4, warpsN = 1, wgmma = true>",
     "cluster": "<m = 128, n = 128, k = 64, stages = 3, warpsM = 8, warpsN = 1, wgmma = true,"
     " cluster = 2>",
+    "ping-pong": wgmma(64, 64, pingPong=True, sums=True),
+    "split": wgmma(64, 64, splits=2),
 }
 SEEDS = range(4)
 CALLS = 3
@@ -48,6 +51,9 @@ MUTATIONS = [
 # For each mutation: at most how many survive in one kernel, and why those do no harm.
 HARMLESS_IN_A_GATHER = {
     "no barrier": (1, "the last tile's own barriers already precede the epoch's count"),
+}
+HARMLESS_IN_A_SUM = HARMLESS_IN_A_GATHER | {
+    "no voting barrier": (1, "the vote on the arrivals is followed by that on the releases"),
 }
 HARMLESS_WITH_MMA = {
     "no warp barrier": (1, "the last of a tile is followed by a block barrier"),
@@ -111,7 +117,7 @@ class Trial:
 @pytest.mark.parametrize("family", TILES)
 def test_mutants_are_caught(tmp_path, family, kind):
     # Blocks have several tiles, owners several senders' blocks, and the ring goes round.
-    rows = 136 if family == "cluster" else 72
+    rows = {"cluster": 136, "ping-pong": 128}.get(family, 72)
     trial = Trial(tmp_path, Gemm(kind, 2, rows, 136, 136, tile=TILES[family]))
     intact = trial.compile()
     assert all(trial.passes(intact, seed) for seed in SEEDS)
@@ -124,6 +130,9 @@ def test_mutants_are_caught(tmp_path, family, kind):
     print(f"{tried} mutants, of which these survive: {survivors}")
     assert tried >= 20
     harmless = HARMLESS_WITH_MMA if family == "mma" else HARMLESS_WITH_WGMMA
-    harmless = harmless | (HARMLESS_IN_A_GATHER if kind == "all_gather_gemm" else {})
+    if kind == "all_gather_gemm":
+        harmless = harmless | HARMLESS_IN_A_GATHER
+    elif "sums" in TILES[family]:
+        harmless = harmless | HARMLESS_IN_A_SUM
     excused = {(kind, mutation): count for mutation, (count, _) in harmless.items()}
     assert not Counter(what for what, _ in survivors) - Counter(excused), survivors

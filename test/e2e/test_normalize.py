@@ -249,6 +249,7 @@ def test_results_that_start_from_one_tensor_stay_apart(tmp_path, device):
         ("bmk,bnk->bmn", {"b": 2, "m": 256, "n": 256, "k": 256}, 1),
         ("kbm,bkn->nbm", {"b": Dynamic(BATCH), "m": 128, "n": 128, "k": 1024}, 1),
         ("bkm,bkn->mn", {"b": 2, "m": 96, "n": 96, "k": Dynamic(230 * BATCH)}, 1),
+        ("bmk,bkn->bmn", {"b": 2, "m": 256, "n": 256, "k": Dynamic(64 * BATCH)}, 1),
         ("mk,nk->mn", {"m": 5, "n": Dynamic(2 * BATCH), "k": 7}, 1),
         ("ajbk,kjcd->cabd", dict(zip("abcdjk", [2, 3, 4, 5, 6, 7], strict=True)), 1),
         ("bmk,bkn->bmn", {"b": 2, "m": 8, "n": 8, "k": 8}, 0),
@@ -258,7 +259,7 @@ def test_contraction(tmp_path, device, formula, sizes, gemms):
     g = Graph([[0]], "f32")
     operands = [g.argument(*map(sizes.get, each)) for each in formula.split("->")[0].split(",")]
     results = [g.einsum(formula, *operands)]
-    assert ops_of(g.text(results)).count("gemm") == gemms
+    assert sum(op.endswith("gemm") for op in ops_of(g.text(results))) == gemms
     check(tmp_path, g, results, *DEVICES[device])
 
 

@@ -202,3 +202,89 @@ def test_residual_and_norm(tmp_path, device, body):
 )
 def test_what_is_no_such_norm(text):
     assert "norm" not in rewrites_of(text)
+
+
+def spell_norm(residual, weight, *, plus_one=False, centered=False, bias=False):
+    """In f32 from the sum on, as Gemma and Flax compute it."""
+    vector = tensor(weight, 16)
+
+    def widen(name, value, kind):
+        wide = kind.replace("bf16", "f32")
+        op = "tensor.cast" if kind == wide else "arith.extf"
+        return f"%{name} = {op} %{value} : {kind} to {wide}"
+
+    def mean(name, value):
+        return f"""%{name}_sum = linalg.reduce {{arith.addf}} ins(%{value} : {WIDE})
+            outs(%zero : {ROWS}) dimensions = [2]
+          %{name}_rows = arith.divf %{name}_sum, %count : {ROWS}
+          %{name} = linalg.broadcast ins(%{name}_rows : {ROWS}) outs(%e : {WIDE})
+            dimensions = [2]"""
+
+    def spread(name, value):
+        return f"""{widen(f"{name}_row", value, vector)}
+          %{name} = linalg.broadcast ins(%{name}_row : {tensor("f32", 16)}) outs(%e : {WIDE})
+            dimensions = [0, 1]"""
+
+    kind = tensor(residual, 2, 3, 16)
+    added = widen("added", "s", NARROW) if residual == "f32" else ""
+    body = f"""{reduce("s", "x", kind=NARROW)}
+      {added}
+      %h = arith.addf %r, %{"added" if added else "s"} : {kind}
+      {widen("wide", "h", kind)}
+      %zero = arith.constant dense<0.0> : {ROWS}
+      %count = arith.constant dense<16.0> : {ROWS}
+      %one = arith.constant dense<1.0> : {WIDE}
+      %epsilon = arith.constant dense<0.5> : {WIDE}
+      %e = tensor.empty() : {WIDE}
+      {mean("center", "wide")}
+      %moved = arith.subf %wide, %center : {WIDE}
+      %square = arith.mulf %V, %V : {WIDE}
+      {mean("variance", "square")}
+      %padded = arith.addf %variance, %epsilon : {WIDE}
+      %root = math.rsqrt %padded : {WIDE}
+      %scaled = arith.mulf %V, %root : {WIDE}
+      {spread("gain", "w")}
+      {spread("shift", "b")}
+      %more = arith.addf %one, %gain : {WIDE}
+      %gained = arith.mulf %scaled, %{"more" if plus_one else "gain"} : {WIDE}
+      %shifted = arith.addf %gained, %shift : {WIDE}
+      %y = arith.truncf %{"shifted" if bias else "gained"} : {WIDE} to {NARROW}"""
+    body = body.replace("%V", "%moved" if centered else "%wide")
+    arguments = {"x": NARROW, "r": kind, "w": vector, "b": vector}
+    return function(arguments, body, {"h": kind, "y": NARROW})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        CPU,
+        *([*SIM, "--all-reduce", name] for name in ["library", "one-shot", "two-shot", "multimem"]),
+    ],
+    ids=lambda options: options[-1],
+)
+@pytest.mark.parametrize(
+    ("residual", "weight", "features"),
+    [
+        ("bf16", "bf16", ["plus_one"]),
+        ("f32", "f32", []),
+        ("bf16", "f32", ["centered", "bias"]),
+        ("f32", "bf16", ["centered", "plus_one"]),
+    ],
+    ids=str,
+)
+def test_other_norms(tmp_path, options, residual, weight, features):
+    text = spell_norm(residual, weight, **dict.fromkeys(features, True))
+    assert rewrites_of(text) == ["norm"]
+    rng = np.random.default_rng(27)
+    x = small_integers(rng, "bf16", 2, 2, 3, 16)
+    # The rows' means are far from 0.
+    r = small_integers(rng, residual, 2, 2, 3, 16)
+    r += r.dtype.type(5)
+    w, b = normal(rng, weight, 2, 2, 16)
+    sums, normalized = execute(tmp_path, text, [x, r, w, b], *options)
+    h = exact(x).sum(0) + exact(r)
+    assert_equal(sums, h)
+    h -= h.mean(-1, keepdims=True) * ("centered" in features)
+    gain, shift = exact(w) + ("plus_one" in features), exact(b) * ("bias" in features)
+    scaled = h / np.sqrt((h * h).mean(-1, keepdims=True) + 0.5)
+    assert_close(normalized, scaled * gain[:, None, None] + shift[:, None, None], "bf16", 2)

@@ -80,7 +80,7 @@ def test_no_number_of_tables_is_special(tmp_path, path, count):
     check(tmp_path, tables, one_group(4), *PATHS[path], "--group", "all")
 
 
-def test_large_tables_are_read_straight_from_their_senders(tmp_path):
+def test_large_tables_are_streamed(tmp_path):
     """Beside short and strided ones."""
     tables = [
         Counted("f32", 3000, (33,), 9000, (3,)),

@@ -19,4 +19,6 @@ config.test_exec_root = str(build / "test" / "lit")
 config.environment["PATH"] = os.pathsep.join(
     [str(build / "bin"), "/usr/lib/llvm-22/bin", os.environ["PATH"]]
 )
+# Freed memory is overwritten, so a pass that uses an erased op crashes every time.
+config.environment["GLIBC_TUNABLES"] = "glibc.malloc.perturb=165:glibc.malloc.tcache_count=0"
 config.substitutions += [("%examples", str(root / "examples"))]

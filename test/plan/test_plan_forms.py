@@ -52,7 +52,7 @@ def test_the_page_has_timelines_decisions_and_curves(tmp_path):
             ends.setdefault(attributes["title"].split(":")[0], []).append(left + width)
     assert max(ends["reduce_scatter (library)"]) == pytest.approx(100)
     share = function["time_us"] / function["baseline_time_us"]
-    assert ends["collect"] == [pytest.approx(100 * share, abs=0.01)]
+    assert max(ends["gemm_reduce_scatter"]) == pytest.approx(100 * share, abs=0.01)
 
     tags = [tag for tag, _ in page.elements]
     assert (tags.count("svg"), tags.count("polyline")) == (2, 8)

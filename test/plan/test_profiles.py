@@ -70,6 +70,9 @@ def test_an_unknown_target_lists_the_known_ones():
     assert all(name in error for name in [*GPUS, "host"])
 
 
+MEASURED = {"op": "all_reduce sum f32", "ranks": 2, "size": 4096, "times_us": {"library": 3}}
+
+
 def tuned(kind="gemm", stages=5, **changes):
     sizes = {"m": 8192, "n": 3584, "k": 8192, "transposed": True}
     return {"kind": kind, **sizes, "tile": TILE.format(stages), "time_us": 900} | changes
@@ -89,6 +92,10 @@ def tuned(kind="gemm", stages=5, **changes):
         ({"arch": "sm_70"}, "field 'arch' must be one of host, sm_80"),
         ({"sources": [1]}, "field 'sources' must be a list of strings"),
         ({"version": 2}, "has version 2, but this commfuse reads up to 1"),
+        ({"model_error": 1}, "field 'model_error' must be a number from 0 to 0.9"),
+        ({"measurements": {}}, "field 'measurements' must be a list of objects"),
+        ({"measurements": [MEASURED | {"size": 0}]}, "measurements[0]: field 'size' must be"),
+        ({"measurements": [MEASURED | {"times_us": {"push": 0}}]}, "object of positive numbers"),
         ({"tuned_gemms": [1]}, "field 'tuned_gemms' must be a list of objects"),
         ({"tuned_gemms": [tuned(), tuned(k=-8)]}, "tuned_gemms[1]: field 'k' must be"),
         ({"tuned_gemms": [tuned(stages=99)]}, "tuned_gemms[0]: field 'tile'"),

@@ -74,6 +74,31 @@ def test_jax_program(name):
     assert_matches(stablehlo.run(text, *arguments, device="sim", fuse="always"), expected)
 
 
+IDS = np.array([4, 0, 9, 4, -9, 2])
+SCATTERS = {
+    "rows": lambda x: x.at[IDS].add(x[:1]),
+    "columns": lambda x: x.at[:, IDS[:3]].set(x[:, :3]),
+    "last": lambda x: x.at[..., IDS].min(-x[..., :1]),
+    "ends": lambda x: x.at[IDS, :, IDS].max(2 * x[0, :, 0]),
+    "windows": lambda x: x.at[IDS, 1:3, :2].add(1),
+    "batched": lambda x: jax.vmap(lambda row, at: row.at[at].add(row[0]))(x, IDS[:5]),
+    "unsigned": lambda x: (x > 0).astype(np.uint8).at[IDS].add(np.uint8(200)),
+    "products": lambda x: x.at[IDS].multiply(x[:1]),
+    "unsigned maxima": lambda x: (x > 0).astype(np.uint8).at[IDS].max(np.uint8(200)),
+}
+
+
+@pytest.mark.parametrize("name", SCATTERS)
+def test_scatters(name):
+    x = np.random.default_rng(8).normal(size=(5, 6, 7)).astype(np.float32)
+    lowered = jax.jit(SCATTERS[name]).lower(x)
+    text, expected = lowered.as_text(), [lowered.compile()(x)]
+    is_a_loop = name in ("products", "unsigned maxima")
+    assert ("commfuse.index_update" in stablehlo.convert(text)) != is_a_loop
+    for device in ("cpu", "sim"):
+        assert_matches(stablehlo.run(text, x, device=device), expected)
+
+
 def test_a_broadcast_comes_from_the_first_of_each_group():
     """JAX lowers it for GPUs only, so NumPy gives the reference."""
     both = P(("dp", "tp"))

@@ -130,6 +130,24 @@ TEST(NvidiaAbi, Driver) {
   expectBound(table.occupancyMaxActiveBlocksPerMultiprocessor,
               cuOccupancyMaxActiveBlocksPerMultiprocessor);
   expectBound(table.launchKernel, cuLaunchKernel);
+  expectBound(table.launchKernelEx, cuLaunchKernelEx);
+  expectBound(table.driverGetVersion, cuDriverGetVersion);
+  static_assert(cu::LaunchAttribute::kProgrammaticSerialization ==
+                CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION);
+  static_assert(sizeof(cu::LaunchAttribute) == sizeof(CUlaunchAttribute));
+  static_assert(offsetof(cu::LaunchAttribute, value) ==
+                offsetof(CUlaunchAttribute, value));
+  static_assert(sizeof(cu::LaunchConfig) == sizeof(CUlaunchConfig));
+  static_assert(offsetof(cu::LaunchConfig, block) ==
+                offsetof(CUlaunchConfig, blockDimX));
+  static_assert(offsetof(cu::LaunchConfig, sharedBytes) ==
+                offsetof(CUlaunchConfig, sharedMemBytes));
+  static_assert(offsetof(cu::LaunchConfig, stream) ==
+                offsetof(CUlaunchConfig, hStream));
+  static_assert(offsetof(cu::LaunchConfig, attributes) ==
+                offsetof(CUlaunchConfig, attrs));
+  static_assert(offsetof(cu::LaunchConfig, attributeCount) ==
+                offsetof(CUlaunchConfig, numAttrs));
   expectBound(table.memAlloc, cuMemAlloc);
   expectBound(table.memFree, cuMemFree);
   expectBound(table.memsetD8Async, cuMemsetD8Async);
@@ -213,6 +231,7 @@ TEST(NvidiaAbi, BlasLt) {
   expectBound(table.operationDestroy, cublasLtMatmulDescDestroy);
   expectBound(table.operationSet, cublasLtMatmulDescSetAttribute);
   expectBound(table.layoutCreate, cublasLtMatrixLayoutCreate);
+  expectBound(table.layoutSet, cublasLtMatrixLayoutSetAttribute);
   expectBound(table.layoutDestroy, cublasLtMatrixLayoutDestroy);
   expectBound(table.preferenceCreate, cublasLtMatmulPreferenceCreate);
   expectBound(table.preferenceDestroy, cublasLtMatmulPreferenceDestroy);
@@ -241,6 +260,9 @@ void expectMatrix(void *layout, cudaDataType type, uint64_t rows,
   expectAttribute(get, layout, CUBLASLT_MATRIX_LAYOUT_ROWS, rows);
   expectAttribute(get, layout, CUBLASLT_MATRIX_LAYOUT_COLS, columns);
   expectAttribute(get, layout, CUBLASLT_MATRIX_LAYOUT_LD, rows);
+  expectAttribute(get, layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, int32_t{2});
+  expectAttribute(get, layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET,
+                  rows * columns);
 }
 
 /// Stands in for the search, which needs a GPU, and reads its input back.
@@ -295,7 +317,8 @@ TEST(NvidiaAbi, TheRealBlasLtUnderstandsOurDescriptions) {
                 .k = 7,
                 .inputType = ElementType::BF16,
                 .transposed = true,
-                .hasBias = true});
+                .hasBias = true,
+                .matrices = 2});
 }
 
 TEST(NvidiaAbi, Nccl) {

@@ -11,7 +11,6 @@ from runtime_support import (
     SHOTS,
     Program,
     all_reduce_program,
-    compile_c,
     evaluate,
     needs_compiler,
     succeed,
@@ -287,23 +286,15 @@ def test_async_ops_overlap_each_other_and_a_gemm(tmp_path, device, flags):
     assert json.loads(summary)["async"] == {"starts": 3, "waits": 3, "ops_between": 1}
 
 
-@pytest.mark.parametrize("allowed", [True, False])
-def test_large_cpu_all_reduces_read_the_other_ranks_or_else_the_slots(tmp_path, allowed):
+def test_large_cpu_all_reduces_pass_in_segments(tmp_path):
     case = Case("cpu", GROUPS["3-shuffled"], batches=[2, 1, 2], max_batch=2)
-    # Only the larger batch is large enough.
     case.add_all_reduce("bf16", [600001], "two_shot", **{"async": True})
     case.program.add("wait", [], op=0)
     case.add_all_reduce("f64", [140003], "library")
-    variables = dict(os.environ)
-    if not allowed:
-        compile_c("long process_vm_readv() { return -1; }", tmp_path / "deny.so", "-shared")
-        variables["LD_PRELOAD"] = str(tmp_path / "deny.so")
-    case.check(tmp_path, "--delay-rank", 1, env=variables)
-
-    summary = json.loads(succeed(tmp_path / "program.so", "--json", env=variables).stdout)
-    if allowed and not summary["reads_remotely"]:
-        pytest.skip("this system does not let a process read another's memory")
-    assert summary["reads_remotely"] == allowed
+    case.add_all_reduce("f32", [140003], "one_shot")
+    # Its results are beyond most caches, and so bypass them.
+    case.add_all_reduce("i64", [1000003], "library")
+    case.check(tmp_path, "--delay-rank", 1)
 
 
 def test_a_cpu_start_waits_for_nobody(tmp_path):

@@ -2,12 +2,12 @@
 
 #include "Machine.h"
 
+#include "commfuse/Support/ScratchFile.h"
+
 #include "llvm/ADT/StringExtras.h"
 #include "llvm/Support/FileSystem.h"
 #include "llvm/Support/JSON.h"
-#include "llvm/Support/MemoryBuffer.h"
 #include "llvm/Support/Program.h"
-#include "llvm/Support/Signals.h"
 #include "llvm/TargetParser/Host.h"
 
 using namespace mlir;
@@ -22,23 +22,6 @@ struct Experiment {
   Measurement row;
   std::string size;
   std::string program;
-};
-
-/// Gone when this is, or when the user interrupts.
-struct ScratchFile {
-  explicit ScratchFile(StringRef suffix) {
-    llvm::sys::fs::getPotentiallyUniqueTempFileName("commfuse", suffix, path);
-    llvm::sys::RemoveFileOnSignal(path);
-  }
-  ScratchFile(const ScratchFile &) = delete;
-  ~ScratchFile() { llvm::sys::fs::remove(path); }
-
-  std::string read() const {
-    auto file = llvm::MemoryBuffer::getFile(path);
-    return file ? (*file)->getBuffer().trim().str() : "";
-  }
-
-  SmallString<64> path;
 };
 } // namespace
 
@@ -127,10 +110,7 @@ static Expected<json::Object> bench(const MachineOptions &options,
       formatv("--all-reduce={0}",
               methods.size() == 1 ? getMethodName(methods.front()) : "library");
   ScratchFile source("mlir"), output("json"), errors("txt");
-  if (Error error = llvm::writeToOutput(source.path, [&](raw_ostream &out) {
-        out << experiment.program;
-        return Error::success();
-      }))
+  if (Error error = source.write(experiment.program))
     return error;
   std::string why;
   if (llvm::sys::ExecuteAndWait(

@@ -1,9 +1,9 @@
 //===- commfuse-compile.cpp - Compiles a program --------------------------===//
 
+#include "DefaultTarget.h"
 #include "Frontend.h"
 #include "Version.h"
 
-#include "commfuse-rt/Runtime.h"
 #include "commfuse/Pipelines/Compile.h"
 
 #include "llvm/Support/FileSystem.h"
@@ -11,14 +11,6 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 namespace cl = llvm::cl;
-
-static std::string getDefaultTarget(Device device) {
-  if (device == Device::Cpu)
-    return "host";
-  // With no GPU here, the program is for the simulator or another machine.
-  const char *found = commfuseFindGpuTarget();
-  return found ? found : Choices().target;
-}
 
 extern "C" int commfuseCompileMain(int argc, char **argv) {
   cl::opt<std::string> outputPath(
@@ -52,7 +44,7 @@ extern "C" int commfuseCompileMain(int argc, char **argv) {
       return emitError(UnknownLoc::get(module.getContext()))
              << "--emit ptx needs --device cuda";
     if (choices.target.empty())
-      choices.target = getDefaultTarget(device);
+      choices.target = getDefaultTarget(device == Device::Cuda);
     if (dumpDirectory.empty())
       return compile(module, device, choices, artifact);
     if (std::error_code error =

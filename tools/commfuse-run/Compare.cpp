@@ -11,24 +11,6 @@
 namespace commfuse::run {
 namespace {
 
-/// The 16-bit types get four units in the last place: a different order of
-/// summation can flip each rounding on the way. The wide types' error comes
-/// from the sums themselves, and grows with their length.
-double chooseTolerance(ElementType type) {
-  switch (type) {
-  case ElementType::BF16:
-    return 0x1p-5;
-  case ElementType::F16:
-    return 0x1p-8;
-  case ElementType::F32:
-    return 1e-4;
-  case ElementType::F64:
-    return 1e-12;
-  default:
-    return 0;
-  }
-}
-
 template <typename T>
 auto toNumber(T value) {
   if constexpr (std::is_integral_v<T>)
@@ -131,7 +113,7 @@ Comparison compare(const TensorMap &actual, const TensorMap &expected,
     withElementType(named.second.type.element, [&]<typename T>(T) {
       compareTensor<T>(
           named.first, named.second, found->second,
-          tolerance.value_or(chooseTolerance(named.second.type.element)),
+          tolerance.value_or(getTolerance(named.second.type.element)),
           comparison);
     });
   }

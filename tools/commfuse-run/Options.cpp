@@ -61,6 +61,18 @@ void addChoices(CLI::App &app, Options &options) {
   add("--group", "auto, all, by-dim, threshold or none");
   add("--group-threshold", "the bytes that threshold groups inputs under");
   add("--lookup-order", "auto, before-dist or after-dist");
+  addNamed<int64_t>(
+      app, "--tune", options.rank.tune,
+      {{"auto", COMMFUSE_TUNE_AUTO},
+       {"on", COMMFUSE_TUNE_ON},
+       {"off", COMMFUSE_TUNE_OFF}},
+      "whether to check and time candidates first; also for a compiled program")
+      ->group(kGroup);
+  app.add_flag_callback(
+         "--retune", [&] { options.rank.tune = COMMFUSE_TUNE_AFRESH; },
+         "tune, and neither read nor keep any outcome")
+      ->group(kGroup)
+      ->excludes("--tune");
   app.add_flag_callback(
          "--deterministic",
          [&] { options.choices.push_back("--deterministic"); },

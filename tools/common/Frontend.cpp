@@ -60,6 +60,10 @@ int mlir::commfuse::runFrontend(
   cl::opt<LookupOrder> lookupOrder(
       "lookup-order", cl::desc("When a pipelined embedding lookup is issued"),
       getLookupOrderValues(), cl::cat(getToolCategory()));
+  cl::opt<TuneMode> tune(
+      "tune",
+      cl::desc("Where ranks check and time candidates when they first join"),
+      getTuneModeValues(), cl::cat(getToolCategory()));
 
   llvm::InitLLVM llvmScope(argc, argv);
   cl::HideUnrelatedOptions(getToolCategory());
@@ -80,7 +84,8 @@ int mlir::commfuse::runFrontend(
       deterministic,
       group,
       static_cast<int64_t>(std::min<uint64_t>(groupThreshold, INT64_MAX)),
-      lookupOrder};
+      lookupOrder,
+      tune};
   auto write = [&](StringRef path, StringRef bytes) -> LogicalResult {
     if (llvm::Error error = checkSparesInputs(path, {inputPath, target}))
       return failure(fail(toString(std::move(error))));

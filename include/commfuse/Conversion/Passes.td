@@ -35,7 +35,9 @@ def ConvertCommFuseToSched : Pass<"convert-commfuse-to-sched", "ModuleOp"> {
     NCCL moves contiguous chunks, so on a GPU a collective on an inner dimension
     gets a transpose before or after it, unless it is `peer`.
   }];
-  let options = [Option<"gpu", "gpu", "bool", "false", "Lower for a GPU">];
+  let options = [Option<"gpu", "gpu", "bool", "false", "Lower for a GPU">,
+                 Option<"tunes", "tunes", "bool", "false",
+                        "Add the ops' rivals, and a reference to check them against">];
   let dependentDialects = ["sched::SchedDialect", "tile::TileDialect", "gpu::GPUDialect",
                            "linalg::LinalgDialect", "math::MathDialect", "NVVM::NVVMDialect"];
 }
@@ -126,12 +128,13 @@ def ConvertTileToNVVM : Pass<"convert-tile-to-nvvm", "gpu::GPUModuleOp"> {
 }
 
 def OutlineLoops : Pass<"commfuse-outline-loops", "ModuleOp"> {
-  let summary = "Move each linalg op on buffers into a private function";
+  let summary = "Move each linalg op and `index_update` on buffers into a private function";
   let description = [{
     Equal ones are kept once. LLVM's time grows with the square of the loops in one
     function.
   }];
-  let dependentDialects = ["func::FuncDialect"];
+  let dependentDialects = ["arith::ArithDialect", "func::FuncDialect", "memref::MemRefDialect",
+                           "scf::SCFDialect"];
 }
 
 def ExpandMath : Pass<"commfuse-expand-math"> {

@@ -26,8 +26,16 @@ struct AllReduceModel {
   /// The time is infinite if `algorithm` cannot take so many bytes.
   Exchange predict(Algorithm algorithm, int64_t bytes) const;
 
+  /// Whether the library's time is.
+  bool isMeasured(int64_t bytes) const {
+    return findMeasuredUs(Algorithm::Library, bytes).has_value();
+  }
+  std::optional<double> findMeasuredUs(Algorithm algorithm,
+                                       int64_t bytes) const;
+
   /// The one of `candidates` that delays the program least, given
-  /// `independentUs` of other work that can run meanwhile.
+  /// `independentUs` of other work that can run meanwhile. Measured ones come
+  /// first. Without them, the library has the model's error in its favour.
   Algorithm choose(ArrayRef<Algorithm> candidates, int64_t bytes,
                    double independentUs = 0) const;
   /// The choices for messages of `unitBytes` times 1 to `mostUnits`.

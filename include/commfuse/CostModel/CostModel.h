@@ -36,6 +36,10 @@ public:
   double copiesUs(ArrayRef<LayoutCopy> copies) const;
   double libraryGemmUs(ProductAttr product) const;
   double generatedGemmUs(ProductAttr product, TileAttr tile) const;
+  /// What the elementwise `op` adds to a generated GEMM that absorbs it.
+  double epilogueUs(Operation *op, TileAttr tile) const;
+  /// The library's, as measured if it is.
+  double libraryUs(const Collective &collective) const;
   /// A linalg op, or a tensor op that moves data. Zero for any other.
   double localOpUs(Operation *op) const;
 
@@ -53,6 +57,24 @@ public:
   /// At the largest batch.
   ScheduleTimes time(const Fusion &fusion, FusionPlan plan) const;
   ScheduleTimes time(PlainCollectiveOpInterface op, bool peer) const;
+
+  /// Nothing unless the profile has it. `schedule` is null for a plain GEMM,
+  /// and for a fused op on CPUs.
+  std::optional<double> findMeasuredUs(const Fusion &fusion,
+                                       ScheduleAttr schedule, TileAttr tile,
+                                       int64_t batch) const;
+  std::optional<double> findMeasuredUs(const Collective &collective,
+                                       bool peer) const;
+  /// Whether the library's time for it is measured.
+  bool isMeasured(const Fusion &fusion) const;
+  /// The same, or whether `op` takes no time.
+  bool isMeasured(Operation *op) const;
+
+  /// The share of the library's predicted time that another way must save, to
+  /// be believed. On the CPUs of one node, all ways run the same code.
+  double getMargin(int64_t nodes) const {
+    return profile.isGpu() || nodes > 1 ? profile.modelError : 0;
+  }
 
   /// The most nodes that one group has members on.
   int64_t countNodes(GroupsAttr groups) const;

@@ -42,9 +42,7 @@ inline double libraryGemmUs(const TargetProfile &profile, GemmSize size) {
 
 /// One launch of a generated kernel, less the launch itself.
 struct TiledGemm {
-  /// `products` share their left operand, which `members` ranks hold parts of.
-  TiledGemm(const TargetProfile &profile, ArrayRef<ProductAttr> products,
-            TileAttr tile, GemmKind kind = GemmKind::Gemm, int64_t members = 1);
+  TiledGemm(const TargetProfile &profile, const Fusion &fusion, TileAttr tile);
 
   double tileRows = 0;
   double waves = 0;

@@ -5,6 +5,8 @@
 
 #include "llvm/Support/Error.h"
 
+#include <map>
+
 namespace mlir::commfuse {
 
 /// A tile that was timed on the machine.
@@ -18,7 +20,21 @@ struct TunedGemm {
   double timeUs = 0;
 };
 
-/// docs/cost-model.md describes each field.
+/// An op on one node, as commfuse-tune has timed it.
+struct MeasuredOp {
+  auto operator<=>(const MeasuredOp &) const = default;
+
+  /// All but its size, such as "all_reduce sum bf16".
+  std::string op;
+  int64_t ranks = 0;
+  /// The rows of a product, or else bytes.
+  int64_t size = 0;
+};
+
+/// By the candidates' names.
+using MeasuredTimes = std::map<std::string, double, std::less<>>;
+
+/// docs/profiles.md describes each field.
 struct TargetProfile {
   static constexpr int64_t kVersion = 1;
 
@@ -80,6 +96,11 @@ struct TargetProfile {
   double pipelineStepUs = 7;
   double weightReloadShare = 1;
 
+  // A profile may leave these out too.
+  double l2Bytes = 40e6;
+  double l2Speedup = 3.3;
+  double modelError = 0.1;
+
   // Between nodes.
   double networkGbPerS = 0;
   double networkLatencyUs = 0;
@@ -87,6 +108,11 @@ struct TargetProfile {
   double networkStepUs = 0;
 
   std::vector<TunedGemm> tunedGemms;
+  std::map<MeasuredOp, MeasuredTimes> measurements;
+
+  /// Also between two measured sizes, if one is at most twice the other.
+  std::optional<double> findMeasuredUs(const MeasuredOp &op,
+                                       llvm::StringRef candidate) const;
 
   bool isGpu() const { return arch != "host"; }
 

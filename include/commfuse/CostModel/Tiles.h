@@ -12,10 +12,13 @@ namespace mlir::commfuse {
 std::string explainUnusableTile(const TargetProfile &profile,
                                 ArrayRef<ProductAttr> products, TileAttr tile);
 
-/// The tiles worth trying, with the likely best first.
-SmallVector<TileAttr> getTiles(MLIRContext *context,
-                               const TargetProfile &profile,
-                               ArrayRef<ProductAttr> products = {});
+/// The tiles worth trying, with the likely best first. They are all for the
+/// latest kernel that can take the op.
+SmallVector<TileAttr> getTiles(const TargetProfile &profile,
+                               const Fusion &fusion);
+
+/// A few of each chip, which between them have every feature.
+SmallVector<TileAttr> getSampleTiles(MLIRContext *context);
 
 } // namespace mlir::commfuse
 

@@ -21,6 +21,8 @@ namespace abi = ::commfuse::abi;
 /// The latest value of `commfuse.version`.
 constexpr int64_t kIrVersion = 1;
 
+void registerBufferizationModels(DialectRegistry &registry);
+
 /// Written by every collective, which keeps them in order.
 struct CollectiveOrder : SideEffects::Resource::Base<CollectiveOrder> {
   StringRef getName() final { return "CollectiveOrder"; }
@@ -105,6 +107,8 @@ struct Fusion {
 
   bool gathers() const { return kind == GemmKind::AllGatherGemm; }
   int64_t getMembers() const { return groups ? groups.getSize() : 1; }
+  /// The steps of a tile along K, over all terms of a sum.
+  int64_t countSlices(int64_t depth) const;
   /// These two are at the largest batch.
   int64_t getRows() const { return products.front().getM(); }
   /// What one member passes to one other.
@@ -121,6 +125,8 @@ struct Fusion {
 struct FusionPlan {
   TileAttr tile;
   SchedulesAttr schedules;
+  /// As kRivalsAttr has them.
+  SmallVector<Attribute> rivals;
 
   /// What a GPU takes for the largest batch.
   ScheduleAttr getLargest(MLIRContext *context) const;
@@ -131,6 +137,23 @@ struct FusionPlan {
 
 /// Of a GEMM, plain or fused; otherwise empty.
 FusionPlan getFusionPlan(Operation *op);
+
+constexpr StringLiteral kRivalsAttr = "commfuse.rivals";
+/// Empty if it has none.
+ArrayRef<Attribute> getRivals(Operation *op);
+/// Does nothing if there are none.
+void setRivals(Operation *op, ArrayRef<Attribute> rivals);
+
+/// What sets an alternative apart from others of its name, in a manifest and in
+/// a profile's measurements. `schedule` is null for a plain GEMM.
+struct CandidateName {
+  CandidateName(ScheduleAttr schedule, TileAttr tile);
+  std::string str() const {
+    return variant.empty() ? name : name + " " + variant;
+  }
+
+  std::string name, variant;
+};
 
 /// The element types of abi::kElementTypes.
 std::optional<abi::ElementType> findElementType(Type type);
@@ -150,8 +173,9 @@ int64_t getReducedBytes(ValueRange tensors);
 /// Of the generated kernel for a message of `bytes`; each takes one SM. The
 /// kernels of the other collectives count as one-shots.
 inline int64_t countCollectiveBlocks(Algorithm algorithm, int64_t bytes) {
-  constexpr int64_t kBytesAtOnce = 512 * 16;
-  return std::min<int64_t>(llvm::divideCeil(bytes, kBytesAtOnce),
+  // A push is all latency, so its few bytes go to more blocks.
+  int64_t bytesAtOnce = (algorithm == Algorithm::Push ? 128 : 512) * 16;
+  return std::min<int64_t>(llvm::divideCeil(bytes, bytesAtOnce),
                            algorithm == Algorithm::Multimem ? 32 : 64);
 }
 

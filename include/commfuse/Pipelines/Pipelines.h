@@ -20,6 +20,12 @@ struct Choices {
   GroupMode group = GroupMode::Auto;
   int64_t groupThreshold = kDefaultGroupThreshold;
   LookupOrder lookupOrder = LookupOrder::Auto;
+  /// Whether ranks check and time each op's candidates when they first join.
+  TuneMode tune = TuneMode::Auto;
+
+  bool tunes() const {
+    return tune == TuneMode::On || (tune == TuneMode::Auto && !deterministic);
+  }
 };
 
 /// From any accepted input to the commfuse dialect with all decisions made.

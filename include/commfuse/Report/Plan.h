@@ -44,6 +44,8 @@ struct Plan {
   static FailureOr<Plan> make(ModuleOp module, const Choices &choices);
 
   llvm::json::Value toJson() const;
+  /// One sentence.
+  StringRef describeBasis() const;
   void print(raw_ostream &out) const;
   /// One page without scripts or links. It quotes each decision's line from the
   /// file that its location names.

@@ -21,8 +21,11 @@ struct Chip {
   int capability;
   /// Whether no later chip has these instructions.
   bool isExclusive;
-  /// The tiles of its own GEMM kernel that are worth trying. May be null.
-  SmallVector<TileAttr> (*listTiles)(MLIRContext *, ArrayRef<ProductAttr>);
+  /// The tiles of its own GEMM kernel that are worth trying for an op, and a
+  /// few that show every feature. Both are null if it has no such kernel.
+  SmallVector<TileAttr> (*listTiles)(const Fusion &,
+                                     int64_t multiprocessors) = nullptr;
+  SmallVector<TileAttr> (*listSamples)(MLIRContext *) = nullptr;
 
   /// `arch` is that of a target profile, such as "sm_100".
   bool runsOn(StringRef arch) const;

@@ -14,7 +14,7 @@ constexpr StringLiteral kRemarkCategory = "commfuse";
 struct Decision {
   struct Alternative {
     std::string choice;
-    double predictedUs;
+    double us;
   };
 
   std::string kind;
@@ -23,6 +23,10 @@ struct Decision {
   SmallVector<Alternative, 2> alternatives;
   /// Of a decision whether to fuse a GEMM; otherwise empty.
   std::string schedule;
+  /// Whether the times of its GEMMs and collectives are all measured.
+  bool isMeasured = false;
+
+  StringRef getBasis() const { return isMeasured ? "measured" : "predicted"; }
 
   /// Emits a remark at `op`: a missed one if the choice is "unfused".
   void report(Operation *op) const;

@@ -12,6 +12,7 @@ enum class AllReduceMode { Auto, Library, OneShot, TwoShot, Multimem };
 enum class GemmMode { Auto, Library, Generated };
 enum class OverlapMode { Auto, Always, Never };
 enum class GroupMode { Auto, All, ByDim, Threshold, None };
+enum class TuneMode { Auto, On, Off };
 enum class LookupOrder { Auto, BeforeDist, AfterDist };
 
 constexpr int64_t kDefaultOverlapMemory = int64_t{1} << 30;
@@ -71,6 +72,13 @@ inline llvm::cl::ValuesClass getLookupOrderValues() {
       clEnumValN(LookupOrder::BeforeDist, "before-dist",
                  "before the next batch's counts are sent"),
       clEnumValN(LookupOrder::AfterDist, "after-dist", "after that"));
+}
+
+inline llvm::cl::ValuesClass getTuneModeValues() {
+  return llvm::cl::values(
+      clEnumValN(TuneMode::Auto, "auto", "on real GPUs, unless deterministic"),
+      clEnumValN(TuneMode::On, "on", "on every device"),
+      clEnumValN(TuneMode::Off, "off", "nowhere"));
 }
 
 #define GEN_PASS_DECL

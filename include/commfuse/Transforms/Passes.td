@@ -65,6 +65,9 @@ def FuseOption : Option<"fuse", "fuse", "FuseMode", "FuseMode::Auto",
 def OverlapsOption : Option<"overlaps", "overlaps", "bool", "true",
                             "Whether other work will run during collectives">;
 
+def TunesOption : Option<"tunes", "tunes", "bool", "false",
+                         "List rivals for the machine to time">;
+
 def GemmOption : Option<"gemm", "gemm", "GemmMode", "GemmMode::Auto",
                         "Who computes GEMMs", "getGemmModeValues()">;
 
@@ -132,7 +135,7 @@ def FuseAllGatherGemm : DecidingPass<"commfuse-fuse-all-gather-gemm"> {
     Emits one remark for each `all_gather` and `all_gather_gemm`. An op that is
     already fused stays so, unless `fuse=never` or the target cannot run it.
   }];
-  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption];
+  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption, TunesOption];
 }
 
 def FuseGemmReduceScatter
@@ -143,7 +146,7 @@ def FuseGemmReduceScatter
     that is already fused stays so, unless `fuse=never` or the target cannot run
     it.
   }];
-  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption];
+  let options = [TargetOption, FuseOption, OverlapsOption, GemmOption, TunesOption];
 }
 
 def GroupAllToAlls : DecidingPass<"commfuse-group-all-to-alls"> {
@@ -163,7 +166,7 @@ def GroupAllToAlls : DecidingPass<"commfuse-group-all-to-alls"> {
     Option<"threshold", "threshold", "int64_t", "kDefaultGroupThreshold",
            "The bytes that `threshold` groups inputs under">,
     AllReduceOption, DeterministicOption, GemmOption, LookupOrderOption, OverlapOption,
-    MemoryOption];
+    MemoryOption, TunesOption];
 }
 
 def ChooseCollectives : DecidingPass<"commfuse-choose-collectives"> {
@@ -174,7 +177,8 @@ def ChooseCollectives : DecidingPass<"commfuse-choose-collectives"> {
     target lacks, is an error. An all-to-all, and a gather or scatter with a
     layout copy to save, gets `peer` where that is faster, or as `fuse` says.
   }];
-  let options = [TargetOption, AllReduceOption, DeterministicOption, FuseOption, OverlapsOption];
+  let options = [TargetOption, AllReduceOption, DeterministicOption, FuseOption, OverlapsOption,
+                 TunesOption];
 }
 
 def ChooseGemmKernels : DecidingPass<"commfuse-choose-gemm-kernels"> {

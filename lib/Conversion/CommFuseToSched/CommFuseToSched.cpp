@@ -82,13 +82,14 @@ struct LowerPlainCollective
           separateParts(rewriter, op, cast<TypedValue<RankedTensorType>>(input),
                         *op.getSplitAxis());
     auto build = [&](ScheduleBuilder &b) { decompose(b, op, op.getPeer()); };
-    Value result = table
-                       .execute(rewriter, op.getLoc(),
-                                {stringifyCollectiveKind(op.getKind()),
-                                 op.getGroups(), getMaxBatchOf(op.getInput()),
-                                 op->getAttrDictionary(), build},
-                                input, createResults(rewriter, op))
-                       .getResult(0);
+    Value result =
+        table
+            .execute(rewriter, op.getLoc(),
+                     {stringifyCollectiveKind(op.getKind()), op.getGroups(),
+                      getMaxBatchOf(op.getInput()), op->getAttrDictionary(),
+                      build, /*takesAnyData=*/true},
+                     input, createResults(rewriter, op))
+            .getResult(0);
     if (transposes && op.getConcatAxis())
       result = joinParts(rewriter, op, result, *op.getConcatAxis());
     rewriter.replaceOp(op, result);
@@ -141,7 +142,11 @@ struct ConvertCommFuseToSchedPass
         failed(applyPatternsGreedily(module, std::move(patterns))))
       return signalPassFailure();
 
-    ScheduleTable table(module, gpu);
+    // A trial alone cannot show what an op takes from the work beside it.
+    module.walk([](StartOp start) {
+      start.walk([](Operation *op) { op->removeAttr(kRivalsAttr); });
+    });
+    ScheduleTable table(module, gpu, tunes);
     EpilogueTable epilogues(module);
     RewritePatternSet lowerings(context);
     lowerings.add<LowerPlainCollective>(context, table);

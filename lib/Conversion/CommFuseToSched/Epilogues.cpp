@@ -39,7 +39,7 @@ static tile::EpilogueOp createEpilogue(linalg::LinalgOp op,
 }
 
 ProductAttr EpilogueTable::absorb(ProductAttr shape, Value product,
-                                  Operation *user) {
+                                  Operation *user, bool isGate) {
   SmallVector<Value> tensors = {product};
   tensors.append(getEpilogueOperands(product, user));
   tile::EpilogueOp epilogue =
@@ -54,5 +54,5 @@ ProductAttr EpilogueTable::absorb(ProductAttr shape, Value product,
       shape.getContext(), shape.getM(), shape.getN(), shape.getK(),
       shape.getInputType(), shape.getResultType(), shape.getTransposed(),
       shape.getBias(), entry->second, getElementTypeOrSelf(user->getResult(0)),
-      tensors.size() - 1);
+      isGate ? 0 : tensors.size() - 1, isGate);
 }

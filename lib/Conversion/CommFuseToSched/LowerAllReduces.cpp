@@ -16,20 +16,20 @@ static Value convertFloat(OpBuilder &builder, Location loc, Value value,
                               /*isUnsignedCast=*/false);
 }
 
-/// The f32 sum of the squares in each row.
-static Value sumSquares(ImplicitLocOpBuilder &builder, Value matrix) {
+/// The sum of each row of f32, or of its squares.
+static Value sumRows(ImplicitLocOpBuilder &builder, Value matrix,
+                     bool ofSquares) {
   auto type = cast<RankedTensorType>(matrix.getType());
-  Type f32 = builder.getF32Type();
-  ArrayRef<int64_t> rows = type.getShape().drop_back();
   Value empty = createEmpty(
-      builder, builder.getLoc(), RankedTensorType::get(rows, f32),
+      builder, builder.getLoc(), type.clone(type.getShape().drop_back()),
       getLargestType(matrix).getNumElements() / type.getShape().back());
   Value zero = arith::ConstantOp::create(builder, builder.getF32FloatAttr(0));
   Value start = linalg::FillOp::create(builder, zero, empty).getResult(0);
   auto accumulate = [&](OpBuilder &body, Location loc, ValueRange scalars) {
-    Value wide = convertFloat(body, loc, scalars[0], f32);
-    Value square = arith::MulFOp::create(body, loc, wide, wide);
-    Value total = arith::AddFOp::create(body, loc, square, scalars[1]);
+    Value term = ofSquares
+                     ? arith::MulFOp::create(body, loc, scalars[0], scalars[0])
+                     : scalars[0];
+    Value total = arith::AddFOp::create(body, loc, term, scalars[1]);
     linalg::YieldOp::create(body, loc, total);
   };
   return linalg::ReduceOp::create(builder, matrix, start, type.getRank() - 1,
@@ -37,36 +37,64 @@ static Value sumSquares(ImplicitLocOpBuilder &builder, Value matrix) {
       .getResult(0);
 }
 
-static Value normalize(ImplicitLocOpBuilder &builder, AllReduceNormOp op,
-                       Value sum) {
-  RankedTensorType type = op.getInput().getType();
-  Type f32 = builder.getF32Type();
+/// Applies `body` to each element of `matrix`, the mean that its row's entry of
+/// `sums` gives, and its column's entry of each of `rows`, all in f32.
+static Value
+mapRows(ImplicitLocOpBuilder &builder, Value matrix, Value sums,
+        ValueRange rows, Type element,
+        function_ref<Value(ImplicitLocOpBuilder &, ValueRange)> body) {
+  auto type = cast<RankedTensorType>(matrix.getType()).clone(element);
   Value columns = arith::ConstantOp::create(
       builder, builder.getF32FloatAttr(type.getShape().back()));
-  Value epsilon = arith::ConstantOp::create(builder, op.getEpsilonAttr());
-  auto scale = [&](OpBuilder &nested, Location loc, ValueRange scalars) {
-    ImplicitLocOpBuilder body(loc, nested);
-    Value mean = arith::DivFOp::create(body, scalars[1], columns);
-    Value factor =
-        math::RsqrtOp::create(body, arith::AddFOp::create(body, mean, epsilon));
-    Value scaled = arith::MulFOp::create(
-        body, convertFloat(body, loc, scalars[0], f32), factor);
-    scaled = arith::MulFOp::create(body, scaled,
-                                   convertFloat(body, loc, scalars[2], f32));
-    linalg::YieldOp::create(
-        body, convertFloat(body, loc, scaled, type.getElementType()));
-  };
-  Value squares = sumSquares(builder, sum);
   AffineMap whole = builder.getMultiDimIdentityMap(type.getRank());
+  SmallVector<Value> inputs = {matrix, sums};
+  llvm::append_range(inputs, rows);
+  SmallVector<AffineMap> maps = {whole, whole.dropResult(type.getRank() - 1)};
+  maps.append(rows.size(), whole.getMinorSubMap(1));
+  maps.push_back(whole);
   SmallVector<utils::IteratorType> loops(type.getRank(),
                                          utils::IteratorType::parallel);
-  return linalg::GenericOp::create(
-             builder, type, ValueRange{sum, squares, op.getWeight()},
-             createEmptyLike(builder, op.getLoc(), op.getInput()),
-             {whole, whole.dropResult(type.getRank() - 1),
-              whole.getMinorSubMap(1), whole},
-             loops, scale)
+  Value init = createEmpty(builder, builder.getLoc(), type,
+                           getLargestType(matrix).getNumElements());
+  auto apply = [&](OpBuilder &nested, Location loc, ValueRange scalars) {
+    ImplicitLocOpBuilder inner(loc, nested);
+    auto wide = llvm::map_to_vector(scalars.drop_back(), [&](Value scalar) {
+      return convertFloat(inner, loc, scalar, inner.getF32Type());
+    });
+    wide[1] = arith::DivFOp::create(inner, wide[1], columns);
+    linalg::YieldOp::create(
+        inner, convertFloat(inner, loc, body(inner, wide), element));
+  };
+  return linalg::GenericOp::create(builder, type, inputs, init, maps, loops,
+                                   apply)
       .getResult(0);
+}
+
+/// `sum` is in f32.
+static Value normalize(ImplicitLocOpBuilder &builder, AllReduceNormOp op,
+                       Value sum) {
+  if (op.getCentered())
+    sum = mapRows(builder, sum, sumRows(builder, sum, /*ofSquares=*/false), {},
+                  builder.getF32Type(),
+                  [](ImplicitLocOpBuilder &body, ValueRange scalars) -> Value {
+                    return arith::SubFOp::create(body, scalars[0], scalars[1]);
+                  });
+  Value epsilon = arith::ConstantOp::create(builder, op.getEpsilonAttr());
+  Value one = arith::ConstantOp::create(builder, builder.getF32FloatAttr(1));
+  auto scale = [&](ImplicitLocOpBuilder &body, ValueRange scalars) -> Value {
+    Value factor = math::RsqrtOp::create(
+        body, arith::AddFOp::create(body, scalars[1], epsilon));
+    Value weight = op.getPlusOne()
+                       ? arith::AddFOp::create(body, scalars[2], one)
+                       : scalars[2];
+    Value scaled = arith::MulFOp::create(
+        body, arith::MulFOp::create(body, scalars[0], factor), weight);
+    return op.getBias() ? arith::AddFOp::create(body, scaled, scalars[3])
+                        : scaled;
+  };
+  return mapRows(builder, sum, sumRows(builder, sum, /*ofSquares=*/true),
+                 op->getOperands().drop_front(2),
+                 op.getInput().getType().getElementType(), scale);
 }
 
 static void separateNorm(AllReduceNormOp op, PatternRewriter &rewriter) {
@@ -88,7 +116,7 @@ static void separateNorm(AllReduceNormOp op, PatternRewriter &rewriter) {
                                  init, body)
         ->getResult(0);
   };
-  Value sum = add(op.getInput().getType().getElementType());
+  Value sum = add(op.getResidual().getType().getElementType());
   Value wide =
       getElementTypeOrSelf(sum).isF32() ? sum : add(builder.getF32Type());
   rewriter.replaceOp(op, {sum, normalize(builder, op, wide)});
@@ -110,12 +138,12 @@ struct LowerAllReduce
     }
     auto build = [&](ScheduleBuilder &b) { decompose(b, op); };
     rewriter.replaceOp(
-        op, table.execute(rewriter, op.getLoc(),
-                          {"all_reduce",
-                           cast<CollectiveOpInterface>(*op).getGroups(),
-                           getMaxBatchOf(op.getReduced().front()),
-                           op->getAttrDictionary(), build},
-                          op->getOperands(), createResults(rewriter, op)));
+        op, table.execute(
+                rewriter, op.getLoc(),
+                {"all_reduce", cast<CollectiveOpInterface>(*op).getGroups(),
+                 getMaxBatchOf(op.getReduced().front()),
+                 op->getAttrDictionary(), build, /*takesAnyData=*/true},
+                op->getOperands(), createResults(rewriter, op)));
     return success();
   }
 };

@@ -58,13 +58,22 @@ struct LowerGemm : SchedulePattern<OpRewritePattern<OpTy>> {
     FusionPlan plan = getFusionPlan(op);
     SmallVector<Value> inputs = listInputs(op),
                        outputs = createResults(rewriter, op);
-    SmallVector<Operation *> absorbed(op->getNumResults());
+    SmallVector<Value> results = op->getResults();
+    bool hasGate = this->table.forGpu && findAbsorbedGate(op);
+    // The two products are then one, with two weights.
+    if (hasGate) {
+      fusion.products.pop_back();
+      results.erase(results.begin() + 1);
+      outputs.erase(outputs.begin() + 1);
+    }
+    SmallVector<Operation *> absorbed(results.size());
     for (auto [product, result, output, user] :
-         llvm::zip(fusion.products, op->getResults(), outputs, absorbed)) {
+         llvm::zip(fusion.products, results, outputs, absorbed)) {
       if (!this->table.forGpu || !(user = findAbsorbedUser(result)))
         continue;
-      product = epilogues.absorb(product, result, user);
-      inputs.append(getEpilogueOperands(result, user));
+      product = epilogues.absorb(product, result, user, hasGate);
+      if (!hasGate)
+        inputs.append(getEpilogueOperands(result, user));
       output = createEmpty(rewriter, user->getLoc(),
                            cast<RankedTensorType>(user->getResult(0).getType()),
                            getLargestType(result).getNumElements());
@@ -73,13 +82,13 @@ struct LowerGemm : SchedulePattern<OpRewritePattern<OpTy>> {
     auto build = [&](ScheduleBuilder &b) { decompose(b, fusion, plan); };
     Attribute key =
         rewriter.getArrayAttr({fusion.getKey(), op->getAttrDictionary()});
-    sched::ExecuteOp execute =
-        this->table.execute(rewriter, op.getLoc(),
-                            {stringifyGemmKind(fusion.kind), fusion.groups,
-                             fusion.maxBatch, key, build},
-                            inputs, outputs);
+    sched::ExecuteOp execute = this->table.execute(
+        rewriter, op.getLoc(),
+        {stringifyGemmKind(fusion.kind), fusion.groups, fusion.maxBatch, key,
+         build, /*takesAnyData=*/true},
+        inputs, outputs);
     for (auto [result, user, finished] :
-         llvm::zip_equal(op->getResults(), absorbed, execute.getResults())) {
+         llvm::zip_equal(results, absorbed, execute.getResults())) {
       if (user)
         rewriter.replaceOp(user, finished);
       else
@@ -91,6 +100,35 @@ struct LowerGemm : SchedulePattern<OpRewritePattern<OpTy>> {
 
   EpilogueTable &epilogues;
 };
+
+struct LowerBatchGemm : SchedulePattern<OpRewritePattern<BatchGemmOp>> {
+  using SchedulePattern::SchedulePattern;
+
+  LogicalResult matchAndRewrite(BatchGemmOp op,
+                                PatternRewriter &rewriter) const override {
+    ProductAttr product = op.getProduct();
+    int64_t matrices = getLargestType(op.getLhs()).getDimSize(0);
+    auto build = [&](ScheduleBuilder &b) {
+      b.alternative("library", [&] {
+        Value lhs = b.buffer(0), weight = b.buffer(1), result = b.buffer(2);
+        auto gemm = b.step<sched::GemmOp>(b.extent(product.getM()), lhs, weight,
+                                          result, Value(), product, false);
+        gemm.setMatrices(matrices);
+        gemm.setMatricesVary(varies(op.getWeight()));
+      });
+    };
+    Attribute key =
+        rewriter.getArrayAttr({product, rewriter.getIndexAttr(matrices),
+                               rewriter.getBoolAttr(varies(op.getWeight()))});
+    SmallVector<Value> outputs = createResults(rewriter, op);
+    rewriter.replaceOp(op,
+                       table.execute(rewriter, op.getLoc(),
+                                     {"batch_gemm", /*groups=*/nullptr,
+                                      getMaxBatchOf(op.getLhs()), key, build},
+                                     op.getOperands(), outputs));
+    return success();
+  }
+};
 } // namespace
 
 void mlir::commfuse::populateGemmLowering(RewritePatternSet &patterns,
@@ -99,4 +137,5 @@ void mlir::commfuse::populateGemmLowering(RewritePatternSet &patterns,
   patterns.add<LowerGemm<GemmOp>, LowerGemm<AllGatherGemmOp>,
                LowerGemm<GemmReduceScatterOp>>(patterns.getContext(), table,
                                                epilogues);
+  patterns.add<LowerBatchGemm>(patterns.getContext(), table);
 }

@@ -31,8 +31,10 @@ class EpilogueTable {
 public:
   explicit EpilogueTable(ModuleOp module) : module(module) {}
 
-  /// `shape` with `user`, the op that matchEpilogue gives for `product`.
-  ProductAttr absorb(ProductAttr shape, Value product, Operation *user);
+  /// `shape` with `user`, the op that matchEpilogue or matchGate gives for
+  /// `product`.
+  ProductAttr absorb(ProductAttr shape, Value product, Operation *user,
+                     bool isGate);
 
 private:
   ModuleOp module;

@@ -22,6 +22,8 @@ using namespace mlir::commfuse;
 
 /// The multiplications from which a GEMM in a loop repays a GPU's launches.
 static constexpr double kLeastWorkInLoop = 1 << 24;
+/// Smaller matrices leave tensor cores mostly empty.
+static constexpr double kLeastWorkInBatch = 1 << 12;
 
 using LoopList = SmallVector<int64_t>;
 
@@ -178,7 +180,8 @@ static void convertContraction(linalg::LinalgOp op) {
     work *= init.count(n);
     for (int64_t loop : batch)
       work /= getLargestType(init.tensor).getDimSize(init.find(loop));
-    if (work < kLeastWorkInLoop)
+    if (work < (ShapedType::isDynamic(lhs.count(k)) ? kLeastWorkInLoop
+                                                    : kLeastWorkInBatch))
       return;
   }
 

@@ -9,6 +9,7 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -98,21 +99,24 @@ static Value createVaryingSum(ImplicitLocOpBuilder &b, Matrices lhs,
   return arith::TruncFOp::create(b, type.clone(element), sum);
 }
 
+static Value arrangeByRows(ImplicitLocOpBuilder &b, Matrices lhs) {
+  if (!lhs.transposed)
+    return lhs.tensor;
+  RankedTensorType type = typeOf(lhs.tensor);
+  auto order = llvm::to_vector(llvm::seq(type.getRank()));
+  std::swap(order.back(), order[type.getRank() - 2]);
+  Value init = createEmpty(b, b.getLoc(),
+                           type.clone(applyPermutation(type.getShape(), order)),
+                           getLargestType(lhs.tensor).getNumElements());
+  return linalg::TransposeOp::create(b, lhs.tensor, init, order)->getResult(0);
+}
+
 static Value createProduct(ImplicitLocOpBuilder &b, Matrices lhs,
                            Matrices weight, Type element) {
   if (varies(weight.tensor))
     return createVaryingSum(b, lhs, weight, element);
-  Value rows = lhs.tensor;
-  if (lhs.transposed) {
-    RankedTensorType type = typeOf(rows);
-    Value init = createEmpty(
-        b, b.getLoc(), type.clone({type.getDimSize(1), type.getDimSize(0)}),
-        getLargestType(rows).getNumElements());
-    rows = linalg::TransposeOp::create(b, rows, init, ArrayRef<int64_t>{1, 0})
-               ->getResult(0);
-  }
-  return GemmOp::create(b, rows, Weight{weight.tensor, weight.transposed},
-                        element);
+  return GemmOp::create(b, arrangeByRows(b, lhs),
+                        Weight{weight.tensor, weight.transposed}, element);
 }
 
 namespace {
@@ -133,6 +137,15 @@ Value mlir::commfuse::createProducts(ImplicitLocOpBuilder &builder,
                                      Type element) {
   if (typeOf(lhs.tensor).getRank() == 2)
     return createProduct(builder, lhs, weight, element);
+  if (RankedTensorType left = typeOf(lhs.tensor);
+      !left.isDynamicDim(getDim(lhs, 1))) {
+    auto type = RankedTensorType::get(
+        {left.getDimSize(0), left.getDimSize(getDim(lhs, 0)),
+         typeOf(weight.tensor).getDimSize(getDim(weight, 1))},
+        element);
+    return BatchGemmOp::create(builder, type, arrangeByRows(builder, lhs),
+                               weight.tensor, weight.transposed);
+  }
   SmallVector<OpFoldResult> sizes = {
       createSize(builder, lhs.tensor, 0),
       createSize(builder, lhs.tensor, getDim(lhs, 0)),
@@ -148,7 +161,7 @@ Value mlir::commfuse::createProducts(ImplicitLocOpBuilder &builder,
               batch.transposed};
     };
     Matrices left = take(lhs), right = take(weight);
-    Value product = createProduct(builder, left, right, element);
+    Value product = createVaryingSum(builder, left, right, element);
     auto [offsets, sizes, strides] = Member(builder, results, index);
     return tensor::InsertSliceOp::create(builder, product, results, offsets,
                                          sizes, strides);

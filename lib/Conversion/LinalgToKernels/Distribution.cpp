@@ -4,8 +4,10 @@
 #include "Target/KernelBuilder.h"
 #include "Transforms/Bufferize/Views.h"
 
-#include "mlir/Analysis/SliceAnalysis.h"
+#include "commfuse/Dialect/CommFuse/Reductions.h"
+
 #include "mlir/Dialect/Affine/IR/AffineOps.h"
+#include "mlir/Dialect/Arith/Utils/Utils.h"
 #include "mlir/Dialect/Linalg/Transforms/Transforms.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Vector/IR/VectorOps.h"
@@ -27,18 +29,6 @@ static bool takesVectors(linalg::GenericOp op, OpOperand &operand) {
          !getElementTypeOrSelf(buffer).isInteger(1);
 }
 
-/// The op that folds each term into the one result, if lanes can share that.
-static Operation *findCombiner(linalg::GenericOp op) {
-  SmallVector<Operation *> combiners;
-  if (op.getNumDpsInits() != 1 ||
-      !matchReduction(op.getRegionOutputArgs(), 0, combiners) ||
-      combiners.size() != 1 || !arith::getNeutralElement(combiners.front()))
-    return nullptr;
-  Type type = combiners.front()->getResult(0).getType();
-  return type.isF32() || type.isF64() || type.isInteger(32) ? combiners.front()
-                                                            : nullptr;
-}
-
 Distribution Distribution::choose(linalg::GenericOp op) {
   // An index inside a nested region would be missed when the body is copied.
   bool isFlat = llvm::all_of(*op.getBlock(), [](Operation &scalar) {
@@ -47,20 +37,40 @@ Distribution Distribution::choose(linalg::GenericOp op) {
   if (op.getNumLoops() == 0 || !isFlat ||
       !cast<linalg::LinalgOp>(*op).hasOnlyProjectedPermutations())
     return {};
+  if (op.getNumReductionLoops() != 0) {
+    auto isOnePerPoint = [&](OpOperand &output) {
+      return llvm::all_of(op.getMatchingIndexingMap(&output).getResults(),
+                          [&](AffineExpr loop) {
+                            return cast<AffineDimExpr>(loop).getPosition() <
+                                   op.getNumParallelLoops();
+                          });
+    };
+    if (!llvm::all_of(op.getDpsInitsMutable(), isOnePerPoint))
+      return {};
+    ReductionLayout layout = ReductionLayout::of(op);
+    // What a wrapper loads can move into only one kernel.
+    return {.accumulates = true,
+            .lanes = layout.lanes,
+            .parts = isa<scf::ExecuteRegionOp>(op->getParentOp())
+                         ? 1
+                         : layout.parts};
+  }
   int64_t last = op.getStaticLoopRanges().back();
   if (ShapedType::isDynamic(last))
     return {};
-  auto isRead = [&](OpOperand *input) { return runsAlongLastLoop(op, *input); };
-  if (op.getNumReductionLoops() == 1 && last >= kWarpSize && findCombiner(op) &&
-      llvm::any_of(op.getDpsInputOperands(), isRead))
-    return {.threadsPerPoint = kWarpSize};
   auto isWide = [&](OpOperand &output) { return takesVectors(op, output); };
   constexpr int64_t kMostPoints = 8;
-  if (op.getNumReductionLoops() == 0 &&
-      llvm::all_of(op.getDpsInitsMutable(), isWide))
+  if (llvm::all_of(op.getDpsInitsMutable(), isWide))
     return {.pointsPerThread =
                 static_cast<int64_t>(llvm::MinAlign(last, kMostPoints))};
   return {};
+}
+
+Distribution Distribution::forJoining() const {
+  return {.accumulates = true,
+          .lanes = parts >= kWarpSize ? kWarpSize : 1,
+          .joined = parts,
+          .partials = partials};
 }
 
 namespace {
@@ -120,41 +130,116 @@ public:
     }
   }
 
-  /// This lane's terms of the reduction at `point`, and then the warp's sum.
-  void emitWarpReduction(SmallVector<Value> point, Value lane) {
-    Operation *combiner = findCombiner(op);
-    auto combine = [&](Value x, Value y) {
-      Operation *copy = b.clone(*combiner);
-      copy->setOperands({x, y});
-      return copy->getResult(0);
+  /// This thread's terms of a reduction, and then those of its warp.
+  void emitReduction(const Distribution &how, ArrayRef<OpFoldResult> sizes,
+                     Value thread) {
+    ArrayRef<OpFoldResult> outer = sizes.take_front(op.getNumParallelLoops()),
+                           inner = sizes.drop_front(outer.size());
+    // Neighbouring threads have the lanes of one point, or else neighbouring
+    // points.
+    SmallVector<OpFoldResult> basis = {b.getIndexAttr(how.parts)};
+    llvm::append_range(basis, outer);
+    basis.push_back(b.getIndexAttr(how.lanes));
+    SmallVector<Value> point = delinearize(thread, basis);
+    Value lane = point.pop_back_val(), part = point.front();
+    point.erase(point.begin());
+    auto findPartial = [&](Value which, int64_t count) -> Value {
+      return affine::AffineLinearizeIndexOp::create(
+          b, llvm::to_vector(llvm::concat<const Value>(point, ArrayRef(which))),
+          llvm::to_vector(llvm::concat<const OpFoldResult>(
+              outer, ArrayRef<OpFoldResult>(b.getIndexAttr(count)))));
     };
-    OpOperand &output = op.getDpsInitsMutable()[0];
-    Value neutral =
-        arith::ConstantOp::create(b, *arith::getNeutralElement(combiner));
-    Value end = index(op.getStaticLoopRanges().back());
-    auto loop = scf::ForOp::create(b, lane, end, index(kWarpSize), neutral);
-    b.setInsertionPointToStart(loop.getBody());
-    point.push_back(loop.getInductionVar());
-    scf::YieldOp::create(b, evaluate(point, [&](OpOperand &operand) {
-                           return &operand == &output ? loop.getRegionIterArg(0)
-                                                      : load(operand, point);
-                         }));
+    memref::GlobalOp global = how.partials;
+    Value partials = global ? memref::GetGlobalOp::create(b, global.getType(),
+                                                          global.getName())
+                            : Value();
+    // The results do not depend on the other loops.
+    SmallVector<Value> corner(point);
+    corner.append(inner.size(), index(0));
 
-    b.setInsertionPointAfter(loop);
-    Value total = loop.getResult(0);
-    for (int32_t distance = kWarpSize / 2; distance > 0; distance /= 2)
-      total =
-          combine(total, gpu::ShuffleOp::create(b, total, distance, kWarpSize,
-                                                gpu::ShuffleMode::XOR)
-                             .getShuffleResult());
+    bool isShared = how.lanes * how.parts > 1 || how.joined;
+    SmallVector<Value> totals;
+    for (OpOperand &output : op.getDpsInitsMutable())
+      totals.push_back(isShared
+                           ? arith::ConstantOp::create(
+                                 b, *arith::getNeutralElement(findCombiner(op)))
+                           : load(output, corner));
+    Value terms = index(how.joined ? how.joined : 1);
+    for (OpFoldResult size : inner.take_front(how.joined ? 0 : inner.size()))
+      terms = arith::MulIOp::create(
+          b, terms, getValueOrCreateConstantIndexOp(b, b.getLoc(), size));
+    Value first = arith::AddIOp::create(
+        b, arith::MulIOp::create(b, part, index(how.lanes)), lane);
+    totals = accumulate(
+        first, terms, how.lanes * how.parts, totals,
+        [&](Value term, ValueRange sums) -> SmallVector<Value> {
+          if (how.joined)
+            return {combine(sums.front(),
+                            memref::LoadOp::create(
+                                b, partials, findPartial(term, how.joined)))};
+          SmallVector<Value> whole(point);
+          whole.append(delinearize(term, inner));
+          return evaluate(whole, [&](OpOperand &operand) {
+            return op.isDpsInit(&operand)
+                       ? sums[operand.getOperandNumber() - op.getNumDpsInputs()]
+                       : load(operand, whole);
+          });
+        });
+
+    for (int32_t distance = how.lanes / 2; distance > 0; distance /= 2)
+      totals.front() =
+          combine(totals.front(), shuffle(totals.front(), distance));
     Value isFirst =
         arith::CmpIOp::create(b, arith::CmpIPredicate::eq, lane, index(0));
     b.setInsertionPoint(scf::IfOp::create(b, isFirst).thenYield());
-    total = combine(load(output, point), total);
-    memref::StoreOp::create(b, total, output.get(), getIndices(output, point));
+    for (auto [total, output] :
+         llvm::zip_equal(totals, op.getDpsInitsMutable())) {
+      if (how.parts > 1)
+        memref::StoreOp::create(b, total, partials,
+                                findPartial(part, how.parts));
+      else
+        memref::StoreOp::create(
+            b, isShared ? combine(load(output, corner), total) : total,
+            output.get(), getIndices(output, corner));
+    }
   }
 
 private:
+  /// Runs `step` on every `stride`th number from `first` to `end`.
+  ValueRange
+  accumulate(Value first, Value end, int64_t stride, ValueRange initial,
+             function_ref<SmallVector<Value>(Value, ValueRange)> step) {
+    auto loop = scf::ForOp::create(b, first, end, index(stride), initial);
+    OpBuilder::InsertionGuard guard(b);
+    b.setInsertionPointToStart(loop.getBody());
+    SmallVector<Value> next =
+        step(loop.getInductionVar(), loop.getRegionIterArgs());
+    scf::YieldOp::create(b, next);
+    return loop.getResults();
+  }
+
+  Value combine(Value x, Value y) {
+    Operation *copy = b.clone(*findCombiner(op));
+    copy->setOperands({x, y});
+    return copy->getResult(0);
+  }
+
+  /// The lanes exchange 32 bits or more.
+  Value shuffle(Value value, int32_t distance) {
+    Type type = value.getType(),
+         bits = b.getIntegerType(type.getIntOrFloatBitWidth());
+    bool isNarrow = type.getIntOrFloatBitWidth() < 32;
+    if (isNarrow)
+      value = arith::ExtUIOp::create(
+          b, b.getI32Type(), b.createOrFold<arith::BitcastOp>(bits, value));
+    value = gpu::ShuffleOp::create(b, value, distance, kWarpSize,
+                                   gpu::ShuffleMode::XOR)
+                .getShuffleResult();
+    return isNarrow ? b.createOrFold<arith::BitcastOp>(
+                          type, arith::TruncIOp::create(b, bits, value))
+                    : value;
+  }
+
   Value index(int64_t value) {
     return arith::ConstantIndexOp::create(b, value);
   }
@@ -208,12 +293,9 @@ void Distribution::lower(RewriterBase &rewriter, linalg::GenericOp op,
                          ArrayRef<OpFoldResult> sizes, Value thread) const {
   rewriter.setInsertionPoint(op);
   PointEmitter emitter(rewriter, op);
-  SmallVector<OpFoldResult> basis(sizes);
-  if (threadsPerPoint > 1) {
-    basis.push_back(rewriter.getIndexAttr(threadsPerPoint));
-    SmallVector<Value> point = emitter.delinearize(thread, basis);
-    Value lane = point.pop_back_val();
-    emitter.emitWarpReduction(point, lane);
+  SmallVector<OpFoldResult> basis(sizes.take_front(op.getNumParallelLoops()));
+  if (accumulates) {
+    emitter.emitReduction(*this, sizes, thread);
   } else if (pointsPerThread > 1) {
     basis.back() = rewriter.getIndexAttr(*getConstantIntValue(basis.back()) /
                                          pointsPerThread);

@@ -1,6 +1,7 @@
 //===- OutlineKernels.cpp -------------------------------------------------===//
 
 #include "Distribution.h"
+#include "IndexUpdates.h"
 #include "Transforms/Bufferize/HostLoads.h"
 #include "Transforms/Bufferize/Stages.h"
 #include "Transforms/Bufferize/Views.h"
@@ -55,7 +56,8 @@ static LogicalResult verifyAccess(Operation *op) {
   if (wrapper &&
       (wrapper.getNumResults() != 0 || !wrapper.getRegion().hasOneBlock() ||
        llvm::any_of(*op->getBlock(), [&](Operation &other) {
-         return &other != op && isa<linalg::LinalgOp, memref::StoreOp>(other);
+         return &other != op &&
+                isa<linalg::LinalgOp, memref::StoreOp, IndexUpdateOp>(other);
        })))
     return emitError(wrapper.getLoc()) << "this region must be inlined first";
   return verifyBufferized(op);
@@ -112,8 +114,7 @@ public:
   LogicalResult outline(linalg::LinalgOp op) {
     rewriter.setInsertionPoint(op);
     if (llvm::is_contained(op.getStaticLoopRanges(), 0)) {
-      Operation *parent = op->getParentOp();
-      rewriter.eraseOp(isa<scf::ExecuteRegionOp>(parent) ? parent : op);
+      erase(op);
       return success();
     }
     if (auto copy = dyn_cast<linalg::CopyOp>(*op);
@@ -129,8 +130,10 @@ public:
     auto distribution = Distribution::choose(op);
     rewriter.setInsertionPoint(op);
     SmallVector<OpFoldResult> sizes;
-    int64_t threads = distribution.threadsPerPoint;
-    for (unsigned loop : llvm::seq(op.getNumParallelLoops())) {
+    int64_t points = 1;
+    unsigned parallel = op.getNumParallelLoops();
+    for (unsigned loop :
+         llvm::seq(distribution.accumulates ? op.getNumLoops() : parallel)) {
       Value operand;
       unsigned dim;
       (void)op.mapIterationSpaceDimToOperandDim(loop, operand, dim);
@@ -140,15 +143,28 @@ public:
             ExtentOp::create(rewriter, op.getLoc(), size).getResult());
       else
         sizes.push_back(rewriter.getIndexAttr(size));
-      if (llvm::MulOverflow(threads, size, threads) ||
-          threads / kLoopThreads >= INT32_MAX)
+      if (loop < parallel &&
+          (llvm::MulOverflow(points, size, points) ||
+           points / kLoopThreads >= INT32_MAX / distribution.lanes))
         return emitError(op.getLoc())
                << "this op needs more threads than a GPU grid has";
     }
-    moveIntoKernel(
-        op, threads / distribution.pointsPerThread,
-        llvm::any_of(sizes, llvm::IsaPred<Value>),
-        [&](Value thread) { distribution.lower(rewriter, op, sizes, thread); });
+    auto launch = [&](linalg::GenericOp generic, const Distribution &how) {
+      moveIntoKernel(
+          generic, points * how.lanes * how.parts / how.pointsPerThread,
+          llvm::any_of(ArrayRef(sizes).take_front(parallel),
+                       llvm::IsaPred<Value>),
+          [&](Value thread) { how.lower(rewriter, generic, sizes, thread); });
+    };
+    if (distribution.parts == 1) {
+      launch(op, distribution);
+      return success();
+    }
+    distribution.partials =
+        findPartials(getElementTypeOrSelf(op.getDpsInits().front()),
+                     points * distribution.parts);
+    launch(cast<linalg::GenericOp>(rewriter.clone(*op)), distribution);
+    launch(op, distribution.forJoining());
     return success();
   }
 
@@ -156,7 +172,42 @@ public:
     moveIntoKernel(op, 1, /*threadsVary=*/false, [](Value) {});
   }
 
+  LogicalResult outline(IndexUpdateOp op) {
+    int64_t threads = op.countSliceElements() * op.countOwners();
+    if (threads / kLoopThreads >= INT32_MAX)
+      return emitError(op.getLoc())
+             << "this op needs more threads than a GPU grid has";
+    if (op.getDest().getType().getNumElements() == 0 ||
+        op.getUpdates().getType().getNumElements() == 0)
+      erase(op);
+    else
+      moveIntoKernel(op, threads, /*threadsVary=*/false,
+                     [&](Value thread) { lowerForThread(op, thread); });
+    return success();
+  }
+
 private:
+  void erase(Operation *op) {
+    Operation *parent = op->getParentOp();
+    rewriter.eraseOp(isa<scf::ExecuteRegionOp>(parent) ? parent : op);
+  }
+
+  /// A rank's kernels run one at a time, so reductions share this room.
+  memref::GlobalOp findPartials(Type element, int64_t count) {
+    auto type = MemRefType::get(llvm::PowerOf2Ceil(count), element);
+    memref::GlobalOp &global = partials[type];
+    if (!global) {
+      auto builder =
+          OpBuilder::atBlockBegin(getOrCreateKernelModule(module).getBody());
+      global = memref::GlobalOp::create(
+          builder, module.getLoc(),
+          ("partials_" + Twine(partials.size())).str(),
+          /*sym_visibility=*/nullptr, type, builder.getUnitAttr(),
+          /*constant=*/false, /*alignment=*/nullptr);
+    }
+    return global;
+  }
+
   linalg::GenericOp putParallelLoopsFirst(linalg::LinalgOp op) {
     auto generic = dyn_cast<linalg::GenericOp>(*op);
     if (!generic) {
@@ -262,6 +313,7 @@ private:
   IRRewriter rewriter;
   ScheduleTable table;
   llvm::StringMap<StringAttr> namesByText;
+  DenseMap<Type, memref::GlobalOp> partials;
 };
 
 struct OutlineKernelsPass
@@ -273,7 +325,7 @@ struct OutlineKernelsPass
     for (auto function : getOperation().getOps<func::FuncOp>())
       function.walk<WalkOrder::PreOrder>([&](Operation *op) {
         bool isOnHost = !isa<scf::ExecuteRegionOp>(op->getParentOp());
-        if (!isa<linalg::LinalgOp, memref::StoreOp>(op) &&
+        if (!isa<linalg::LinalgOp, memref::StoreOp, IndexUpdateOp>(op) &&
             !(isa<memref::LoadOp>(op) && isOnHost))
           return WalkResult::advance();
         accesses.push_back(op);
@@ -292,9 +344,11 @@ struct OutlineKernelsPass
             << "a GPU's host cannot load; run commfuse-legalize-buffers=gpu";
         return signalPassFailure();
       }
+      auto update = dyn_cast<IndexUpdateOp>(op);
       if (auto store = dyn_cast<memref::StoreOp>(op))
         outliner.outline(store);
-      else if (failed(outliner.outline(cast<linalg::LinalgOp>(op))))
+      else if (failed(update ? outliner.outline(update)
+                             : outliner.outline(cast<linalg::LinalgOp>(op))))
         return signalPassFailure();
     }
   }

@@ -27,6 +27,7 @@ static schema::Kernel describe(sched::KernelAttr kernel) {
   described.threads = kernel.getThreads();
   described.sharedBytes = kernel.getSharedBytes();
   described.cluster = kernel.getCluster();
+  described.isDependent = kernel.getDependent();
   if (ArrayAttr maps = kernel.getTensorMaps()) {
     for (auto map : maps.getAsRange<sched::TensorMapAttr>()) {
       schema::TensorMap &next = described.tensorMaps.emplace_back();
@@ -60,6 +61,8 @@ static schema::Gemm describe(sched::GemmOp op) {
                     .alignment = op.getAlignment(),
                     .margin = static_cast<int>(op.getMargin())};
   gemm.maxRows = product.getM();
+  gemm.matrices = op.getMatrices();
+  gemm.matricesVary = op.getMatricesVary();
   gemm.n = product.getN();
   gemm.k = product.getK();
   return gemm;
@@ -117,6 +120,9 @@ static FailureOr<schema::Alternative> describe(sched::AlternativeOp op,
                                                std::string symbol) {
   schema::Alternative alternative{op.getName().str(), std::move(symbol),
                                   static_cast<size_t>(op.getLimit())};
+  alternative.variant = op.getVariant().value_or("");
+  alternative.isSpare = op.getSpare();
+  alternative.isRival = op.getRival();
   if (sched::ChannelOp channel = op.getChannel())
     alternative.channel = {
         convertEnum<schema::Transport>(channel.getTransport()),
@@ -138,6 +144,35 @@ static FailureOr<schema::Alternative> describe(sched::AlternativeOp op,
   return alternative;
 }
 
+/// Nothing if the library has no alternative for every batch.
+static std::optional<schema::Trial>
+describeTrial(sched::ScheduleOp op, const schema::Schedule &schedule) {
+  auto reference = llvm::find_if(
+      schedule.alternatives, [&](const schema::Alternative &each) {
+        return (each.name == "library" || each.name == "sequence") &&
+               each.maxBatch == schedule.maxBatch;
+      });
+  if (!op.getTrialResults() || reference == schedule.alternatives.end() ||
+      schedule.alternatives.size() > schema::Schedule::kMostAlternatives)
+    return std::nullopt;
+  schema::Trial trial{.reference = static_cast<size_t>(
+                          reference - schedule.alternatives.begin())};
+  for (BlockArgument buffer : op.getArguments()) {
+    std::optional<abi::ElementType> type =
+        findElementType(getElementTypeOrSelf(buffer));
+    if (!type || !isa<MemRefType>(buffer.getType()))
+      return std::nullopt;
+    unsigned place = buffer.getArgNumber();
+    trial.operands.push_back(
+        {*type,
+         {static_cast<size_t>(getSizeInBytes(buffer)), varies(buffer)},
+         place + *op.getTrialResults() >= op.getNumArguments(),
+         static_cast<bool>(
+             op.getArgAttr(place, sched::ScheduleOp::kInScratchAttr))});
+  }
+  return trial;
+}
+
 static FailureOr<schema::Schedule> describe(sched::ScheduleOp op,
                                             size_t number) {
   schema::Schedule schedule{
@@ -154,6 +189,7 @@ static FailureOr<schema::Schedule> describe(sched::ScheduleOp op,
       return failure();
     schedule.alternatives.push_back(std::move(*described));
   }
+  schedule.trial = describeTrial(op, schedule);
   return schedule;
 }
 

@@ -1,11 +1,14 @@
 //===- OutlineLoops.cpp - A function for each loop nest of a CPU ----------===//
 
+#include "Conversion/LinalgToKernels/IndexUpdates.h"
+
 #include "commfuse/Conversion/Passes.h"
 #include "commfuse/Dialect/CommFuse/Batch.h"
 
 #include "mlir/Dialect/Func/IR/FuncOps.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
+#include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/IR/IRMapping.h"
 #include "mlir/Transforms/RegionUtils.h"
 
@@ -44,12 +47,16 @@ struct OutlineLoopsPass
     : mlir::commfuse::impl::OutlineLoopsBase<OutlineLoopsPass> {
   void runOnOperation() override {
     SmallVector<Operation *> nests;
-    getOperation().walk<WalkOrder::PreOrder>([&](linalg::LinalgOp op) {
-      if (op.getNumLoops() != 0 && op.hasPureBufferSemantics() &&
-          SymbolTable::getNearestSymbolTable(op) == getOperation())
-        nests.push_back(op);
-      return WalkResult::skip();
-    });
+    getOperation().walk<WalkOrder::PreOrder>(
+        [&](DestinationStyleOpInterface op) {
+          auto structured = dyn_cast<linalg::LinalgOp>(*op);
+          if ((structured ? structured.getNumLoops() != 0
+                          : isa<mlir::commfuse::IndexUpdateOp>(op)) &&
+              op.hasPureBufferSemantics() &&
+              SymbolTable::getNearestSymbolTable(op) == getOperation())
+            nests.push_back(op);
+          return WalkResult::skip();
+        });
     SymbolTable symbols(getOperation());
     llvm::StringMap<func::FuncOp> functionsByText;
     for (Operation *nest : nests) {
@@ -85,6 +92,7 @@ struct OutlineLoopsPass
     for (Operation *op : captures.copied)
       builder.clone(*op, mapping)->removeAttr(mlir::commfuse::kMaxElementsAttr);
     func::ReturnOp::create(builder, loc);
+    function.walk(mlir::commfuse::lowerToLoops);
     return function;
   }
 };

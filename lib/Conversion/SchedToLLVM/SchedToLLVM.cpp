@@ -57,6 +57,7 @@ public:
       mostOperands = std::max(mostOperands, op->getNumOperands());
     });
     convertSignature();
+    builder.setInsertionPointToStart(&function.front());
     operandArray = LLVM::AllocaOp::create(builder, pointer, word,
                                           createInteger(word, mostOperands));
 
@@ -98,7 +99,6 @@ private:
         use.set(
             createCast(buffer.getType(), createDescriptor(buffer, address)));
       }
-    builder.setInsertionPointToStart(&entry);
     entry.eraseArguments(0, buffers.size());
     function.removeArgAttrsAttr();
     function.setFunctionType(
@@ -109,7 +109,6 @@ private:
                                                             rank);
     });
     function.walk([&](ExtentOp op) {
-      OpBuilder::InsertionGuard guard(builder);
       builder.setInsertionPoint(op);
       IRRewriter(op).replaceOpWithNewOp<arith::IndexCastOp>(
           op, op.getType(), createExtent(op.getBound()));

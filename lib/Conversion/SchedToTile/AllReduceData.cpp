@@ -96,6 +96,17 @@ void AllReduceData::storeResults(function_ref<Value(Int)> getReduced) {
             [&](Int row) { normalizeRow(row, getReduced); });
 }
 
+void AllReduceData::storeResults(Int begin, Int end, int64_t atOnce,
+                                 function_ref<Value(Int)> getReduced) {
+  if (!spec.norm)
+    return b.forEachInTeam(
+        begin, end, atOnce, type, getReduced,
+        [&](Int vector, Value value) { storeResult(vector, value); });
+  int64_t perRow = spec.norm.getColumns() / type.getNumElements();
+  b.emitFor(begin / perRow, end / perRow, b.i64(1),
+            [&](Int row) { normalizeRow(row, getReduced); });
+}
+
 /// Every thread adds the same terms in the same order.
 Value AllReduceData::sumOverBlock(Value value) {
   Type f32 = b.getF32Type();
@@ -115,49 +126,77 @@ Value AllReduceData::sumOverBlock(Value value) {
 }
 
 void AllReduceData::normalizeRow(Int row, function_ref<Value(Int)> getReduced) {
-  enum Operand { Residual = 1, Weight, Sum, Normalized };
-  int64_t columns = spec.norm.getColumns(),
-          perRow = columns / type.getNumElements();
-  auto inRow = [&](Operand operand, Int column) {
-    return getOperand(operand) + (row * perRow + column) * kVectorBytes;
+  enum Operand { Residual = 1, Weight, Bias };
+  NormAttr norm = spec.norm;
+  size_t sumOperand = Bias + norm.getBias();
+  int64_t columns = norm.getColumns(), perRow = columns / type.getNumElements();
+  VectorType wide = type.clone(b.getF32Type()),
+             residualType = norm.getWideResidual() ? wide : type,
+             weightType = norm.getWideWeight() ? wide : type;
+  auto inRow = [&](size_t operand, VectorType stored, Int column) {
+    return getOperand(operand) +
+           (row * perRow + column) * getSizeInBytes(stored);
   };
   auto real = [&](double value) -> Value {
     return LLVM::ConstantOp::create(b, b.getF32FloatAttr(value));
   };
+  auto splat = [&](Value value) {
+    return b.createVector(SmallVector<Value>(type.getNumElements(), value));
+  };
 
+  // Beyond the row's end, a thread holds zeros.
   SmallVector<std::pair<Int, Value>> held;
-  Value squares = real(0);
   for (int64_t first = 0; first < perRow; first += b.numThreads()) {
     Int column = b.thread().wide() + first;
-    Value sum =
-        b.emitIfOrZero(column < perRow, type.clone(b.getF32Type()), [&] {
-          Value residual = widen(b, b.load(type, inRow(Residual, column)));
-          Value reduced = widen(b, getReduced(row * perRow + column));
-          Value wide = LLVM::FAddOp::create(b, reduced, residual);
-          b.store(narrow(b, wide, type), inRow(Sum, column));
-          return wide;
-        });
-    held.emplace_back(column, sum);
-    squares = LLVM::vector_reduce_fadd::create(
-        b, b.getF32Type(), squares, LLVM::FMulOp::create(b, sum, sum));
+    held.emplace_back(column, b.emitIfOrZero(column < perRow, wide, [&] {
+      Value residual =
+          widen(b, b.load(residualType, inRow(Residual, residualType, column)));
+      Value reduced = widen(b, getReduced(row * perRow + column));
+      Value sum = LLVM::FAddOp::create(b, reduced, residual);
+      b.store(narrow(b, sum, residualType),
+              inRow(sumOperand, residualType, column));
+      return sum;
+    }));
+  }
+  auto findMean = [&](bool ofSquares) -> Value {
+    Value total = real(0);
+    for (auto [column, sum] : held)
+      total = LLVM::vector_reduce_fadd::create(
+          b, b.getF32Type(), total,
+          ofSquares ? LLVM::FMulOp::create(b, sum, sum) : sum);
+    total = sumOverBlock(total);
+    return LLVM::FMulOp::create(b, total, real(1.0 / columns));
+  };
+  if (norm.getCentered()) {
+    Value means = splat(findMean(/*ofSquares=*/false));
+    for (auto &[column, sum] : held) {
+      Value deviation = LLVM::FSubOp::create(b, sum, means);
+      sum = LLVM::SelectOp::create(b, Value(column < perRow), deviation, sum);
+    }
   }
 
-  Value total = sumOverBlock(squares);
-  Value mean = LLVM::FMulOp::create(b, total, real(1.0 / columns));
-  Value padded = LLVM::FAddOp::create(
-      b, mean, real(spec.norm.getEpsilon().getValueAsDouble()));
-  Value factor = LLVM::CallIntrinsicOp::create(
-                     b, b.getF32Type(),
-                     b.getStringAttr("llvm.nvvm.rsqrt.approx.f"), padded)
-                     .getResult(0);
-  Value factors =
-      b.createVector(SmallVector<Value>(type.getNumElements(), factor));
+  Value mean = findMean(/*ofSquares=*/true);
+  Value padded =
+      LLVM::FAddOp::create(b, mean, real(norm.getEpsilon().getValueAsDouble()));
+  Value factors = splat(LLVM::CallIntrinsicOp::create(
+                            b, b.getF32Type(),
+                            b.getStringAttr("llvm.nvvm.rsqrt.approx.f"), padded)
+                            .getResult(0));
   for (auto [column, sum] : held)
     b.emitIf(column < perRow, [&] {
-      Value weight = widen(
-          b, b.loadInvariant(type, getOperand(Weight) + column * kVectorBytes));
+      auto loadRow = [&](Operand operand) {
+        return widen(b,
+                     b.loadInvariant(weightType,
+                                     getOperand(operand) +
+                                         column * getSizeInBytes(weightType)));
+      };
+      Value weight = loadRow(Weight);
+      if (norm.getPlusOne())
+        weight = LLVM::FAddOp::create(b, weight, splat(real(1)));
       Value scaled = LLVM::FMulOp::create(
           b, LLVM::FMulOp::create(b, sum, factors), weight);
-      b.store(narrow(b, scaled, type), inRow(Normalized, column));
+      if (norm.getBias())
+        scaled = LLVM::FAddOp::create(b, scaled, loadRow(Bias));
+      b.store(narrow(b, scaled, type), inRow(sumOperand + 1, type, column));
     });
 }

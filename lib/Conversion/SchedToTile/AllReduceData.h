@@ -33,6 +33,13 @@ public:
   /// Stores all results. `getReduced` is called once for each vector, by some
   /// thread of the grid.
   void storeResults(function_ref<Value(Int)> getReduced);
+  /// The same for some vectors, by this block. With a norm they are whole rows.
+  void storeResults(Int begin, Int end, int64_t atOnce,
+                    function_ref<Value(Int)> getReduced);
+  /// Several tensors, or odd sizes, make each access long.
+  int64_t limitAtOnce(int64_t wanted) const {
+    return hasWholeVectors() && spec.parts.size() == 1 ? wanted : 2;
+  }
 
 private:
   /// The address of a vector, and how many elements its tensor has from there.

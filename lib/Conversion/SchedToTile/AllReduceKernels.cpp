@@ -3,6 +3,10 @@
 // All but multimem push: a store over a link costs one trip, and a load two. So
 // they read the input once, wherever it lies, and need no staging copy.
 //
+// But for `push`, the message is cut into slices. One block of each member
+// takes a slice through all steps, and waits only for the blocks with the same
+// slice.
+//
 //===----------------------------------------------------------------------===//
 
 #include "AllReduceData.h"
@@ -14,7 +18,6 @@ using namespace mlir::commfuse;
 using namespace mlir::commfuse::kernel;
 using ::commfuse::abi::ChannelView;
 using ::commfuse::abi::CollectiveParameters;
-using ::commfuse::abi::PeerFlags;
 
 static constexpr int64_t kVectorBytes = AllReduceData::kVectorBytes;
 
@@ -26,7 +29,35 @@ static constexpr int64_t kPushVectors =
     kMostPushBytes / kVectorBytes + AllReduceManyOp::kMostInputs;
 static constexpr int64_t kLines = 2, kHalves = 2;
 
+/// Loads that a thread keeps in flight where it only copies.
+static constexpr int64_t kCopiesAtOnce = 8;
+
 namespace {
+/// The same on all members, however many blocks each gets.
+struct Slicing {
+  explicit Slicing(const AllReduceSpec &spec) {
+    constexpr int64_t kMostRowBlocks = 128, kShortest = 256;
+    int64_t vectors = AllReduceData::countMostVectors(spec);
+    blocks = countCollectiveBlocks(spec.algorithm, vectors * kVectorBytes);
+    unit = spec.norm ? spec.norm.getColumns() * getElementBytes(spec.element) /
+                           kVectorBytes
+                     : kShortest;
+    if (spec.norm)
+      blocks = std::max(blocks, std::min(vectors / unit, kMostRowBlocks));
+    mostSlices = std::min(blocks, Channel::countMostSlices(spec.members));
+    // The last slice may be short, and each is padded to equal shares.
+    inboxVectors = vectors +
+                   llvm::alignTo(llvm::divideCeil(vectors, mostSlices), unit) +
+                   mostSlices * spec.members;
+  }
+
+  int64_t blocks, mostSlices;
+  /// A slice's vectors are a multiple of this: whole rows, if there is a norm.
+  int64_t unit;
+  /// For a two-shot: room for every member's part of this one's shares.
+  int64_t inboxVectors;
+};
+
 class AllReduceKernel {
 public:
   AllReduceKernel(KernelBuilder &b, const AllReduceSpec &spec)
@@ -34,7 +65,11 @@ public:
         type(data.getVectorType()), vectors(data.countVectors()),
         channel(b, b.pointerParameter(offsetof(CollectiveParameters, view)),
                 b.parameter(offsetof(CollectiveParameters, op)), members),
-        self(channel.getIndex()), area(channel.getData(self)) {
+        self(channel.getIndex()), area(channel.getData(self)), slicing(spec),
+        length(vectors.divideCeil(slicing.mostSlices * slicing.unit) *
+               slicing.unit),
+        share(length.divideCeil(members)),
+        slices(((vectors + length - 1) / length).narrow()) {
     channel.announce(b.parameter(offsetof(CollectiveParameters, batch)));
   }
 
@@ -57,59 +92,73 @@ public:
 
   void oneShot() {
     channel.whenAllReleased([&] {
-      b.forEachInGrid(vectors, [&](Int vector) {
-        Value value = data.loadInput(vector);
-        channel.forEachMember([&](Int member) {
-          b.store(value, channel.getData(member) +
-                             (self.wide() * vectors + vector) * kVectorBytes);
+      forEachSlice([&](Slice slice) {
+        forEachInput(slice, [&](Int vector, Value value) {
+          channel.forEachMember([&](Int member) {
+            b.store(value, channel.getData(member) +
+                               (self.wide() * vectors + vector) * kVectorBytes);
+          });
         });
+        channel.signalSlice(0, slice.number);
       });
-      channel.afterBarrier(offsetof(PeerFlags, arrived), [&] {
+      afterRound(0, [&](Slice slice) {
         data.storeResults(
+            slice.begin, slice.end, /*atOnce=*/1,
             [&](Int vector) { return reduceArrivals(vectors, vector); });
       });
     });
-    channel.finishEpoch();
+    finish();
   }
 
-  /// The data area holds each member's part of this one's slice, and then all
-  /// reduced slices.
+  /// The data area holds each member's part of this one's shares, and then the
+  /// reduced message.
   void twoShot() {
-    Int slice = vectors.divideCeil(members), reducedAt = slice * members;
-    auto scatter = [&](Int offset) {
+    int64_t reducedAt = slicing.inboxVectors * kVectorBytes;
+    auto findInbox = [&](Slice slice) {
+      return slice.number.wide() * members * share;
+    };
+    auto scatter = [&](Slice slice, Int offset) {
       SmallVector<Value> values;
       channel.forEachMember([&](Int member) {
-        values.push_back(
-            data.loadInput((member.wide() * slice + offset).min(vectors - 1)));
+        values.push_back(data.loadInput(
+            (slice.begin + member.wide() * share + offset).min(slice.end - 1)));
       });
       auto next = values.begin();
       channel.forEachMember([&](Int member) {
         b.store(*next++, channel.getData(member) +
-                             (self.wide() * slice + offset) * kVectorBytes);
-      });
-    };
-    auto broadcast = [&](Int offset) {
-      Value value = reduceArrivals(slice, offset);
-      channel.forEachMember([&](Int member) {
-        b.store(value,
-                channel.getData(member) +
-                    (reducedAt + self.wide() * slice + offset) * kVectorBytes);
+                             (findInbox(slice) + self.wide() * share + offset) *
+                                 kVectorBytes);
       });
     };
     channel.whenAllReleased([&] {
-      b.forEachInGrid(slice, scatter);
-      channel.afterBarrier(offsetof(PeerFlags, arrived), [&] {
-        b.forEachInGrid(slice, broadcast);
-        channel.afterBarrier(offsetof(PeerFlags, reduced), [&] {
-          storeFrom(area + reducedAt * kVectorBytes);
-        });
+      forEachSlice([&](Slice slice) {
+        b.emitFor(b.thread().wide(), share, b.i64(b.numThreads()),
+                  [&](Int offset) { scatter(slice, offset); });
+        channel.signalSlice(0, slice.number);
       });
+      afterRound(0, [&](Slice slice) {
+        Slice own = findOwnShare(slice);
+        b.forEachInTeam(
+            own.begin, own.end, /*atOnce=*/1, type,
+            [&](Int vector) {
+              return reduceArrivals(share,
+                                    findInbox(slice) + (vector - own.begin));
+            },
+            [&](Int vector, Value value) {
+              channel.forEachMember([&](Int member) {
+                b.store(value, channel.getData(member) + reducedAt +
+                                   vector * kVectorBytes);
+              });
+            });
+        channel.signalSlice(1, slice.number);
+      });
+      afterRound(1, [&](Slice slice) { storeFrom(slice, area + reducedAt); });
     });
-    channel.finishEpoch();
+    finish();
   }
 
-  /// The switch reduces this member's slice and writes it to all. What does not
-  /// lie in the scratch arena passes through the data area.
+  /// The switch reduces this member's shares and writes them to all. What does
+  /// not lie in the scratch arena passes through the data area.
   void multimem() {
     Ptr shared =
         b.toGlobal(channel.loadViewField(offsetof(ChannelView, multicastData)));
@@ -119,29 +168,71 @@ public:
     Ptr from = spec.readsScratch ? data.getOperand(0) + shift : shared;
     Ptr to =
         spec.writesScratch ? data.getOperand(1) + shift : shared + reducedAt;
-    Int slice = vectors.divideCeil(members),
-        first = (self.wide() * slice).min(vectors);
 
     channel.whenAllReleased([&] {
-      if (!spec.readsScratch)
-        b.forEachInGrid(vectors, [&](Int vector) {
-          b.store(data.loadInput(vector), area + vector * kVectorBytes);
-        });
-      meetAcrossAliases(offsetof(PeerFlags, arrived), [&] {
-        b.forEachInGrid(slice.min(vectors - first), [&](Int offset) {
-          Int place = (first + offset) * kVectorBytes;
-          reduceInSwitch(from + place, to + place);
-        });
-        meetAcrossAliases(offsetof(PeerFlags, reduced), [&] {
-          if (!spec.writesScratch)
-            storeFrom(area + reducedAt);
-        });
+      forEachSlice([&](Slice slice) {
+        if (!spec.readsScratch)
+          forEachInput(slice, [&](Int vector, Value value) {
+            b.store(value, area + vector * kVectorBytes);
+          });
+        channel.signalSlice(0, slice.number, /*acrossAliases=*/true);
+      });
+      afterRound(0, [&](Slice slice) {
+        Slice own = findOwnShare(slice);
+        b.forEachInTeam(
+            own.begin, own.end, kCopiesAtOnce,
+            VectorType::get(4, b.getF32Type()),
+            [&](Int vector) {
+              return reduceInSwitch(from + vector * kVectorBytes);
+            },
+            [&](Int vector, Value words) {
+              storeThroughSwitch(words, to + vector * kVectorBytes);
+            });
+        channel.signalSlice(1, slice.number, /*acrossAliases=*/true);
+      });
+      afterRound(1, [&](Slice slice) {
+        if (!spec.writesScratch)
+          storeFrom(slice, area + reducedAt);
       });
     });
-    channel.finishEpoch();
+    finish();
   }
 
 private:
+  struct Slice {
+    Int number, begin, end;
+  };
+
+  void forEachSlice(function_ref<void(Slice)> body) {
+    b.emitFor(b.block(), slices, b.numBlocks(), [&](Int number) {
+      Int begin = number.wide() * length;
+      body({number, begin, (begin + length).min(vectors)});
+    });
+  }
+
+  /// A block signals all of its slices before it waits for any.
+  void afterRound(int64_t round, function_ref<void(Slice)> body) {
+    forEachSlice([&](Slice slice) {
+      channel.awaitSlice(round, slice.number, [&] { body(slice); });
+    });
+  }
+
+  Slice findOwnShare(Slice slice) {
+    Int begin = (slice.begin + self.wide() * share).min(slice.end);
+    return {slice.number, begin, (begin + share).min(slice.end)};
+  }
+
+  void finish() {
+    channel.refreshOneSlice(slices);
+    channel.finishEpoch();
+  }
+
+  void forEachInput(Slice slice, function_ref<void(Int, Value)> use) {
+    b.forEachInTeam(
+        slice.begin, slice.end, data.limitAtOnce(kCopiesAtOnce), type,
+        [&](Int vector) { return data.loadInput(vector); }, use);
+  }
+
   Value reduceArrivals(Int vectorsEach, Int vector) {
     return reduce(b, spec.reduction, members, [&](int64_t member) {
       return b.load(type,
@@ -149,31 +240,21 @@ private:
     });
   }
 
-  void storeFrom(Ptr reduced) {
-    data.storeResults([&](Int vector) {
-      return b.load(type, reduced + vector * kVectorBytes);
-    });
+  void storeFrom(Slice slice, Ptr reduced) {
+    data.storeResults(slice.begin, slice.end, data.limitAtOnce(kCopiesAtOnce),
+                      [&](Int vector) {
+                        return b.load(type, reduced + vector * kVectorBytes);
+                      });
   }
 
-  /// A multicast and a plain address of the same memory are different proxies.
-  void meetAcrossAliases(size_t flags, function_ref<void()> body) {
-    auto fence = [&] {
-      NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::alias, /*space=*/nullptr);
-    };
-    fence();
-    channel.afterBarrier(flags, [&] {
-      fence();
-      body();
-    });
-  }
-
-  void reduceInSwitch(Ptr from, Ptr to) {
+  /// As four f32, whatever their bits mean.
+  Value reduceInSwitch(Ptr from) {
     StringRef form = spec.element.isF32()   ? "v4.f32"
                      : spec.element.isF16() ? "acc::f32.v4.f16x2"
                                             : "acc::f32.v4.bf16x2";
     Type word = spec.element.isF32() ? Type(b.getF32Type()) : b.getI32Type();
     StringRef outputs = spec.element.isF32() ? "=f,=f,=f,=f" : "=r,=r,=r,=r";
-    SmallVector<Value> operands = b.unpackStruct(
+    SmallVector<Value> words = b.unpackStruct(
         b.emitAssembly(LLVM::LLVMStructType::getLiteral(
                            b.getContext(), SmallVector<Type>(4, word)),
                        Value(from),
@@ -181,8 +262,15 @@ private:
                         " {$0, $1, $2, $3}, [$4];")
                            .str(),
                        (outputs + ",l,~{memory}").str()));
-    for (Value &operand : operands)
-      operand = b.createOrFold<LLVM::BitcastOp>(b.getF32Type(), operand);
+    for (Value &each : words)
+      each = b.createOrFold<LLVM::BitcastOp>(b.getF32Type(), each);
+    return b.createVector(words);
+  }
+
+  void storeThroughSwitch(Value words, Ptr to) {
+    auto operands = llvm::map_to_vector(llvm::seq(4), [&](int index) -> Value {
+      return LLVM::ExtractElementOp::create(b, words, Value(b.i32(index)));
+    });
     operands.push_back(to);
     b.emitAssembly(
         {}, operands,
@@ -270,6 +358,10 @@ private:
   Channel channel;
   Int self;
   Ptr area;
+  Slicing slicing;
+  /// In vectors: of a slice, and of the share of it that one member reduces.
+  Int length, share;
+  Int slices;
 };
 } // namespace
 
@@ -279,23 +371,24 @@ int64_t AllReduceSpec::getDataBytes() const {
     return kHalves * members * kLines * kPushVectors * kVectorBytes;
   if (algorithm == Algorithm::OneShot)
     return members * vectors * kVectorBytes;
-  return 2 * llvm::alignTo(vectors, members) * kVectorBytes;
+  return (Slicing(*this).inboxVectors + vectors) * kVectorBytes;
 }
 
 KernelAttr kernel::generateAllReduce(const Destination &to,
                                      const AllReduceSpec &spec) {
-  constexpr int64_t kThreads = 512, kMostRowBlocks = 128;
-  size_t operands = spec.norm ? 5 : 2 * spec.parts.size();
+  int64_t threads = spec.algorithm == Algorithm::Push && !spec.norm ? 128 : 512;
+  size_t operands = spec.norm ? 5 + spec.norm.getBias() : 2 * spec.parts.size();
   KernelBuilder b(to.module, to.loc, to.name,
                   sizeof(CollectiveParameters) + operands * sizeof(uint64_t),
-                  kThreads);
+                  threads);
+  if (spec.isDependent)
+    b.emitAssembly({}, {}, "griddepcontrol.wait;", "~{memory}");
   switch (spec.algorithm) {
   case Algorithm::Library: {
     AllReduceData data(b, spec);
-    constexpr size_t kSumOperand = 3;
     data.storeResults([&](Int vector) {
       return b.load(data.getVectorType(),
-                    data.getOperand(kSumOperand) + vector * kVectorBytes);
+                    data.getOperand(operands - 1) + vector * kVectorBytes);
     });
     break;
   }
@@ -309,19 +402,12 @@ KernelAttr kernel::generateAllReduce(const Destination &to,
     AllReduceKernel(b, spec).twoShot();
     break;
   case Algorithm::Multimem:
-    requireChip(to.module, kSm90);
     AllReduceKernel(b, spec).multimem();
     break;
   }
 
-  int64_t bytes = AllReduceData::countMostVectors(spec) * kVectorBytes;
-  int64_t blocks = countCollectiveBlocks(spec.algorithm, bytes);
-  if (spec.norm) {
-    int64_t rows =
-        bytes / getElementBytes(spec.element) / spec.norm.getColumns();
-    blocks = std::max(blocks, std::min(rows, kMostRowBlocks));
-  }
-  int64_t sharedBytes = spec.norm ? kThreads / kWarpSize * sizeof(float) : 0;
-  return KernelAttr::get(b.getContext(), to.name, blocks, kThreads, sharedBytes,
-                         1, ArrayAttr());
+  int64_t sharedBytes = spec.norm ? threads / kWarpSize * sizeof(float) : 0;
+  return KernelAttr::get(b.getContext(), to.name, Slicing(spec).blocks, threads,
+                         sharedBytes,
+                         /*cluster=*/1, ArrayAttr(), spec.isDependent);
 }

@@ -83,7 +83,10 @@ Int Channel::passOnFailure() {
 }
 
 Int Channel::awaitFlag(size_t flagsOffset, Int target, Int member) {
-  Ptr flag = getFlags(control, member) + flagsOffset;
+  return awaitWord(getFlags(control, member) + flagsOffset, target, member);
+}
+
+Int Channel::awaitWord(Ptr flag, Int target, Int member) {
   auto poll = [&] {
     Int seen = b.wrap(tile::ObserveOp::create(b, b.getI32Type(), Value(flag)));
     return Poll{seen.hasReached(target), member};
@@ -165,6 +168,41 @@ void Channel::afterBarrier(size_t flagsOffset, function_ref<void()> body) {
     return awaitFlag(flagsOffset, epoch, b.thread());
   });
   b.emitIf(!b.syncTeamAny(b.wrap(gaveUp)), body);
+}
+
+Ptr Channel::getSliceFlag(Ptr owner, int64_t round, Int slice, Int sender) {
+  return owner + offsetof(ChannelControl, slices) +
+         (slice * size + sender + round * abi::kSliceFlags) * sizeof(uint32_t);
+}
+
+void Channel::signalSlice(int64_t round, Int slice, bool acrossAliases) {
+  assert(b.numThreads() >= size && "a thread serves one member");
+  b.syncTeam();
+  b.emitIf(b.thread() < size, [&] {
+    // One proxy fence anywhere between a write and a read orders the two.
+    if (acrossAliases)
+      NVVM::FenceProxyOp::create(b, NVVM::ProxyKind::alias, /*space=*/nullptr);
+    Ptr flag = getSliceFlag(getArea(tile::Area::Control, b.thread()), round,
+                            slice, index);
+    tile::NotifyOp::create(b, Value(epoch), Value(flag));
+  });
+}
+
+void Channel::awaitSlice(int64_t round, Int slice, function_ref<void()> body) {
+  Value gaveUp = b.emitIfOrZero(b.thread() < size, b.getI1Type(), [&] {
+    return awaitWord(getSliceFlag(control, round, slice, b.thread()), epoch,
+                     b.thread());
+  });
+  b.emitIf(!b.syncTeamAny(b.wrap(gaveUp)), body);
+}
+
+void Channel::refreshOneSlice(Int slicesInUse) {
+  Int slice = epoch % countMostSlices(size);
+  b.emitIf(b.block().equals(0) & (b.thread() < size) & !(slice < slicesInUse),
+           [&] {
+             for (int64_t round : {0, 1})
+               b.store(epoch, getSliceFlag(control, round, slice, b.thread()));
+           });
 }
 
 void Channel::finishEpoch(bool releases) {

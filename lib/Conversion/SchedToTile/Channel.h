@@ -67,6 +67,19 @@ public:
   /// abi::PeerFlags.
   void afterBarrier(size_t flagsOffset, function_ref<void()> body);
 
+  /// These two are halves of a barrier between one block of each member, and
+  /// are for all of its threads. `round` is 0 or 1. The first may order
+  /// accesses to the multicast address with those to the plain one. The second
+  /// skips `body` if it gave up.
+  void signalSlice(int64_t round, Int slice, bool acrossAliases = false);
+  void awaitSlice(int64_t round, Int slice, function_ref<void()> body);
+  /// For all threads. The flags of a slice that only large messages use must
+  /// not fall so far behind that they seem ahead.
+  void refreshOneSlice(Int slicesInUse);
+  static int64_t countMostSlices(int64_t size) {
+    return abi::kSliceFlags / size;
+  }
+
   /// Calls `body` once for each peer from `first` to `last`, on some thread.
   void forEachPeer(Int first, Int last, function_ref<void(Int)> body);
 
@@ -85,6 +98,8 @@ private:
   Ptr getArea(tile::Area area, Int member);
   Int awaitFlags(Int first, Int last, size_t flagsOffset, Int target);
   Int awaitFlag(size_t flagsOffset, Int target, Int member);
+  Int awaitWord(Ptr flag, Int target, Int member);
+  Ptr getSliceFlag(Ptr owner, int64_t round, Int slice, Int sender);
   Int describeCall();
   Ptr getCallSlot(Int owner, Int sender);
   void compareCall(Int member);

@@ -551,6 +551,6 @@ NamedAttrList kernel::generateKernels(sched::EmbeddingOp op,
   kernels.set("main", KernelAttr::get(op.getContext(), kernel.getSymbol(),
                                       tables * blocks, kThreads,
                                       kernel.getSharedBytes(), /*cluster=*/1,
-                                      ArrayAttr()));
+                                      ArrayAttr(), /*dependent=*/false));
   return kernels;
 }

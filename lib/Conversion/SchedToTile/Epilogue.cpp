@@ -20,7 +20,7 @@ Staging::Staging(KernelBuilder &b, const Tile &tile, int64_t columns)
       bytes(getElementBytes(getStagedType(tile.product))) {}
 
 static TypeRange getOperandTypes(KernelBuilder &b, ProductAttr product) {
-  if (!product.getEpilogueOperands())
+  if (!product.getEpilogue())
     return {};
   auto epilogue =
       b.getModule().lookupSymbol<tile::EpilogueOp>(product.getEpilogue());
@@ -64,8 +64,10 @@ KernelAttr kernel::generateEpilogue(const Destination &to, ProductAttr product,
   constexpr int64_t kThreads = 256, kMostBlocks = 4096;
   constexpr size_t kWord = sizeof(uint64_t), kFrom = kWord, kTo = 2 * kWord,
                    kOperands = 3 * kWord;
-  KernelBuilder b(to.module, to.loc, to.name,
-                  kOperands + product.getEpilogueOperands() * kWord, kThreads);
+  KernelBuilder b(
+      to.module, to.loc, to.name,
+      kOperands + (product.getPaired() + product.getEpilogueOperands()) * kWord,
+      kThreads);
   Type type = product.getResultType();
   int64_t count = countNeighbours(b, product, type),
           pieces = product.getM() * product.getN() / count;
@@ -84,27 +86,43 @@ KernelAttr kernel::generateEpilogue(const Destination &to, ProductAttr product,
       kThreads);
 }
 
-/// Two neighbours of one row, as the result holds them.
-Value Staging::finishPair(ValueRange accumulators, Int column) {
+/// Of two neighbouring columns, in f32.
+Value Staging::loadBias(Int column) {
+  int64_t n = tile.product.getN();
+  Type element = tile.product.getResultType();
+  auto locate = [&](Int wanted, int64_t last) {
+    return tile.getOperand(b, offsetof(GemmOperands, bias)) +
+           (tile.hasWholeColumns ? wanted : wanted.min(last)).wide() *
+               getElementBytes(element);
+  };
+  if (n % 2 == 0)
+    return widen(
+        b, b.loadInvariant(VectorType::get(2, element), locate(column, n - 2)));
+  Value first = b.loadInvariant(element, locate(column, n - 1));
+  Value second = b.loadInvariant(element, locate(column + 1, n - 1));
+  return widen(b, b.createVector({first, second}));
+}
+
+/// Two neighbours of one row, as the result holds them. `bias` may be null.
+Value Staging::finishPair(ValueRange accumulators, ValueRange partners,
+                          Value bias) {
   ProductAttr product = tile.product;
-  Type result = product.getResultType();
   SmallVector<Value, 2> pair(accumulators);
   for (auto [offset, value] : llvm::enumerate(pair)) {
-    if (product.getBias()) {
-      Int inside = (column + offset).min(product.getN() - 1);
-      Ptr address = tile.getOperand(b, offsetof(GemmOperands, bias)) +
-                    inside.wide() * getElementBytes(result);
-      Value bias = b.loadInvariant(result, address);
-      if (!result.isF32())
-        bias = LLVM::FPExtOp::create(b, b.getF32Type(), bias);
-      value = LLVM::FAddOp::create(b, value, bias);
-    }
-    if (product.getEpilogue() && !product.getEpilogueOperands()) {
-      if (!result.isF32())
-        value = LLVM::FPTruncOp::create(b, result, value);
-      value = tile::ApplyOp::create(b, product.getStoredType(),
-                                    product.getEpilogue(), value);
-    }
+    if (bias)
+      value = LLVM::FAddOp::create(
+          b, value,
+          LLVM::ExtractElementOp::create(b, bias, Value(b.i32(offset))));
+    if (!product.getEpilogue() || product.getEpilogueOperands())
+      continue;
+    SmallVector<Value, 2> operands = {value};
+    if (!partners.empty())
+      operands.push_back(partners[offset]);
+    for (Value &operand : operands)
+      if (!product.getResultType().isF32())
+        operand = LLVM::FPTruncOp::create(b, product.getResultType(), operand);
+    value = tile::ApplyOp::create(b, product.getStoredType(),
+                                  product.getEpilogue(), operands);
   }
   // One instruction rounds both.
   return narrow(b, b.createVector(pair),
@@ -114,23 +132,30 @@ Value Staging::finishPair(ValueRange accumulators, Int column) {
 void Staging::put(Ptr area, Int column, ValueRange values) {
   Int laneColumn = b.lane() % 4 * 2;
   Ptr laneCorner = area + (b.lane() / 4 * getPitch() + laneColumn * bytes);
+  int64_t secondHalf = tile.columns / kFragmentColumns * kFragmentValues;
   for (int64_t fragment : llvm::seq(columns / kFragmentColumns)) {
     int64_t left = fragment * kFragmentColumns;
+    Value bias = tile.product.getBias()
+                     ? loadBias((column + laneColumn).wide() + left)
+                     : Value();
     for (int64_t half : {0, 1}) {
-      ValueRange accumulators =
-          values.slice(fragment * kFragmentValues + 2 * half, 2);
-      Value pair = finishPair(accumulators, column + laneColumn + left);
+      int64_t first = fragment * kFragmentValues + 2 * half;
+      Value pair = finishPair(values.slice(first, 2),
+                              tile.product.getPaired()
+                                  ? values.slice(secondHalf + first, 2)
+                                  : ValueRange(),
+                              bias);
       b.store(pair, laneCorner + (half * 8 * getPitch() + left * bytes));
     }
   }
 }
 
 void Staging::store(GemmTraffic &traffic, Ptr area, int64_t rows, Int row,
-                    Int column, Int worker, int64_t workers) {
+                    Int column, Int worker, int64_t workers, int64_t members) {
   ProductAttr product = tile.product;
   bool applies = product.getEpilogueOperands() != 0;
   // Loads that are in flight together hide each other's latency.
-  int64_t piecesAtOnce = applies ? 2 : 4;
+  int64_t piecesAtOnce = members > 4 ? 1 : applies || members ? 2 : 4;
   int64_t n = product.getN(),
           count = countNeighbours(b, product, getStagedType(product));
   int64_t piecesPerRow = columns / count;
@@ -146,15 +171,19 @@ void Staging::store(GemmTraffic &traffic, Ptr area, int64_t rows, Int row,
       Int piece = wanted.min(pieces - 1);
       Int down = piece / piecesPerRow;
       Int across = piece % piecesPerRow * count;
-      Value staged =
-          b.load(applies ? VectorType::get(count, product.getResultType())
-                         : b.getTransferType(count * bytes),
-                 area + (down * getPitch() + across * bytes));
+      Value staged = b.load(
+          applies || members ? VectorType::get(count, product.getResultType())
+                             : b.getTransferType(count * bytes),
+          area + (down * getPitch() + across * bytes));
       if (applies) {
         Int start = (row + down).wide() * n;
         staged = applyEpilogue(b, product, staged, tile.epilogueOperands,
                                start + (column + across).min(n - count).wide());
       }
+      if (members)
+        staged =
+            traffic.addPeers(tile, staged, row + down,
+                             (column + across).min(n - count).wide() * bytes);
       Ptr to =
           traffic.getResultRow(tile, row + down) +
           (column + across).wide() * getElementBytes(product.getOutputType());

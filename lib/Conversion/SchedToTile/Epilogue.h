@@ -23,19 +23,22 @@ public:
 
   /// Adds the bias to one warp's row of fragments, and
   /// puts them at `area`. `column` is their place in the result. This or
-  /// `store` applies the epilogue.
+  /// `store` applies the epilogue. A paired product has its second half a
+  /// tile's columns further in `values`.
   void put(Ptr area, Int column, ValueRange values);
 
   /// Copies `rows` rows from `area` to `row` and `column` of the result. This
-  /// thread is number `worker` of `workers`.
+  /// thread is number `worker` of `workers`. With `members`, it adds their
+  /// products.
   void store(GemmTraffic &traffic, Ptr area, int64_t rows, Int row, Int column,
-             Int worker, int64_t workers);
+             Int worker, int64_t workers, int64_t members = 0);
 
   /// An odd number of fragments moves each row of a fragment to other banks.
   int64_t getPitch() const { return (columns | kFragmentColumns) * bytes; }
 
 private:
-  Value finishPair(ValueRange accumulators, Int column);
+  Value loadBias(Int column);
+  Value finishPair(ValueRange accumulators, ValueRange partners, Value bias);
 
   KernelBuilder &b;
   const Tile &tile;

@@ -414,14 +414,37 @@ private:
     });
   }
 
-  Ptr getAddress(Place place, Int offset) {
-    if (!spec.hasRuns)
-      return b.toGlobal(place.start + offset);
-    Value skipped =
-        b.emitIfOrZero(place.run.differs(0), b.getI64Type(), [&]() -> Value {
-          return (offset - offset % place.run) * (spec.members - 1);
-        });
-    return b.toGlobal(place.start + offset + b.wrap(skipped));
+  /// Goes through a place in equal steps, and divides only before the first.
+  class Cursor {
+  public:
+    Cursor(KernelBuilder &b, Place place, Int first, int64_t step,
+           int64_t members)
+        : b(b), run(place.run.equals(0).select(b.i64(-1), place.run)),
+          gap(place.run * (members - 1)), carry(b.i64(step) % run),
+          stride(b.i64(step) / run * gap + step),
+          address(b, place.start + first + first / run * gap),
+          within(b, first % run) {}
+
+    Ptr take() {
+      Int current = address.get(), next = within.get() + carry,
+          wraps = !(next < run);
+      within.set(wraps.select(next - run, next));
+      address.set(current + stride + wraps.select(gap, 0));
+      return b.toGlobal(current);
+    }
+
+  private:
+    KernelBuilder &b;
+    Int run, gap, carry, stride;
+    Variable address, within;
+  };
+
+  Cursor createCursor(Place place, Int first, int64_t step) {
+    return {b,
+            {place.start, spec.hasRuns ? place.run : b.i64(0)},
+            first,
+            step,
+            spec.members};
   }
 
   /// A warp moves share `number` of the bytes, or without `from` clears it.
@@ -435,15 +458,18 @@ private:
       int64_t atOnce = from ? 4 : 1, step = kWarpSize * width;
       Type type = b.getTransferType(width);
       Int first = begin + b.lane().wide() * width;
+      Cursor source = createCursor(from.value_or(to), first, step),
+             target = createCursor(to, first, step);
       b.emitFor(first, end, b.i64(atOnce * step), [&](Int offset) {
         auto pieces = llvm::map_to_vector(llvm::seq(atOnce), [&](int64_t i) {
           Int at = offset + i * step;
-          return from ? b.loadOrZero(type, getAddress(*from, at), at < end)
+          return from ? b.loadOrZero(type, source.take(), at < end)
                       : Value(LLVM::ZeroOp::create(b, type));
         });
         for (int64_t i : llvm::seq(atOnce)) {
           Int at = offset + i * step;
-          b.emitIf(at < end, [&] { b.store(pieces[i], getAddress(to, at)); });
+          Ptr address = target.take();
+          b.emitIf(at < end, [&] { b.store(pieces[i], address); });
         }
       });
     };

@@ -2,6 +2,7 @@
 
 #include "GemmTraffic.h"
 #include "Channel.h"
+#include "Reduce.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -51,7 +52,7 @@ Ptr GemmTraffic::getResultRow(const Tile &tile, Int row) {
          row.wide() * getResultRowBytes(tile);
 }
 
-void GemmTraffic::visitTile(Int tileRow, Int tileColumn,
+void GemmTraffic::visitTile(Int tileRow, Int tileColumn, Int number, Int split,
                             function_ref<void(const Tile &)> body) {
   Int part = tileRow / tileRowsPerPart;
   Int partTop = part * (m / parts);
@@ -61,11 +62,14 @@ void GemmTraffic::visitTile(Int tileRow, Int tileColumn,
   // The GEMMs' columns stand side by side.
   int64_t first = 0;
   for (auto [gemm, product] : llvm::enumerate(spec.products)) {
-    int64_t count = llvm::divideCeil(product.getN(), spec.tile.getN());
+    int64_t count = spec.tile.countTileColumns(product),
+            columns = spec.tile.getN() / (product.getPaired() ? 2 : 1);
     Int within = tileColumn - first;
     Tile tile{gemm,     product,
-              row,      within * spec.tile.getN(),
-              rowLimit, spec.findEpilogueOperands(gemm)};
+              row,      within * columns,
+              rowLimit, spec.findEpilogueOperands(gemm),
+              columns,  count * columns == product.getN(),
+              number,   split};
     b.emitIf(spec.products.size() == 1 ? b.i1(true) : within < count,
              [&] { body(tile); });
     first += count;
@@ -86,29 +90,38 @@ void GemmTraffic::clearQueue() {
 
 void GemmTraffic::forEachTile(std::optional<Int> draws,
                               function_ref<void(const Tile &)> body) {
-  // Clusters run down a band of rows before they move right, so that those of
-  // one wave share their loads in L2. A band stays within a member's rows.
-  constexpr int64_t kTallestBand = 8;
-  int64_t cluster = spec.tile.getCluster(), across = spec.countTileColumns();
-  int64_t band = std::clamp<int64_t>(spec.getM() / spec.members /
-                                         (spec.tile.getM() * cluster),
-                                     1, kTallestBand);
-  Int down = (tileRowsPerPart * parts).divideCeil(cluster);
+  TileAttr shape = spec.tile;
+  int64_t cluster = shape.getCluster(), splits = spec.countSplits(),
+          band = shape.getBandHeight(spec.fusion);
+  int64_t across = spec.countTileColumns() / shape.getClusterColumns();
+  Int down = (tileRowsPerPart * parts).divideCeil(shape.getClusterRows());
   Int first = getFirstClusterRow();
+  // A block's first tile waits until the block has found room. Where peers'
+  // blocks in turn wait for that tile, nobody might ever make room. So that one
+  // is empty.
+  Int empty = spec.sumsInKernel() ? b.numBlocks() / cluster : b.i32(0);
 
-  Value count = down * across, queue = getQueue();
+  Value count = down * (across * splits) + empty, queue = getQueue();
   auto loop =
       tile::LoopOp::create(b, count, queue, draws ? Value(*draws) : Value(),
-                           b.numThreads(), cluster, spec.tile.getWgmma());
+                           b.numThreads(), cluster, shape.getWgmma());
   OpBuilder::InsertionGuard guard(b);
-  Int number =
+  Int drawn =
       b.wrap(b.createBlock(&loop.getRegion(), {}, b.getI32Type(), b.getLoc())
                  ->getArgument(0));
-  Int bandTop = number / (band * across) * band;
-  Int height = (down - bandTop).min(band);
-  Int inBand = number % (band * across);
-  Int clusterRow = (first + bandTop + inBand % height) % down;
-  visitTile(clusterRow * cluster + b.block() % cluster, inBand / height, body);
+  b.emitIf(!(drawn < empty), [&] {
+    Int number = (drawn - empty) / splits;
+    Int bandTop = number / (band * across) * band;
+    Int height = (down - bandTop).min(band);
+    Int inBand = number % (band * across);
+    Int clusterRow = (first + bandTop + inBand % height) % down;
+    visitTile(clusterRow * shape.getClusterRows() +
+                  b.block() % shape.getClusterRows(),
+              inBand / height * shape.getClusterColumns() +
+                  b.block() % shape.getClusterColumns(),
+              number * cluster + b.block() % cluster, (drawn - empty) % splits,
+              body);
+  });
   tile::YieldOp::create(b);
 }
 
@@ -185,7 +198,7 @@ private:
     Int tileRow =
         parts > 1 ? channel.getIndex() * tileRowsPerPart
                   : (channel.getIndex() * rows).divideCeil(spec.tile.getM());
-    return tileRow.divideCeil(spec.tile.getCluster());
+    return tileRow.divideCeil(spec.tile.getClusterRows());
   }
 };
 
@@ -224,8 +237,59 @@ private:
   /// rows that need no link come last.
   Int getFirstClusterRow() override {
     return (channel.getIndex() + 1) * rows /
-           (spec.tile.getM() * spec.tile.getCluster());
+           (spec.tile.getM() * spec.tile.getClusterRows());
   }
+};
+
+/// The rank's own tiles come last, and wait for the peers' products.
+class SummingTraffic : public ScatterTraffic {
+public:
+  SummingTraffic(KernelBuilder &b, const GemmSpec &spec)
+      : ScatterTraffic(b, spec), haveArrived(b, b.i1(false)) {
+    announce();
+  }
+
+  Int isOwn(const Tile &tile) override {
+    return getFirstMember(tile).equals(channel.getIndex());
+  }
+
+  Ptr getResultRow(const Tile &tile, Int row) override {
+    return b.select(
+        isOwn(tile),
+        GemmTraffic::getResultRow(tile, row - channel.getIndex() * rows),
+        ScatterTraffic::getResultRow(tile, row));
+  }
+
+  Int awaitWritable(const Tile &tile) override {
+    b.emitIf(isOwn(tile) & !haveArrived.get(), [&] {
+      haveArrived.set(!b.syncTeamAny(
+          channel.awaitArrivals(b.i32(0), b.i32(spec.members - 1))));
+    });
+    return ScatterTraffic::awaitWritable(tile) &
+           ((!isOwn(tile)) | haveArrived.get());
+  }
+
+  Value addPeers(const Tile &tile, Value own, Int row, Int offset) override {
+    Int self = channel.getIndex();
+    int64_t rowBytes = getResultRowBytes(tile);
+    Ptr first =
+        channel.getData(self) + (row - self * rows).wide() * rowBytes + offset;
+    return reduce(
+        b, spec.fusion.reduction, spec.members, [&](int64_t member) -> Value {
+          // The own slot is empty. A neighbour's is read instead, which needs
+          // no branch.
+          Int isSelf = self.equals(member),
+              slot = isSelf.select(b.i32(member == 0 ? 1 : 0), member);
+          Value loaded =
+              b.load(own.getType(), first + (slot * rows).wide() * rowBytes);
+          return LLVM::SelectOp::create(b, Value(isSelf), own, loaded);
+        });
+  }
+
+  void finish() override { channel.finishEpoch(); }
+
+private:
+  Variable haveArrived;
 };
 } // namespace
 
@@ -233,6 +297,8 @@ std::unique_ptr<GemmTraffic> GemmTraffic::create(KernelBuilder &b,
                                                  const GemmSpec &spec) {
   if (spec.kind == GemmKind::AllGatherGemm)
     return std::make_unique<GatherTraffic>(b, spec);
+  if (spec.sumsInKernel())
+    return std::make_unique<SummingTraffic>(b, spec);
   if (spec.kind == GemmKind::GemmReduceScatter)
     return std::make_unique<ScatterTraffic>(b, spec);
   return std::make_unique<GemmTraffic>(b, spec);

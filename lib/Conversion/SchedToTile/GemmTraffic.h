@@ -24,6 +24,11 @@ struct Tile {
   Int rowLimit;
   /// Where the parameters have the operands of its epilogue.
   size_t epilogueOperands;
+  /// Of the result, and whether every tile has them all.
+  int64_t columns;
+  bool hasWholeColumns;
+  /// Which of all tiles it is, and which part of K this block takes.
+  Int number, split;
 };
 
 /// Where TMA finds a tile's rows of the lhs.
@@ -48,7 +53,8 @@ public:
   void clearQueue();
 
   /// Calls `body` for each of this block's tiles, in the order that hides the
-  /// most communication. The blocks of a cluster have the same columns.
+  /// most communication. The blocks of a cluster have the same columns, or
+  /// the same rows.
   /// `draws` is that of tile.loop.
   void forEachTile(std::optional<Int> draws,
                    function_ref<void(const Tile &)> body);
@@ -63,6 +69,12 @@ public:
   virtual Int awaitWritable(const Tile &) { return b.i1(true); }
   /// After a barrier that follows those writes.
   virtual void noteWritten(const Tile &) {}
+  /// These two are for a kernel that sums. The second reduces `own`, from that
+  /// byte of a row, with the peers' products.
+  virtual Int isOwn(const Tile &) { return b.i1(false); }
+  virtual Value addPeers(const Tile &, Value own, Int /*row*/, Int /*offset*/) {
+    return own;
+  }
   /// After the block's last read of the lhs.
   virtual void finish() {}
 
@@ -87,7 +99,7 @@ protected:
 private:
   /// The end of shared memory.
   Ptr getQueue();
-  void visitTile(Int tileRow, Int tileColumn,
+  void visitTile(Int tileRow, Int tileColumn, Int number, Int split,
                  function_ref<void(const Tile &)> body);
 };
 

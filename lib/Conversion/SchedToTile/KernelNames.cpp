@@ -23,7 +23,7 @@ std::string kernel::getKernelName(const GemmSpec &spec) {
                     product.getTransposed() ? "_t" : "",
                     product.getBias() ? "_bias" : "", product.getResultType());
     if (StringAttr epilogue = product.getEpilogue())
-      name += "_" + epilogue.str();
+      name += (product.getPaired() ? "_paired_" : "_") + epilogue.str();
   }
   for (int64_t k : spec.furtherKs)
     name += formatv("_plus{0}", k);
@@ -32,6 +32,14 @@ std::string kernel::getKernelName(const GemmSpec &spec) {
                   tile.getWgmma() ? "wgmma" : "mma", tile.getM(), tile.getN(),
                   tile.getK(), tile.getStages(), tile.getWarpsM(),
                   tile.getWarpsN(), tile.getCluster());
+  if (tile.getSharesLhs())
+    name += "n";
+  if (tile.getPingPong())
+    name += "_pingpong";
+  if (spec.countSplits() > 1)
+    name += formatv("_split{0}", spec.countSplits());
+  if (spec.sumsInKernel())
+    name += "_" + stringifyReduction(spec.fusion.reduction).str();
   return name;
 }
 
@@ -63,6 +71,13 @@ std::string kernel::getKernelName(const AllReduceSpec &spec) {
     name += formatv(
         "_norm{0}_{1:x-}", spec.norm.getColumns(),
         spec.norm.getEpsilon().getValue().bitcastToAPInt().getZExtValue());
+  if (NormAttr norm = spec.norm)
+    for (auto [flag, suffix] : {std::pair(norm.getPlusOne(), "_plus1"),
+                                {norm.getBias(), "_bias"},
+                                {norm.getCentered(), "_centered"},
+                                {norm.getWideWeight(), "_w32"},
+                                {norm.getWideResidual(), "_r32"}})
+      name += flag ? suffix : "";
   return name;
 }
 

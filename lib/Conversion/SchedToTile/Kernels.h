@@ -37,7 +37,11 @@ struct GemmSpec {
   bool returnsGathered;
   /// The K of each further product that a reduce-scatter adds to its one.
   SmallVector<int64_t> furtherKs;
+  /// The op, with all terms of a sum.
+  Fusion fusion;
 
+  int64_t countSplits() const { return tile.countSplits(fusion); }
+  bool sumsInKernel() const { return tile.sumsInKernel(fusion); }
   int64_t getM() const { return products.front().getM(); }
   int64_t getK() const { return products.front().getK(); }
   int64_t getFewestRowsPerMember() const { return getM() / members / maxBatch; }
@@ -51,7 +55,7 @@ struct GemmSpec {
   }
   int64_t countTileColumns() const {
     return llvm::sum_of(llvm::map_range(products, [&](ProductAttr product) {
-      return llvm::divideCeil(product.getN(), tile.getN());
+      return tile.countTileColumns(product);
     }));
   }
   /// Where the parameters have the first operand of that product's epilogue.
@@ -63,15 +67,16 @@ struct GemmSpec {
       offset += product.getEpilogueOperands() * sizeof(uint64_t);
     return offset;
   }
+  /// Likewise for the room of the partial products, if K is split.
+  size_t findPartials() const { return findEpilogueOperands(products.size()); }
   size_t getParameterBytes() const {
-    return findEpilogueOperands(products.size());
+    return findPartials() + (countSplits() > 1 ? sizeof(uint64_t) : 0);
   }
   KernelAttr describeLaunch(StringAttr name, ArrayAttr tensorMaps = {}) const {
     return KernelAttr::get(name.getContext(), name,
-                           tile.countTileRows(kind, members, getM()) *
-                               countTileColumns(),
+                           tile.countTiles(fusion) * countSplits(),
                            tile.getThreads(), tile.getSharedBytes(),
-                           tile.getCluster(), tensorMaps);
+                           tile.getCluster(), tensorMaps, /*dependent=*/false);
   }
 };
 
@@ -103,6 +108,7 @@ struct AllReduceSpec {
   NormAttr norm;
   /// For multimem: whether the one input or result is a buffer of the arena.
   bool readsScratch = false, writesScratch = false;
+  bool isDependent = false;
 
   int64_t getLargestBatch() const {
     int64_t fewestBytes =

@@ -88,8 +88,9 @@ public:
 
   LogicalResult lower(sched::GemmKernelOp op) {
     TileAttr tile = op.getTile();
-    GemmSpec spec{op.getKind(), op.getProductList(), tile, members,
-                  maxBatch,     op.getKeepsInbox()};
+    GemmSpec spec{op.getKind(),     op.getProductList(), tile, members,
+                  maxBatch,         op.getKeepsInbox(),
+                  /*furtherKs=*/{}, op.getFusion()};
     for (ProductAttr product : spec.products) {
       if (tile.getWgmma() && !tile.canLoad(product))
         return emitError(op.getLoc()) << "this GEMM has a wgmma tile, but rows "
@@ -144,6 +145,8 @@ public:
       spec.writesScratch =
           buffers.size() == 2 && isScratchArgument(buffers.back());
     }
+    spec.isDependent =
+        op.getChannel() && getChip(getModule()).capability >= kSm90.capability;
     if (op.getChannel()) {
       auto channel = op.getChannel().getDefiningOp<sched::ChannelOp>();
       channel.setBytes(spec.getDataBytes());
@@ -190,7 +193,7 @@ private:
     auto epilogue =
         getModule().lookupSymbol<tile::EpilogueOp>(product.getEpilogue());
     if (epilogue && epilogue.getBody()->getNumArguments() ==
-                        1 + product.getEpilogueOperands())
+                        1 + product.getPaired() + product.getEpilogueOperands())
       return success();
     return step.emitOpError() << "needs the epilogue " << product.getEpilogue();
   }
@@ -211,8 +214,13 @@ private:
       parameters.push_back(weights.emplace_back(take()));
       if (isTerm)
         continue;
-      parameters.push_back(product.getBias() ? take() : createIndex(0));
-      parameters.push_back(scatters ? createIndex(0) : take());
+      parameters.push_back(product.getPaired() ? weights.emplace_back(take())
+                           : product.getBias() ? take()
+                                               : createIndex(0));
+      parameters.push_back(scatters &&
+                                   !op.getTile().sumsInKernel(op.getFusion())
+                               ? createIndex(0)
+                               : take());
     }
     llvm::append_range(parameters, rest);
     return parameters;
@@ -286,6 +294,15 @@ struct ConvertSchedToTilePass
     for (auto schedule : getOperation().getOps<sched::ScheduleOp>())
       schedule.walk(
           [&](sched::StepOpInterface step) { steps.push_back(step); });
+    // All kernels may use the instructions of the latest chip that one needs.
+    for (Operation *step : steps) {
+      auto reduce = dyn_cast<sched::AllReduceKernelOp>(step);
+      if (auto gemm = dyn_cast<sched::GemmKernelOp>(step))
+        requireChip(getOrCreateKernelModule(getOperation()),
+                    getChip(gemm.getTile()));
+      else if (reduce && reduce.getAlgorithm() == Algorithm::Multimem)
+        requireChip(getOrCreateKernelModule(getOperation()), kSm90);
+    }
     DenseMap<StringAttr, KernelAttr> generated;
     for (sched::StepOpInterface step : steps) {
       StepLowering lowering(step, generated);

@@ -53,7 +53,8 @@ Ptr TableKernel::reserveShared(int64_t bytes) {
 
 KernelAttr TableKernel::describeLaunch(int64_t blocks) const {
   return KernelAttr::get(name.getContext(), name, blocks, b.numThreads(),
-                         sharedBytes, /*cluster=*/1, ArrayAttr());
+                         sharedBytes, /*cluster=*/1, ArrayAttr(),
+                         /*dependent=*/false);
 }
 
 Int TableKernel::getOperand(Int index) {

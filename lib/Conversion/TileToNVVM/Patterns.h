@@ -26,6 +26,10 @@ inline SmallVector<Value> inlineHere(KernelBuilder &b,
   return values;
 }
 
+/// Replaces `op` by a short form, if its epilogue is a GELU, a SiLU or the like
+/// with a result of 16 bits.
+LogicalResult lowerActivation(tile::ApplyOp op, tile::EpilogueOp epilogue);
+
 } // namespace mlir::commfuse::kernel
 
 #endif // COMMFUSE_LIB_CONVERSION_TILETONVVM_PATTERNS_H

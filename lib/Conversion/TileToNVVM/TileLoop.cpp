@@ -69,7 +69,7 @@ Int TileLoop::drawTicket() {
   // There is one draw for each tile, so the last leaves the counter at zero.
   // A rank's GEMMs run one at a time, and share it.
   return b.wrap(b.emitAssembly(
-      b.getI32Type(), {Value(b.globalWord("tile_counter")), Value(count - 1)},
+      b.getI32Type(), {Value(b.globalWords("tile_counter")), Value(count - 1)},
       "atom.relaxed.gpu.global.inc.u32 $0, [$1], $2;", "=r,l,r"));
 }
 

@@ -90,6 +90,11 @@ struct ConvertTileToNVVMPass
             })
             .wasInterrupted())
       return signalPassFailure();
+    SymbolTable symbols(kernels);
+    kernels.walk([&](tile::ApplyOp apply) {
+      if (auto epilogue = symbols.lookup<tile::EpilogueOp>(apply.getEpilogue()))
+        (void)kernel::lowerActivation(apply, epilogue);
+    });
     for (auto epilogue : kernels.getOps<tile::EpilogueOp>())
       if (!epilogue.getBody()->getTerminator()->getOperand(0).getType().isF32())
         epilogue.walk(approximate);

@@ -136,6 +136,11 @@ bool AllReduceNormOp::takesShape(ArrayRef<int64_t> shape) {
          shape.back() % 8 == 0 && shape.back() <= 16384;
 }
 
+bool AllReduceNormOp::takesElements(Type type, Type input) {
+  Type element = getElementTypeOrSelf(type);
+  return element.isF32() || element == getElementTypeOrSelf(input);
+}
+
 LogicalResult AllReduceNormOp::verify() {
   RankedTensorType type = getInput().getType();
   // all_reduce_norm_c1
@@ -143,9 +148,17 @@ LogicalResult AllReduceNormOp::verify() {
     return emitOpError() << "needs rows of 8 to 16384 elements, in eights, not "
                          << type;
   // all_reduce_norm_c2
-  if (Type row = type.clone(type.getShape().take_back());
-      getWeight().getType() != row)
-    return emitOpError() << "needs a weight of " << row;
+  if (RankedTensorType weight = getWeight().getType();
+      weight.getShape() != type.getShape().take_back() ||
+      !takesElements(weight, type))
+    return emitOpError() << "needs a weight of "
+                         << type.clone(type.getShape().take_back())
+                         << ", or the same in f32";
+  // all_reduce_norm_c4
+  if (RankedTensorType residual = getResidual().getType();
+      residual.getShape() != type.getShape() || !takesElements(residual, type))
+    return emitOpError() << "needs a residual of " << type
+                         << ", or the same in f32";
   // all_reduce_norm_c3
   return verifyAllReduce(*this);
 }

@@ -129,7 +129,8 @@ static Proportion traceShaped(OpResult result) {
         return Proportion{
             wait.getStart().getYielded()[result.getResultNumber()]};
       })
-      .Case([](GemmOp gemm) { return Proportion{gemm.getLhs()}; })
+      .Case<GemmOp, BatchGemmOp>(
+          [](auto gemm) { return Proportion{gemm.getLhs()}; })
       .Case([](AllGatherGemmOp fused) {
         return Proportion{fused.getInput(), fused.getGroups().getSize()};
       })

@@ -1,5 +1,7 @@
 //===- CommFuseDialect.cpp - Registration and module attributes -----------===//
 
+#include "Verifiers.h"
+
 #include "commfuse/Dialect/CommFuse/Tables.h"
 
 #include "mlir/Dialect/Arith/IR/Arith.h"
@@ -68,6 +70,8 @@ CommFuseDialect::verifyOperationAttribute(Operation *op,
   StringRef name = attribute.getName();
   if (name == kMaxBatchAttr || name == kMaxElementsAttr)
     return verifyIsSize(op, attribute);
+  if (name == kRivalsAttr)
+    return verifyRivals(op, attribute.getValue());
   bool isVersion = name == VersionAttrHelper::getNameStr();
   if (!isVersion && name != RanksAttrHelper::getNameStr())
     return emitError(op->getLoc()) << "unknown attribute '" << name << "'";

@@ -66,6 +66,19 @@ static void printBiasAndTerms(OpAsmPrinter &printer, GemmReduceScatterOp op,
     printer << " plus " << lhs << ", " << weight.matrix;
 }
 
+static ParseResult parseResidualType(OpAsmParser &parser, Type input,
+                                     Type &residual) {
+  residual = input;
+  return parser.parseOptionalComma() ? ParseResult::success()
+                                     : parser.parseType(residual);
+}
+
+static void printResidualType(OpAsmPrinter &printer, Operation *, Type input,
+                              Type residual) {
+  if (residual != input)
+    printer << ", " << residual;
+}
+
 #define GET_OP_CLASSES
 #include "commfuse/Dialect/CommFuse/CommFuseOps.cpp.inc"
 

@@ -3,6 +3,8 @@
 #include "Verifiers.h"
 
 #include "llvm/ADT/TypeSwitch.h"
+#include "llvm/Support/FormatVariadic.h"
+#include "llvm/Support/ScopedPrinter.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -25,6 +27,77 @@ ArrayAttr Fusion::getKey() const {
   return builder.getArrayAttr(parts);
 }
 
+int64_t Fusion::countSlices(int64_t depth) const {
+  int64_t slices = 0;
+  for (ProductAttr term :
+       ArrayRef(products).take_front(gathers() ? 1 : products.size()))
+    slices += llvm::divideCeil(term.getK(), depth);
+  return slices;
+}
+
+ArrayRef<Attribute> mlir::commfuse::getRivals(Operation *op) {
+  auto rivals = op->getAttrOfType<ArrayAttr>(kRivalsAttr);
+  return rivals ? rivals.getValue() : ArrayRef<Attribute>();
+}
+
+void mlir::commfuse::setRivals(Operation *op, ArrayRef<Attribute> rivals) {
+  if (!rivals.empty())
+    op->setAttr(kRivalsAttr, ArrayAttr::get(op->getContext(), rivals));
+}
+
+static bool suitsRival(Operation *op, Attribute rival) {
+  bool isFused = isa<AllGatherGemmOp, GemmReduceScatterOp>(op);
+  auto collective = dyn_cast<CollectiveOpInterface>(op);
+  int64_t members = collective ? collective.getGroups().getSize() : 1;
+  return TypeSwitch<Attribute, bool>(rival)
+      .Case([&](TileAttr) {
+        return (isFused || isa<GemmOp>(op)) &&
+               !getElementTypeOrSelf(op->getOperand(0)).isF32();
+      })
+      .Case([&](ScheduleAttr schedule) {
+        return isFused && schedule.getKind() != ScheduleKind::Kernel &&
+               (!schedule.needsPeers() || members % schedule.getChunks() == 0);
+      })
+      .Case([&](AlgorithmsAttr algorithms) {
+        auto reduce = dyn_cast<AllReduceOpInterface>(op);
+        return reduce && algorithms.getChoices().size() == 1 &&
+               explainUnsuitable(
+                   algorithms.getChoices().front(), reduce.getReduction(),
+                   getElementTypeOrSelf(op->getOperand(0)), members)
+                   .empty();
+      })
+      .Default(llvm::IsaPred<UnitAttr>);
+}
+
+LogicalResult mlir::commfuse::verifyRivals(Operation *op, Attribute rivals) {
+  if (!isa<ArrayAttr>(rivals) || !isa<CollectiveOpInterface, GemmOp>(op))
+    return emitError(op->getLoc())
+           << "'" << kRivalsAttr
+           << "' must be a list, on a GEMM or a collective";
+  // This runs before the op's own checks.
+  if (failed(op->getName().verifyInvariants(op)))
+    return failure();
+  for (Attribute rival : cast<ArrayAttr>(rivals))
+    if (!suitsRival(op, rival))
+      return op->emitOpError() << "cannot have the rival " << rival;
+  return success();
+}
+
+CandidateName::CandidateName(ScheduleAttr schedule, TileAttr tile) {
+  ScheduleKind kind = schedule ? schedule.getKind() : ScheduleKind::Kernel;
+  name = stringifyScheduleKind(kind);
+  if (!schedule && !tile) {
+    name = "library";
+  } else if (kind == ScheduleKind::Kernel) {
+    std::string text = llvm::to_string(tile);
+    variant = text.substr(text.find('<'));
+  } else if (kind == ScheduleKind::Pipeline) {
+    name = schedule.getLibrary() ? "library pipeline" : name;
+    variant = llvm::formatv("<chunks = {0}, margin = {1}>",
+                            schedule.getChunks(), schedule.getMargin());
+  }
+}
+
 ScheduleAttr FusionPlan::getLargest(MLIRContext *context) const {
   if (!schedules)
     return ScheduleAttr::get(context, tile ? ScheduleKind::Kernel
@@ -43,9 +116,13 @@ bool FusionPlan::absorbsEpilogues() const {
 
 FusionPlan mlir::commfuse::getFusionPlan(Operation *op) {
   return TypeSwitch<Operation *, FusionPlan>(op)
-      .Case([](GemmOp gemm) { return FusionPlan{gemm.getTileAttr()}; })
+      .Case([](GemmOp gemm) {
+        return FusionPlan{gemm.getTileAttr(), nullptr,
+                          llvm::to_vector(getRivals(gemm))};
+      })
       .Case<AllGatherGemmOp, GemmReduceScatterOp>([](auto fused) {
-        return FusionPlan{fused.getTileAttr(), fused.getSchedulesAttr()};
+        return FusionPlan{fused.getTileAttr(), fused.getSchedulesAttr(),
+                          llvm::to_vector(getRivals(fused))};
       })
       .Default(FusionPlan());
 }
@@ -83,7 +160,7 @@ LogicalResult ScheduleAttr::verify(function_ref<InFlightDiagnostic()> emitError,
 }
 
 LogicalResult mlir::commfuse::verifySchedules(CollectiveOpInterface op) {
-  auto [tile, schedules] = getFusionPlan(op);
+  auto [tile, schedules, rivals] = getFusionPlan(op);
   int64_t members = op.getGroups().getSize();
   for (ScheduleAttr schedule :
        schedules ? schedules.getValue() : ArrayRef<ScheduleAttr>()) {

@@ -8,11 +8,18 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
+/// A batch of weights counts as one of them.
+static RankedTensorType getMatrixType(Operation *op, const Weight &weight) {
+  auto type = cast<RankedTensorType>(weight.matrix.getType());
+  return isa<BatchGemmOp>(op) ? type.clone(type.getShape().drop_front()) : type;
+}
+
 static ProductAttr describeProduct(RankedTensorType lhs, const Weight &weight,
                                    Type resultElementType) {
   auto matrix = cast<RankedTensorType>(weight.matrix.getType());
   return ProductAttr::get(
-      lhs.getDimSize(0), matrix.getDimSize(weight.transposed ? 0 : 1),
+      lhs.getDimSize(0),
+      matrix.getShape().take_back(2)[weight.transposed ? 0 : 1],
       lhs.getDimSize(1), lhs.getElementType(), resultElementType,
       weight.transposed, static_cast<bool>(weight.bias));
 }
@@ -31,7 +38,7 @@ static FailureOr<RankedTensorType> verifyProduct(Operation *op,
                                                  RankedTensorType lhs,
                                                  const Weight &weight,
                                                  Value result, TileAttr tile) {
-  auto matrix = cast<RankedTensorType>(weight.matrix.getType());
+  RankedTensorType matrix = getMatrixType(op, weight);
   // gemm_c1
   if (lhs.getRank() != 2 || matrix.getRank() != 2 ||
       lhs.getDimSize(1) != matrix.getDimSize(weight.transposed ? 1 : 0))
@@ -85,6 +92,36 @@ LogicalResult GemmOp::verify() {
   return verifyResult(*this, getResult(),
                       verifyProduct(*this, getLhs().getType(), getWeightInfo(),
                                     getResult(), getTileAttr()));
+}
+
+//===----------------------------------------------------------------------===//
+// BatchGemmOp
+//===----------------------------------------------------------------------===//
+
+ProductAttr BatchGemmOp::getProduct() {
+  RankedTensorType lhs = getLargestType(getLhs());
+  return describeProduct(
+      lhs.clone({lhs.getDimSize(0) * lhs.getDimSize(1), lhs.getDimSize(2)}),
+      {getWeight(), getTransposed()}, getType().getElementType());
+}
+
+LogicalResult BatchGemmOp::verify() {
+  RankedTensorType lhs = getLhs().getType(), weight = getWeight().getType();
+  // batch_gemm_c1
+  if (lhs.getRank() != 3 || weight.getRank() != 3 ||
+      lhs.getDimSize(0) != weight.getDimSize(0) || isEmpty(getLhs()) ||
+      isEmpty(getWeight()))
+    return emitOpError("needs two equally long batches of matrices, and no "
+                       "size of 0");
+  // batch_gemm_c2
+  FailureOr<RankedTensorType> matrix =
+      verifyProduct(*this, lhs.clone(lhs.getShape().drop_front()),
+                    {getWeight(), getTransposed()}, getResult(), TileAttr());
+  if (failed(matrix))
+    return failure();
+  return verifyResult(*this, getResult(),
+                      matrix->clone({lhs.getDimSize(0), matrix->getDimSize(0),
+                                     matrix->getDimSize(1)}));
 }
 
 //===----------------------------------------------------------------------===//

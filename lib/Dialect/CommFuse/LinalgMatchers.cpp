@@ -186,22 +186,51 @@ Operation *mlir::commfuse::findAbsorbedUser(Value result) {
   auto gather = dyn_cast_if_present<AllGatherGemmOp>(op);
   bool isProduct =
       gather ? result != gather.getGathered() : isa_and_present<GemmOp>(op);
-  return isProduct && getFusionPlan(op).absorbsEpilogues()
-             ? matchEpilogue(result)
+  if (!isProduct || !getFusionPlan(op).absorbsEpilogues())
+    return nullptr;
+  Operation *gate = findAbsorbedGate(op);
+  return gate ? gate : matchEpilogue(result);
+}
+
+Operation *mlir::commfuse::findAbsorbedGate(Operation *op) {
+  auto gather = dyn_cast<AllGatherGemmOp>(op);
+  if (!gather || gather.getWeights().size() != 2)
+    return nullptr;
+  SmallVector<ProductAttr> shapes = gather.getProducts();
+  return getFusionPlan(op).absorbsEpilogues() &&
+                 gather.getTileAttr().canPair(shapes.front())
+             ? matchGate(op->getResults().take_front(2), shapes)
              : nullptr;
 }
 
-Operation *mlir::commfuse::matchEpilogue(Value product) {
-  constexpr size_t kMostOps = 32, kMostOperands = 2;
-  auto op = dyn_cast_if_present<linalg::LinalgOp>(getOnlyUser(product));
+/// The only user of `product`, if a kernel could apply it to each element.
+static Operation *matchElementwiseUser(Value product) {
+  constexpr size_t kMostOps = 32;
+  auto op = dyn_cast_if_present<linalg::LinalgOp>(
+      mlir::commfuse::getOnlyUser(product));
   if (!op || op->getBlock() != product.getParentBlock() ||
       op->getNumResults() != 1 || op.getNumReductionLoops() != 0 ||
-      !isMultiplied(getElementTypeOrSelf(op->getResult(0))) ||
+      !mlir::commfuse::isMultiplied(getElementTypeOrSelf(op->getResult(0))) ||
       op.getBlock()->getOperations().size() > kMostOps)
     return nullptr;
   for (OpOperand &operand : op->getOpOperands())
     if (!op.getMatchingIndexingMap(&operand).isIdentity())
       return nullptr;
+  auto isAtHand = [&](Value scalar) {
+    return scalar.getParentBlock() == op.getBlock() ||
+           scalar.getDefiningOp<arith::ConstantOp>();
+  };
+  for (Operation &scalar : *op.getBlock())
+    if (!suitsEpilogue(scalar) || !llvm::all_of(scalar.getOperands(), isAtHand))
+      return nullptr;
+  return op;
+}
+
+Operation *mlir::commfuse::matchEpilogue(Value product) {
+  constexpr size_t kMostOperands = 2;
+  Operation *op = matchElementwiseUser(product);
+  if (!op)
+    return nullptr;
   // The GEMM reads the others, so they must be there before it.
   auto isReady = [&](Value operand) {
     Operation *producer = operand.getDefiningOp();
@@ -211,14 +240,18 @@ Operation *mlir::commfuse::matchEpilogue(Value product) {
             producer->isBeforeInBlock(product.getDefiningOp()));
   };
   SmallVector<Value> operands = getEpilogueOperands(product, op);
-  if (operands.size() > kMostOperands || !llvm::all_of(operands, isReady))
-    return nullptr;
-  auto isAtHand = [&](Value scalar) {
-    return scalar.getParentBlock() == op.getBlock() ||
-           scalar.getDefiningOp<arith::ConstantOp>();
-  };
-  for (Operation &scalar : *op.getBlock())
-    if (!suitsEpilogue(scalar) || !llvm::all_of(scalar.getOperands(), isAtHand))
-      return nullptr;
-  return op;
+  return operands.size() <= kMostOperands && llvm::all_of(operands, isReady)
+             ? op
+             : nullptr;
+}
+
+Operation *mlir::commfuse::matchGate(ValueRange products,
+                                     ArrayRef<ProductAttr> shapes) {
+  Operation *op = matchElementwiseUser(products.front());
+  return op && shapes.front() == shapes.back() && !shapes.front().getBias() &&
+                 getOnlyUser(products.back()) == op &&
+                 getEpilogueOperands(products.front(), op) ==
+                     SmallVector{products.back()}
+             ? op
+             : nullptr;
 }

@@ -8,6 +8,7 @@
 namespace mlir::commfuse {
 
 /// Of a fused GEMM.
+LogicalResult verifyRivals(Operation *op, Attribute rivals);
 LogicalResult verifySchedules(CollectiveOpInterface op);
 
 LogicalResult verifyGroups(CollectiveOpInterface op);

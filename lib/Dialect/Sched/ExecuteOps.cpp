@@ -1,5 +1,6 @@
 //===- ExecuteOps.cpp - Running a schedule, and its bufferization ---------===//
 
+#include "commfuse/Dialect/CommFuse/Buffers.h"
 #include "commfuse/Dialect/Sched.h"
 
 #include "mlir/Dialect/Bufferization/IR/DstBufferizableOpInterfaceImpl.h"
@@ -94,20 +95,13 @@ struct Bufferization : bufferization::DstBufferizableOpInterfaceExternalModel<
   LogicalResult bufferize(Operation *op, RewriterBase &rewriter,
                           const bufferization::BufferizationOptions &options,
                           bufferization::BufferizationState &state) const {
-    SmallVector<Value> operands;
-    for (Value operand : op->getOperands()) {
-      FailureOr<Value> buffer =
-          isa<TensorType>(operand.getType())
-              ? getBuffer(rewriter, operand, options, state)
-              : operand;
-      if (failed(buffer))
-        return failure();
-      operands.push_back(*buffer);
-    }
+    auto buffers = getOperandBuffers(rewriter, op, options, state);
+    if (failed(buffers))
+      return failure();
     auto lowered = OpTy::create(
         rewriter, op->getLoc(),
         llvm::filter_to_vector(op->getResultTypes(), llvm::IsaPred<TokenType>),
-        operands, cast<OpTy>(op).getProperties());
+        *buffers, cast<OpTy>(op).getProperties());
     SmallVector<Value> results(lowered.getOutputs());
     llvm::append_range(results, lowered.getResults());
     bufferization::replaceOpWithBufferizedValues(rewriter, op, results);

@@ -127,11 +127,31 @@ LogicalResult WaitOp::verify() {
   return success();
 }
 
+mlir::commfuse::Fusion GemmKernelOp::getFusion() {
+  auto schedule = (*this)->getParentOfType<ScheduleOp>();
+  return {.kind = getKind(),
+          .groups =
+              schedule && getChannel() ? schedule.getGroupsAttr() : nullptr,
+          .products = getProductList(),
+          .returnsGathered = getKeepsInbox(),
+          .reduction = getReduction().value_or(Reduction::Sum),
+          .maxBatch = getMaxBatch(*this)};
+}
+
 LogicalResult GemmKernelOp::verify() {
   // sched_gemm_kernel_c1
   size_t buffers = getKind() == GemmKind::GemmReduceScatter ? 0 : 1;
-  for (ProductAttr product : getProductList())
-    buffers += 2 + product.getBias() + product.getEpilogueOperands();
+  for (ProductAttr product : getProductList()) {
+    buffers += 2 + product.getBias() + product.getPaired() +
+               product.getEpilogueOperands();
+    if (product.getPaired() && (product.getBias() || !product.getEpilogue() ||
+                                !getTile().canPair(product)))
+      return emitOpError("needs an epilogue, no bias and a tile with two "
+                         "halves for a paired product");
+  }
+  if (!getProducts().empty())
+    buffers += getTile().sumsInKernel(getFusion()) +
+               (getTile().countSplits(getFusion()) > 1);
   if (getProducts().empty() || getBuffers().size() != buffers ||
       (getKind() == GemmKind::Gemm) == static_cast<bool>(getChannel()))
     return emitOpError() << "needs a product, " << buffers

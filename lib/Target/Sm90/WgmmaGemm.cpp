@@ -7,12 +7,14 @@
 //   3 store     wait for room at the owner, and move the staged results there
 //
 // So the next tile is loaded and multiplied while the last is being stored, and
-// the warps that multiply never touch global memory or a link.
+// the warps that multiply never touch a link. With `pingPong`, they are two
+// consumers, each with a tile and a staging area of its own.
 //
 //===----------------------------------------------------------------------===//
 
-#include "AsyncProxy.h"
 #include "Conversion/SchedToTile/Epilogue.h"
+#include "Ring.h"
+#include "SplitK.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -25,7 +27,8 @@ static_assert(kMovingRegisters + 2 * kMathRegisters ==
               3 * abi::kWgmmaRegisters);
 
 /// The lhs, then the data area if it gathers, then each weight. Each further
-/// term of a sum adds its lhs and its weight.
+/// term of a sum adds its lhs and its weight. The blocks of a cluster each load
+/// a part of the box that they share.
 static SmallVector<Attribute> describeTensorMaps(const GemmSpec &spec) {
   TileAttr tile = spec.tile;
   Builder builder(tile.getContext());
@@ -38,84 +41,52 @@ static SmallVector<Attribute> describeTensorMaps(const GemmSpec &spec) {
   };
   bool gathers = spec.kind == GemmKind::AllGatherGemm;
   int64_t k = spec.getK(), rows = spec.getM() / (gathers ? spec.members : 1);
-  add("lhs", 0, {1, rows, k}, tile.getM());
+  int64_t lhsRows = tile.getM() / tile.getClusterColumns();
+  add("lhs", 0, {1, rows, k}, lhsRows);
   if (gathers)
-    add("gathered", 0, {spec.members, rows, k}, tile.getM());
+    add("gathered", 0, {spec.members, rows, k}, lhsRows);
   auto addWeight = [&](int64_t gemm, ProductAttr product, int64_t k) {
     if (product.getTransposed())
       add("weight", gemm, {1, product.getN(), k},
-          tile.getN() / tile.getCluster());
+          tile.getN() / (product.getPaired() ? 2 : 1) / tile.getClusterRows());
     else
       add("weight", gemm, {1, k, product.getN()},
-          tile.getK() / tile.getCluster());
+          tile.getK() / tile.getClusterRows());
   };
   for (auto [gemm, product] : llvm::enumerate(spec.products))
     addWeight(gemm, product, k);
+  if (spec.products.front().getPaired())
+    addWeight(1, spec.products.front(), k);
   for (auto [index, k] : llvm::enumerate(spec.furtherKs)) {
-    add("lhs", index + 1, {1, rows, k}, tile.getM());
+    add("lhs", index + 1, {1, rows, k}, lhsRows);
     addWeight(index + 1, spec.products.front(), k);
   }
   return maps;
 }
 
 namespace {
-/// One thread's place in a ring of buffers, each with a barrier that says it is
-/// full and one that says it is empty.
-class Ring {
-public:
-  Ring(KernelBuilder &b, Ptr barriers, int64_t size)
-      : b(b), barriers(barriers), size(size), slot(b, b.i32(0)),
-        lap(b, b.i32(0)) {}
-
-  int64_t getBarrierBytes() const { return 2 * size * MBarrier::kBytes; }
-  Int getSlot() { return slot.get(); }
-  MBarrier full(Int at) { return {b, barriers + at * MBarrier::kBytes}; }
-  MBarrier empty(Int at) { return full(at + size); }
-
-  void initialize(int64_t fillers, int64_t emptiers) {
-    for (int64_t at : llvm::seq(size)) {
-      full(b.i32(at)).initialize(fillers);
-      empty(b.i32(at)).initialize(emptiers);
-    }
-  }
-
-  void awaitFull() { full(slot.get()).wait(lap.get()); }
-  void awaitEmpty() { empty(slot.get()).wait(lap.get() ^ 1); }
-
-  void advance() {
-    Int next = slot.get() + 1;
-    Int wraps = next.equals(size);
-    slot.set(wraps.select(b.i32(0), next));
-    lap.set(wraps.select(lap.get() ^ 1, lap.get()));
-  }
-
-private:
-  KernelBuilder &b;
-  Ptr barriers;
-  int64_t size;
-  /// `lap` is the parity of the barriers' phase.
-  Variable slot, lap;
-};
-
 class WgmmaKernel {
 public:
   WgmmaKernel(KernelBuilder &b, const GemmSpec &spec)
       : b(b), spec(spec), shape(spec.tile), cluster(shape.getCluster()),
         firstWeightMap(spec.kind == GemmKind::AllGatherGemm ? 2 : 1),
         traffic(GemmTraffic::create(b, spec)),
-        stagingArea(b.sharedMemory() +
-                    shape.getStages() * shape.getStageBytes()),
-        stages(b, stagingArea + shape.getStagingBytes(), shape.getStages()),
-        staged(b,
-               stagingArea +
-                   (shape.getStagingBytes() + stages.getBarrierBytes()),
-               1) {}
+        barriers(b.sharedMemory() +
+                 (shape.getStages() * shape.getStageBytes() +
+                  shape.countConsumers() * shape.getStagingBytes())),
+        stages(b, barriers, shape.getStages()),
+        slices(spec.fusion.countSlices(shape.getK())),
+        splits(spec.countSplits()), consumer(b, b.i32(0)) {}
 
   void emit() {
-    int64_t mathThreads = shape.getMathThreads();
+    int64_t threads = shape.getTileThreads();
     publishBarriers(b, cluster, [&] {
-      stages.initialize(1, mathThreads / kWarpSize * cluster);
-      staged.initialize(mathThreads, kStoringThreads);
+      stages.initialize(1, threads / kWarpSize * cluster);
+      for (int64_t each : llvm::seq(shape.countConsumers())) {
+        getStagedRing(b.i32(each)).initialize(threads, kStoringThreads);
+        if (shape.getPingPong())
+          getTurn(b.i32(each)).initialize(threads);
+      }
       traffic->clearQueue();
     });
 
@@ -131,10 +102,8 @@ public:
     };
     auto multiply = [&] {
       setRegisters(kMathRegisters, NVVM::SetMaxRegisterAction::increase);
-      Int mathWarp = warp - kWarpgroupSize / kWarpSize;
-      traffic->forEachTile({}, [&](const Tile &tile) {
-        stageResults(tile, mathWarp, multiplyTile(tile, mathWarp));
-      });
+      b.asTeam({kWarpgroupSize, shape.getMathThreads(), 3},
+               [&] { multiplyTiles(warp - kWarpgroupSize / kWarpSize); });
     };
     b.emitIf(warp < kWarpgroupSize / kWarpSize, move, multiply);
   }
@@ -151,6 +120,36 @@ private:
   }
   Ptr getWeight(Int stage) {
     return getLhs(stage) + shape.getM() * kSwizzleBytes;
+  }
+
+  Ptr getStagingArea(Int owner) {
+    return getLhs(b.i32(shape.getStages())) + owner * shape.getStagingBytes();
+  }
+
+  // After the barriers of the stages come these three.
+  Ring getStagedRing(Int owner) {
+    return {b, barriers + (owner + shape.getStages()) * Ring::kBytesPerSlot, 1};
+  }
+  /// Tells a consumer that the other has taken its last stage.
+  MBarrier getTurn(Int owner) {
+    return {b, barriers + (shape.getStages() + 2) * Ring::kBytesPerSlot +
+                   owner * MBarrier::kBytes};
+  }
+  /// Whether what is staged is a whole sum over K.
+  Ptr getWholeFlag() {
+    return barriers + (shape.getStages() + 3) * Ring::kBytesPerSlot;
+  }
+
+  /// Whose the next tile is.
+  Int takeTurn() {
+    Int current = consumer.get();
+    consumer.set((current + 1) % shape.countConsumers());
+    return shape.getPingPong() ? current : b.i32(0);
+  }
+
+  /// Of all terms' slices.
+  Int findFirstSlice(Int split) {
+    return (split.wide() * slices / splits).narrow();
   }
 
   void loadTiles() {
@@ -181,39 +180,71 @@ private:
     // If a wait gave up, zeros from out of bounds keep the ring turning.
     Int matrix = isReadable.select(place.matrix, spec.members);
 
+    Int begin = findFirstSlice(tile.split),
+        end = findFirstSlice(tile.split + 1);
+    int64_t sharers = shape.getClusterColumns(), passed = 0;
+    Int skipped = b.block() % sharers * (shape.getM() / sharers);
     for (size_t term : llvm::seq(spec.countTerms())) {
       Value lhs = term == 0 ? map : b.tensorMap(2 * term);
-      Value weight = b.tensorMap(firstWeightMap + tile.gemm + 2 * term);
-      b.emitFor(b.i32(0), b.i32(spec.countSlices(term)), b.i32(1),
-                [&](Int slice) {
+      int64_t count = spec.countSlices(term);
+      b.emitFor(begin - begin.min(passed), (end - end.min(passed)).min(count),
+                b.i32(1), [&](Int slice) {
                   stages.awaitEmpty();
                   Int stage = stages.getSlot(), k = slice * shape.getK();
                   stages.full(stage).arriveAndExpect(shape.getStageBytes());
-                  loadBox(b, lhs, matrix, place.row, k, getLhs(stage),
-                          stages.full(stage), 1);
-                  loadWeight(tile, weight, stage, k);
+                  loadBox(b, lhs, matrix, place.row + skipped, k,
+                          getLhs(stage) + skipped * kSwizzleBytes,
+                          stages.full(stage), sharers);
+                  loadWeight(tile, firstWeightMap + tile.gemm + 2 * term, stage,
+                             k);
                   stages.advance();
                 });
+      passed += count;
     }
   }
 
-  /// Each block of the cluster loads some of each box's rows for all.
-  void loadWeight(const Tile &tile, Value map, Int stage, Int k) {
+  /// A paired product has its second weight in the tile's second half.
+  void loadWeight(const Tile &tile, size_t map, Int stage, Int k) {
     bool transposed = tile.product.getTransposed();
-    Int skipped = b.block() % cluster *
-                  ((transposed ? shape.getN() : shape.getK()) / cluster);
+    int64_t sharers = shape.getClusterRows();
+    Int skipped = b.block() % sharers *
+                  ((transposed ? tile.columns : shape.getK()) / sharers);
     for (int64_t left = 0; left < shape.getN();
-         left += transposed ? shape.getN() : kSwizzleElements) {
-      Int column = tile.column + left;
-      loadBox(b, map, b.i32(0), (transposed ? column : k) + skipped,
-              transposed ? k : column,
+         left += transposed ? tile.columns : kSwizzleElements) {
+      Int column = tile.column + left % tile.columns;
+      loadBox(b, b.tensorMap(map + left / tile.columns), b.i32(0),
+              (transposed ? column : k) + skipped, transposed ? k : column,
               getWeight(stage) + (skipped + left) * kSwizzleBytes,
-              stages.full(stage), cluster);
+              stages.full(stage), sharers);
     }
+  }
+
+  void multiplyTiles(Int mathWarp) {
+    int64_t warps = shape.getTileThreads() / kWarpSize;
+    Int own = shape.getPingPong() ? mathWarp / warps : b.i32(0),
+        warp = mathWarp - own * warps;
+    Ring staged = getStagedRing(own);
+    // A new barrier passes parity 1, so the first consumer begins.
+    Variable parity(b, own ^ 1);
+    traffic->forEachTile({}, [&](const Tile &tile) {
+      auto consume = [&] {
+        if (shape.getPingPong()) {
+          getTurn(own).wait(parity.get());
+          parity.set(parity.get() ^ 1);
+        }
+        SmallVector<Value> accumulators = multiplyTile(tile, warp, own);
+        std::optional<Int> isWhole;
+        if (splits > 1)
+          isWhole = addSplits(b, spec, tile, warp, accumulators);
+        stageResults(tile, staged, getStagingArea(own), warp, accumulators,
+                     isWhole);
+      };
+      b.emitIf(takeTurn().equals(own), consume, [&] { stages.skip(slices); });
+    });
   }
 
   /// One slice is always in flight, so its stage goes back during the next.
-  SmallVector<Value> multiplyTile(const Tile &tile, Int warp) {
+  SmallVector<Value> multiplyTile(const Tile &tile, Int warp, Int own) {
     Int top = warp / (kWarpgroupSize / kWarpSize) * kWgmmaRows;
     auto multiplySlice = [&](Int slice,
                              ValueRange carried) -> KernelBuilder::Carried {
@@ -232,12 +263,11 @@ private:
       return {accumulators, stage};
     };
     Value zeros = createZeroAccumulators(b, shape.getN());
-    int64_t slices = 0;
-    for (size_t term : llvm::seq(spec.countTerms()))
-      slices += spec.countSlices(term);
-    KernelBuilder::Carried last =
-        b.emitFor(b.i32(0), b.i32(slices), b.i32(1), {zeros, Value(b.i32(0))},
-                  multiplySlice);
+    Int count = findFirstSlice(tile.split + 1) - findFirstSlice(tile.split);
+    KernelBuilder::Carried last = b.emitFor(
+        b.i32(0), count, b.i32(1), {zeros, Value(b.i32(0))}, multiplySlice);
+    if (shape.getPingPong())
+      getTurn(own ^ 1).arrive();
     SmallVector<Value> accumulators = finishWgmmas(b, last[0]);
     handBack(b.wrap(last[1]), b.i1(true));
     return accumulators;
@@ -255,44 +285,73 @@ private:
 
   /// The widest equal parts of a tile that the staging area holds.
   int64_t getStagedColumns(const Tile &tile) const {
-    int64_t columns = shape.getN();
-    while (shape.getN() % columns != 0 ||
+    int64_t columns = tile.columns;
+    while (tile.columns % columns != 0 ||
            shape.getM() * Staging(b, tile, columns).getPitch() >
                shape.getStagingBytes())
       columns -= kFragmentColumns;
     return columns;
   }
 
-  void stageResults(const Tile &tile, Int warp, ValueRange accumulators) {
+  void stageResults(const Tile &tile, Ring &staged, Ptr area, Int warp,
+                    ValueRange accumulators, std::optional<Int> isWhole) {
     int64_t columns = getStagedColumns(tile);
-    for (int64_t left = 0; left < shape.getN(); left += columns) {
+    for (int64_t left = 0; left < tile.columns; left += columns) {
       staged.awaitEmpty();
       Staging staging(b, tile, columns);
       Int row = warp * kFragmentRows;
-      staging.put(
-          stagingArea + row * staging.getPitch(), tile.column + left,
-          accumulators.drop_front(left / kFragmentColumns * kFragmentValues));
+      b.emitIf(isWhole.value_or(b.i1(true)), [&] {
+        staging.put(
+            area + row * staging.getPitch(), tile.column + left,
+            accumulators.drop_front(left / kFragmentColumns * kFragmentValues));
+      });
+      if (isWhole)
+        b.emitIf(b.thread().equals(0), [&] {
+          b.store(isWhole->select(b.i32(1), 0), getWholeFlag());
+        });
       staged.full(staged.getSlot()).arrive();
       staged.advance();
     }
   }
 
+  void storeColumns(const Tile &tile, Ptr area, Int left) {
+    auto store = [&](int64_t members) {
+      Staging(b, tile, getStagedColumns(tile))
+          .store(*traffic, area, shape.getM(), tile.row, tile.column + left,
+                 b.thread(), kStoringThreads, members);
+    };
+    if (!spec.sumsInKernel())
+      return store(0);
+    b.emitIf(
+        traffic->isOwn(tile), [&] { store(spec.members); }, [&] { store(0); });
+  }
+
   void storeTiles() {
+    // Of the next consumer's ring, and of the other's.
+    Variable lap(b, b.i32(0)), otherLap(b, b.i32(0));
     traffic->forEachTile({}, [&](const Tile &tile) {
-      Int isWanted = traffic->awaitWritable(tile) & (tile.row < tile.rowLimit);
-      int64_t columns = getStagedColumns(tile);
-      b.emitFor(b.i32(0), b.i32(shape.getN()), b.i32(columns), [&](Int left) {
-        staged.awaitFull();
-        b.emitIf(isWanted, [&] {
-          Staging(b, tile, columns)
-              .store(*traffic, stagingArea, shape.getM(), tile.row,
-                     tile.column + left, b.thread(), kStoringThreads);
-        });
-        staged.empty(staged.getSlot()).arrive();
-        staged.advance();
-      });
+      Variable isWanted(b, traffic->awaitWritable(tile) &
+                               (tile.row < tile.rowLimit));
+      Int owner = takeTurn();
+      Ring staged = getStagedRing(owner);
+      staged.setLap(lap.get());
+      b.emitFor(
+          b.i32(0), b.i32(tile.columns), b.i32(getStagedColumns(tile)),
+          [&](Int left) {
+            staged.awaitFull();
+            if (splits > 1)
+              isWanted.set(
+                  isWanted.get() &
+                  b.wrap(b.load(b.getI32Type(), getWholeFlag())).differs(0));
+            b.emitIf(isWanted.get(),
+                     [&] { storeColumns(tile, getStagingArea(owner), left); });
+            staged.empty(staged.getSlot()).arrive();
+            staged.advance();
+          });
+      lap.set(shape.getPingPong() ? otherLap.get() : staged.getLap());
+      otherLap.set(staged.getLap());
       if (spec.kind == GemmKind::GemmReduceScatter)
-        b.emitIf(isWanted, [&] {
+        b.emitIf(isWanted.get(), [&] {
           b.syncTeam();
           traffic->noteWritten(tile);
         });
@@ -307,14 +366,15 @@ private:
   int64_t cluster;
   size_t firstWeightMap;
   std::unique_ptr<GemmTraffic> traffic;
-  Ptr stagingArea;
-  Ring stages, staged;
+  Ptr barriers;
+  Ring stages;
+  int64_t slices, splits;
+  Variable consumer;
 };
 } // namespace
 
 KernelAttr kernel::generateWgmmaGemm(const Destination &to,
                                      const GemmSpec &spec) {
-  requireChip(to.module, getChip(spec.tile));
   SmallVector<Attribute> maps = describeTensorMaps(spec);
   KernelBuilder b(to.module, to.loc, to.name, spec.getParameterBytes(),
                   spec.tile.getThreads(), maps.size(), spec.tile.getCluster());

@@ -2,6 +2,8 @@
 
 #include "HostLoads.h"
 
+#include "commfuse/Dialect/CommFuse.h"
+
 #include "mlir/Analysis/TopologicalSortUtils.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/MemRef/IR/MemRef.h"
@@ -72,7 +74,7 @@ LogicalResult mlir::commfuse::sinkLoadedValues(Operation *function) {
     SetVector<Operation *> steps = findSteps(op, loaded);
     if (steps.empty())
       continue;
-    if (!isa<linalg::LinalgOp, memref::StoreOp>(op)) {
+    if (!isa<linalg::LinalgOp, memref::StoreOp, IndexUpdateOp>(op)) {
       InFlightDiagnostic error = emitError(op->getLoc());
       error << "on GPUs, loops and branches cannot depend on a tensor's "
                "elements, or carry them as scalars";

@@ -78,6 +78,8 @@ static LogicalResult checkSizesAgree(Operation *op) {
     return success();
   if (auto structured = dyn_cast<linalg::LinalgOp>(op))
     return checkLoops(structured);
+  if (auto gemm = dyn_cast<BatchGemmOp>(op))
+    return checkEqual(op, {gemm.getLhs(), 0}, {gemm.getWeight(), 0});
   if (auto norm = dyn_cast<AllReduceNormOp>(op))
     return checkSameShapes(op, {norm.getInput(), norm.getResidual()});
   if (auto fused = dyn_cast<GemmReduceScatterOp>(op))

@@ -5,6 +5,9 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
+/// A one-shot needs room for every member's whole input.
+static constexpr int64_t kMostSpareBytes = 16 << 20;
+
 namespace {
 class AllReduceSchedules {
 public:
@@ -14,15 +17,17 @@ public:
       parts.push_back(getLargestType(tensor).getNumElements());
     if (auto fused = dyn_cast<AllReduceNormOp>(*op))
       norm = b.getAttr<sched::NormAttr>(
-          fused.getWeight().getType().getNumElements(), fused.getEpsilonAttr());
+          fused.getWeight().getType().getNumElements(), fused.getEpsilonAttr(),
+          fused.getPlusOne(), static_cast<bool>(fused.getBias()),
+          fused.getCentered(),
+          getElementTypeOrSelf(fused.getWeight()) != element,
+          getElementTypeOrSelf(fused.getResidual()) != element);
   }
 
   /// With what takes its place on a machine that cannot run it.
   void add(Algorithm algorithm, int64_t limit) {
     if (!b.forGpu || !b.fitsChannel() || algorithm == Algorithm::Library) {
-      b.alternative(
-          b.forGpu ? "library" : stringifyAlgorithm(algorithm),
-          [&] { library(algorithm); }, limit);
+      addAlone(b.forGpu ? Algorithm::Library : algorithm, limit);
       // Ranks that share a process have no NCCL.
       if (b.forGpu && b.fitsChannel())
         addKernel(Algorithm::TwoShot, limit);
@@ -33,9 +38,20 @@ public:
       addKernel(Algorithm::TwoShot, limit);
   }
 
+  /// Only that one.
+  void addAlone(Algorithm algorithm, int64_t limit = 0) {
+    if (b.forGpu && algorithm != Algorithm::Library)
+      return b.fitsChannel() ? addKernel(algorithm, limit) : void();
+    b.alternative(
+        stringifyAlgorithm(algorithm), [&] { library(algorithm); }, limit);
+  }
+
+private:
   void library(Algorithm algorithm) {
     SmallVector<Value> buffers, elements;
-    for (size_t first : {size_t{0}, size_t{op->getNumOperands()}})
+    // A norm's kernel finds the sum where it will put its last result.
+    for (size_t first :
+         {size_t{0}, size_t{op->getNumOperands()} + (norm ? 1 : 0)})
       for (size_t part : llvm::seq(parts.size()))
         buffers.push_back(b.buffer(first + part));
     for (int64_t part : parts)
@@ -53,7 +69,6 @@ public:
       runKernel(Algorithm::Library, /*channel=*/Value());
   }
 
-private:
   void addKernel(Algorithm algorithm, int64_t limit) {
     StringRef name = stringifyAlgorithm(algorithm);
     b.alternative(
@@ -100,5 +115,31 @@ void mlir::commfuse::decompose(ScheduleBuilder &b, AllReduceOpInterface op) {
   schedules.add(last, /*limit=*/0);
   if (b.forGpu && b.fitsChannel() && last != Algorithm::Library &&
       !op.getRequired())
-    b.alternative("library", [&] { schedules.library(Algorithm::Library); });
+    schedules.addAlone(Algorithm::Library);
+
+  using Role = ScheduleBuilder::Role;
+  b.forTuning(Role::Rival, [&] {
+    for (Attribute each : getRivals(op)) {
+      auto rival = dyn_cast<AlgorithmsAttr>(each);
+      if (!rival)
+        continue;
+      Algorithm algorithm = rival.getChoices().front();
+      int64_t bytes =
+          rival.getLimits().empty() ? largest : rival.getLimits().front();
+      if (algorithm == Algorithm::Push)
+        bytes = std::min(bytes, kMostPushBytes);
+      if (int64_t limit = bytes / (largest / b.maxBatch))
+        schedules.addAlone(algorithm, limit);
+    }
+  });
+  // A kernel that fails its check needs a replacement, even without NCCL. Then
+  // comes the reference.
+  b.forTuning(Role::Spare, [&] {
+    if (b.forGpu && last != Algorithm::Library)
+      schedules.addAlone(last == Algorithm::TwoShot &&
+                                 largest <= kMostSpareBytes
+                             ? Algorithm::OneShot
+                             : Algorithm::TwoShot);
+    schedules.addAlone(Algorithm::Library);
+  });
 }

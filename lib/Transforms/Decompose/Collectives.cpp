@@ -113,11 +113,15 @@ void mlir::commfuse::addPeerAndLibrary(ScheduleBuilder &b, bool peer,
 
 void mlir::commfuse::decompose(ScheduleBuilder &b,
                                PlainCollectiveOpInterface op, bool peer) {
-  if (!op.listSources().empty())
-    return decomposePermute(b, op, peer);
-  ChunkSchedules schedules(b, op, takesRuns(op, b.forGpu, peer));
-  addPeerAndLibrary(
-      b, peer, [&] { schedules.kernel(); }, [&] { schedules.library(); });
+  if (op.listSources().empty()) {
+    ChunkSchedules schedules(b, op, takesRuns(op, b.forGpu, peer));
+    addPeerAndLibrary(
+        b, peer, [&] { schedules.kernel(); }, [&] { schedules.library(); });
+  } else {
+    decomposePermute(b, op, peer);
+  }
+  if (!getRivals(op).empty())
+    b.markRivals();
 }
 
 void mlir::commfuse::decomposeExchange(ScheduleBuilder &b, ArrayAttr tables,

@@ -9,9 +9,12 @@ namespace mlir::commfuse {
 
 /// The arguments are the op's operands, each product's weight before its bias;
 /// the operands of the epilogues; and the op's results. Adds the plan's
-/// alternatives, and then those for a machine that can run none of them.
-void decompose(ScheduleBuilder &b, const Fusion &fusion, FusionPlan plan);
-/// Only that one, as for pricing it. On CPUs it gives one for each transport.
+/// alternatives, and then those for a machine that can run none of them, and
+/// then those for tuning.
+void decompose(ScheduleBuilder &b, const Fusion &fusion,
+               const FusionPlan &plan);
+/// Only that one, as for pricing it. On CPUs, a null schedule gives one for
+/// each transport.
 void addAlternative(ScheduleBuilder &b, const Fusion &fusion,
                     ScheduleAttr schedule, TileAttr tile);
 

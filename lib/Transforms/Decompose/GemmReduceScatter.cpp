@@ -82,6 +82,8 @@ public:
   void kernel(TileAttr tile) override {
     Value channel = openPeerChannel();
     products.multiplyInKernel(channel, tile);
+    if (tile.sumsInKernel(fusion))
+      return;
     collect(channel, sched::InboxOp::create(b, channel, b.member(), bytes),
             products.getResult());
   }

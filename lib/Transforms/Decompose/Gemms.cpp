@@ -6,13 +6,58 @@
 using namespace mlir;
 using namespace mlir::commfuse;
 
+using Role = ScheduleBuilder::Role;
+
 static void addPlainGemm(ScheduleBuilder &b, const Fusion &fusion,
                          TileAttr tile) {
-  b.alternative(tile ? "kernel" : "library", [&] {
+  auto addSteps = [&] {
     Products products(b, fusion);
     if (tile)
       return products.multiplyInKernel(/*channel=*/Value(), tile);
     products.multiplyEach(products.getInput(), products.getAllRows());
+    products.applyEpilogues();
+  };
+  auto [name, variant] = CandidateName(/*schedule=*/nullptr, tile);
+  b.alternative(name, addSteps, /*limit=*/0, variant);
+}
+
+/// Whether the tile's kernel can take the op, with the epilogues that it has
+/// absorbed.
+static bool suitsTile(const ScheduleBuilder &b, const Fusion &fusion,
+                      TileAttr tile) {
+  return b.forGpu && b.fitsChannel() &&
+         llvm::all_of(fusion.products, [&](ProductAttr product) {
+           return (!tile.getWgmma() || tile.canLoad(product)) &&
+                  (!product.getPaired() || tile.canPair(product));
+         });
+}
+
+static void addRivals(ScheduleBuilder &b, const Fusion &fusion,
+                      ArrayRef<Attribute> rivals) {
+  bool isPlain = fusion.kind == GemmKind::Gemm;
+  if (llvm::any_of(rivals, llvm::IsaPred<UnitAttr>))
+    b.markRivals();
+  b.forTuning(Role::Rival, [&] {
+    for (Attribute rival : rivals) {
+      auto tile = dyn_cast<TileAttr>(rival);
+      auto schedule = dyn_cast<ScheduleAttr>(rival);
+      if (tile && suitsTile(b, fusion, tile))
+        isPlain ? addPlainGemm(b, fusion, tile)
+                : addAlternative(b, fusion,
+                                 b.getAttr<ScheduleAttr>(ScheduleKind::Kernel),
+                                 tile);
+      else if (schedule &&
+               (b.forGpu ? b.fitsChannel() || !schedule.needsPeers()
+                         : schedule.getKind() == ScheduleKind::Sequence))
+        addAlternative(b, fusion, schedule, /*tile=*/nullptr);
+    }
+  });
+  // The reference.
+  b.forTuning(Role::Spare, [&] {
+    isPlain ? addPlainGemm(b, fusion, /*tile=*/nullptr)
+            : addAlternative(b, fusion,
+                             b.getAttr<ScheduleAttr>(ScheduleKind::Sequence),
+                             /*tile=*/nullptr);
   });
 }
 
@@ -20,7 +65,7 @@ void mlir::commfuse::addAlternative(ScheduleBuilder &b, const Fusion &fusion,
                                     ScheduleAttr schedule, TileAttr tile) {
   auto create =
       fusion.gathers() ? FusedSchedules::forGather : FusedSchedules::forScatter;
-  if (!b.forGpu) {
+  if (!schedule) {
     b.alternative("shared memory",
                   [&] { create(b, fusion)->inSharedMemory(); });
     b.alternative("network", [&] { create(b, fusion)->overNetwork(); });
@@ -43,14 +88,12 @@ void mlir::commfuse::addAlternative(ScheduleBuilder &b, const Fusion &fusion,
                  : schedules->peerPipeline(schedule.getChunks());
     }
   };
-  b.alternative(schedule.getLibrary()
-                    ? "library pipeline"
-                    : stringifyScheduleKind(schedule.getKind()),
-                addSteps, limit);
+  auto [name, variant] = CandidateName(schedule, tile);
+  b.alternative(name, addSteps, limit, variant);
 }
 
-void mlir::commfuse::decompose(ScheduleBuilder &b, const Fusion &fusion,
-                               FusionPlan plan) {
+static void addPlanned(ScheduleBuilder &b, const Fusion &fusion,
+                       const FusionPlan &plan) {
   if (fusion.kind == GemmKind::Gemm)
     return addPlainGemm(b, fusion, b.forGpu ? plan.tile : nullptr);
   if (!b.forGpu)
@@ -74,4 +117,10 @@ void mlir::commfuse::decompose(ScheduleBuilder &b, const Fusion &fusion,
   for (ScheduleAttr schedule : schedules)
     if (b.fitsChannel() || !schedule.needsPeers())
       addAlternative(b, fusion, schedule, plan.tile);
+}
+
+void mlir::commfuse::decompose(ScheduleBuilder &b, const Fusion &fusion,
+                               const FusionPlan &plan) {
+  addPlanned(b, fusion, plan);
+  addRivals(b, fusion, plan.rivals);
 }

@@ -10,15 +10,22 @@ Products::Products(ScheduleBuilder &b, const Fusion &fusion)
   size_t next = 0;
   auto take = [&] { return b.buffer(next++); };
   bool sums = fusion.kind == GemmKind::GemmReduceScatter;
-  for (ProductAttr shape : fusion.products)
+  for (ProductAttr shape : fusion.products) {
     all.push_back({shape, sums || all.empty() ? take() : getInput(), take(),
                    shape.getBias() ? take() : Value()});
+    if (shape.getPaired())
+      all.push_back({.shape = shape,
+                     .lhs = getInput(),
+                     .weight = take(),
+                     .isPartner = true});
+  }
   for (Product &product : all)
     while (std::ssize(product.epilogueOperands) <
            product.shape.getEpilogueOperands())
       product.epilogueOperands.push_back(take());
   for (Product &product : all)
-    product.result = sums && getResult() ? getResult() : take();
+    if (!product.isPartner)
+      product.result = sums && getResult() ? getResult() : take();
   if (fusion.returnsGathered)
     gathered = take();
 }
@@ -73,28 +80,42 @@ void Products::sumTerms(Value sum, Rows rows) {
 }
 
 void Products::applyEpilogues() {
-  for (const Product &product : all)
-    if (product.shape.getEpilogue())
-      b.step<sched::EpilogueKernelOp>(product.unfinished, product.result,
-                                      product.epilogueOperands, product.shape);
+  for (auto [index, product] : llvm::enumerate(all)) {
+    if (!product.shape.getEpilogue() || product.isPartner)
+      continue;
+    b.step<sched::EpilogueKernelOp>(product.unfinished, product.result,
+                                    product.shape.getPaired()
+                                        ? ValueRange(all[index + 1].unfinished)
+                                        : ValueRange(product.epilogueOperands),
+                                    product.shape);
+  }
 }
 
 void Products::multiplyInKernel(Value channel, TileAttr tile) {
   bool sums = fusion.kind == GemmKind::GemmReduceScatter;
   SmallVector<Value> buffers;
-  for (const Product &product : all) {
+  for (auto [index, product] : llvm::enumerate(all)) {
+    if (product.isPartner)
+      continue;
     if (sums || buffers.empty())
       buffers.push_back(product.lhs);
     buffers.push_back(product.weight);
     if (product.bias)
       buffers.push_back(product.bias);
-    if (!sums)
+    if (product.shape.getPaired())
+      buffers.push_back(all[index + 1].weight);
+    if (!sums || (index == 0 && tile.sumsInKernel(fusion)))
       buffers.push_back(product.result);
   }
   for (const Product &product : all)
     buffers.append(product.epilogueOperands);
+  if (int64_t splits = tile.countSplits(fusion); splits > 1)
+    buffers.push_back(b.temporary(splits * tile.countTiles(fusion) *
+                                  tile.getM() * tile.getN() * sizeof(float)));
   b.step<sched::GemmKernelOp>(
       channel, buffers, fusion.kind,
       b.getArrayAttr(llvm::to_vector_of<Attribute>(fusion.products)), tile,
-      fusion.returnsGathered);
+      fusion.returnsGathered,
+      tile.sumsInKernel(fusion) ? b.getAttr<ReductionAttr>(fusion.reduction)
+                                : nullptr);
 }

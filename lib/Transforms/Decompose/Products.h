@@ -17,6 +17,8 @@ public:
     SmallVector<Value> epilogueOperands;
     /// Where the library leaves a product that has an epilogue.
     Value unfinished;
+    /// Whether it is the second half of a paired product. That has no `result`.
+    bool isPartner = false;
 
     int64_t getLhsRowBytes() const {
       return shape.getK() * getElementBytes(shape.getInputType());

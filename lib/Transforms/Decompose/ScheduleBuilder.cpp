@@ -57,9 +57,10 @@ ScheduleBuilder::ScheduleBuilder(Location loc, StringRef label,
                ? MemRefType::get(shaped.getShape(), shaped.getElementType())
                : type;
   });
-  schedule = sched::ScheduleOp::create(
-      *this, label, getFunctionType(types, {}), label, groups,
-      /*arg_attrs=*/nullptr, /*res_attrs=*/nullptr);
+  schedule =
+      sched::ScheduleOp::create(*this, label, getFunctionType(types, {}), label,
+                                groups, /*trial_results=*/nullptr,
+                                /*arg_attrs=*/nullptr, /*res_attrs=*/nullptr);
   schedule->addEntryBlock();
   if (maxBatch > 1)
     schedule.get()->setAttr(kMaxBatchAttr, getI64IntegerAttr(maxBatch));
@@ -70,15 +71,36 @@ ScheduleBuilder::ScheduleBuilder(Location loc, StringRef label,
 }
 
 void ScheduleBuilder::alternative(StringRef name, function_ref<void()> body,
-                                  int64_t limit) {
+                                  int64_t limit, StringRef variant) {
+  for (auto other : schedule->getOps<sched::AlternativeOp>()) {
+    if (role == Role::Planned || other.getName() != name ||
+        other.getVariant().value_or("") != variant ||
+        other.getLimit() < (limit > 0 ? std::min(limit, maxBatch) : maxBatch))
+      continue;
+    other.setRival(other.getRival() || role == Role::Rival);
+    return;
+  }
   setInsertionPointToEnd(&schedule->front());
   current = sched::AlternativeOp::create(
       *this, name,
-      limit > 0 && limit < maxBatch ? getI64IntegerAttr(limit) : nullptr);
+      limit > 0 && limit < maxBatch ? getI64IntegerAttr(limit) : nullptr,
+      tunes && !variant.empty() ? getStringAttr(variant) : nullptr,
+      role != Role::Planned, role == Role::Rival);
   createBlock(&current.getRegion());
   shared.clear();
   lastShared = nullptr;
   body();
+}
+
+void ScheduleBuilder::forTuning(Role other, function_ref<void()> body) {
+  llvm::SaveAndRestore outer(role, other);
+  if (tunes)
+    body();
+}
+
+void ScheduleBuilder::markRivals() {
+  for (auto each : schedule->getOps<sched::AlternativeOp>())
+    each.setRival(tunes);
 }
 
 Value ScheduleBuilder::findOrCreate(Attribute key,

@@ -52,8 +52,17 @@ public:
   OwningOpRef<sched::ScheduleOp> take() { return std::move(schedule); }
 
   /// `body` adds its steps. A `limit` of 0 takes every batch.
-  void alternative(StringRef name, function_ref<void()> body,
-                   int64_t limit = 0);
+  void alternative(StringRef name, function_ref<void()> body, int64_t limit = 0,
+                   StringRef variant = "");
+
+  /// Alternatives that only tuning takes. One that is there already is not
+  /// added again.
+  enum class Role { Planned, Spare, Rival };
+  /// `body` adds alternatives in that role, if the schedule is to be tuned.
+  void forTuning(Role other, function_ref<void()> body);
+  /// Makes all alternatives so far rivals.
+  void markRivals();
+  bool tunes = false;
   /// Whether a GPU's kernels can take the groups.
   bool fitsChannel() const { return members <= abi::kMaxChannelMembers; }
 
@@ -116,6 +125,7 @@ private:
   Operation *lastShared = nullptr;
   DenseMap<Attribute, Value> shared;
   sched::Queue queue = sched::Queue::Main;
+  Role role = Role::Planned;
 };
 
 } // namespace mlir::commfuse

@@ -24,8 +24,13 @@ sched::ExecuteOp ScheduleTable::execute(OpBuilder &builder, Location loc,
   if (!schedule) {
     ScheduleBuilder b(loc, recipe.label, recipe.groups, recipe.maxBatch, forGpu,
                       operands);
+    b.tunes = tunes && recipe.takesAnyData;
     recipe.build(b);
     schedule = b.take().release();
+    auto alternatives = schedule.getOps<sched::AlternativeOp>();
+    if (b.tunes && (!llvm::hasSingleElement(alternatives) ||
+                    (*alternatives.begin()).getRival()))
+      schedule.setTrialResults(outputs.size());
     // A number keeps the search for a free name short.
     schedule.setName((recipe.label + "_" + Twine(known.size() - 1)).str());
     symbols.insert(schedule);

@@ -19,16 +19,18 @@ public:
     /// Equal wherever `build` would do the same. May be null.
     Attribute key;
     function_ref<void(ScheduleBuilder &)> build;
+    /// Whether any data in its operands is valid.
+    bool takesAnyData = false;
   };
 
-  ScheduleTable(ModuleOp module, bool forGpu)
-      : forGpu(forGpu), symbols(module) {}
+  ScheduleTable(ModuleOp module, bool forGpu, bool tunes = false)
+      : forGpu(forGpu), tunes(tunes), symbols(module) {}
 
   sched::ExecuteOp execute(OpBuilder &builder, Location loc,
                            const Recipe &recipe, ValueRange inputs,
                            ValueRange outputs);
 
-  const bool forGpu;
+  const bool forGpu, tunes;
 
 private:
   SymbolTable symbols;

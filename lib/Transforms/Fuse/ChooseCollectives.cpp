@@ -17,6 +17,9 @@ using namespace mlir;
 using namespace mlir::commfuse;
 using llvm::formatv;
 
+/// A rival costs memory and time to load, so it must have a chance.
+static constexpr double kSlowestRival = 2;
+
 /// To the user, push is a form of one-shot.
 static StringRef getChoiceName(Algorithm algorithm) {
   return getMethodName(algorithm == Algorithm::Push ? Algorithm::OneShot
@@ -88,7 +91,16 @@ struct ChooseCollectivesPass
     SmallVector<LayoutCopy> kept = findLayoutCopies(op, /*inPlace=*/true);
     bool exchanges = isa<AllToAllOp>(op), isPermute = !op.listSources().empty();
     // The others have had their decision, about a GEMM.
-    if (!exchanges && !isPermute && !isWritten && copies.size() == kept.size())
+    bool isMeasured =
+        model.isMeasured(op) &&
+        (!profile.isGpu() || model.findMeasuredUs(collective, /*peer=*/true));
+    if (tunes && fuse == FuseMode::Auto && !isWritten && profile.isGpu() &&
+        explainNoPeers(profile, collective.members, collective.nodes).empty() &&
+        model.time(op, /*peer=*/true).endUs <
+            kSlowestRival * model.time(op, /*peer=*/false).endUs)
+      setRivals(op, UnitAttr::get(&getContext()));
+    if (!exchanges && !isPermute && !isWritten &&
+        copies.size() == kept.size() && !(isMeasured && profile.isGpu()))
       return false;
 
     StringRef library = exchanges ? "unfused" : "library";
@@ -98,6 +110,7 @@ struct ChooseCollectivesPass
                       library.str(),
                       "the library pays " + describeCopies(copies),
                       {{library.str(), libraryTime}}};
+    decision.isMeasured = isMeasured;
     std::string obstacle =
         profile.isGpu()
             ? explainNoPeers(profile, collective.members, collective.nodes)
@@ -118,7 +131,8 @@ struct ChooseCollectivesPass
                        describeCopies(kept) + "; ";
     bool usesPeer =
         settleFusion(fuse, isWritten, peerTime, libraryTime,
-                     isPermute ? "peer memory" : "the kernel", decision.reason);
+                     model.getMargin(collective.nodes),
+                     isPermute ? "peer memory" : "the kernel", decision);
     if (usesPeer)
       decision.choice = peer;
     decision.report(op);
@@ -131,6 +145,29 @@ struct ChooseCollectivesPass
         !llvm::is_contained(kDeterministicAlgorithms, algorithm))
       return "it does not sum in rank order, as 'deterministic' asks";
     return reduce.explainUnavailable(algorithm);
+  }
+
+  /// Each has the largest size at which it has a chance.
+  SmallVector<Attribute> listRivals(const AllReduceModel &reduce,
+                                    ArrayRef<Algorithm> candidates,
+                                    int64_t unitBytes, int64_t mostUnits) {
+    SmallVector<Attribute> rivals;
+    for (Algorithm algorithm : candidates) {
+      for (int64_t units = mostUnits; units > 0;
+           units = units == 1 ? 0 : (units + 1) / 2) {
+        int64_t bytes = std::max<int64_t>(units * unitBytes, 1);
+        if (algorithm != Algorithm::Library &&
+            reduce.predict(algorithm, bytes).us >
+                kSlowestRival *
+                    reduce.predict(reduce.choose(candidates, bytes), bytes).us)
+          continue;
+        rivals.push_back(AlgorithmsAttr::get(
+            &getContext(), algorithm,
+            units == mostUnits ? ArrayRef<int64_t>() : bytes));
+        break;
+      }
+    }
+    return rivals.size() > 1 ? rivals : SmallVector<Attribute>();
   }
 
   /// Sets the algorithms of `op`, and returns why, or fails.
@@ -164,12 +201,6 @@ struct ChooseCollectivesPass
                        explainExcluded(reduce, *lacking));
     }
 
-    if (!reduce.profile.isGpu() && !isForced && !deterministic) {
-      op.setAlgorithmsAttr(
-          AlgorithmsAttr::get(&getContext(), Algorithm::Library));
-      return reason + "on CPUs it picks one-shot or two-shot for each call";
-    }
-
     SmallVector<Algorithm> wanted = getAlgorithms(allReduce);
     auto candidates = llvm::filter_to_vector(wanted, isAllowed);
     if (candidates.empty())
@@ -179,6 +210,15 @@ struct ChooseCollectivesPass
         varies(op.getReduced().front()) && !isa<StartOp>(op->getParentOp())
             ? getMaxBatch(op)
             : 1;
+    if (tunes)
+      setRivals(op, listRivals(reduce, candidates, bytes / batches, batches));
+    bool isMeasured = reduce.isMeasured(bytes);
+    if (!reduce.profile.isGpu() && !isForced && !deterministic && !isMeasured) {
+      op.setAlgorithmsAttr(
+          AlgorithmsAttr::get(&getContext(), Algorithm::Library));
+      return reason + "on CPUs it picks one-shot or two-shot for each call";
+    }
+
     Algorithm chosen = reduce.choose(candidates, bytes, independentUs);
     op.setAlgorithmsAttr(
         batches > 1
@@ -195,9 +235,17 @@ struct ChooseCollectivesPass
       reason += formatv("it takes the least from the {0:F1} us of other work "
                         "that can run meanwhile",
                         independentUs);
+    else if (llvm::any_of(candidates, [&](Algorithm other) {
+               return !isMeasured && reduce.predict(other, bytes).us <
+                                         reduce.predict(chosen, bytes).us;
+             }))
+      reason += formatv(
+          "no other is predicted to save more than the model's error of {0:P0}",
+          reduce.profile.modelError);
     else
       reason +=
-          formatv("it is predicted fastest for {0}{1}", formatBytes(bytes),
+          formatv("it is {0} fastest for {1}{2}",
+                  isMeasured ? "measured" : "predicted", formatBytes(bytes),
                   deterministic ? " of those that sum in rank order" : "");
     return reason;
   }
@@ -215,6 +263,7 @@ struct ChooseCollectivesPass
     AlgorithmsAttr algorithms = op.getAlgorithmsAttr();
     Algorithm chosen = algorithms.select(bytes);
     Decision decision{"all_reduce", getChoiceName(chosen).str(), *reason};
+    decision.isMeasured = reduce.findMeasuredUs(chosen, bytes).has_value();
     if (!algorithms.getLimits().empty())
       decision.reason += "; " + describeSwitch(algorithms);
     else if (chosen == Algorithm::Push)
@@ -228,6 +277,8 @@ struct ChooseCollectivesPass
       Algorithm form = llvm::is_contained(forms, chosen)
                            ? chosen
                            : reduce.choose(forms, bytes);
+      if (decision.isMeasured && !reduce.findMeasuredUs(form, bytes))
+        continue;
       decision.alternatives.push_back(
           {getChoiceName(form).str(), reduce.predict(form, bytes).us});
     }

@@ -14,12 +14,19 @@ using namespace mlir::commfuse;
 static TileAttr chooseKernel(GemmOp op, const CostModel &model, GemmMode mode) {
   ProductAttr product = op.getProduct();
   TileAttr written = op.getTileAttr();
-  if (mode == GemmMode::Library || (mode == GemmMode::Auto && !written) ||
-      !explainMissingKernel(model, product, written).empty())
+  Fusion fusion = op.getFusion();
+  bool isFree = mode == GemmMode::Auto && !written;
+  if (mode == GemmMode::Library || (isFree && !model.isMeasured(fusion)) ||
+      !explainMissingKernel(model, fusion, written).empty())
     return nullptr;
-  return chooseTile(
-      model, GemmKind::Gemm, product, written,
-      [&](TileAttr tile) { return model.generatedGemmUs(product, tile); });
+  auto timeOf = [&](TileAttr tile) {
+    return model.generatedGemmUs(product, tile);
+  };
+  TileAttr tile = rankTiles(model, fusion, written, timeOf).front();
+  // Only a measurement takes a plain GEMM from the library unasked.
+  std::optional<double> us =
+      model.findMeasuredUs(fusion, /*schedule=*/nullptr, tile, fusion.maxBatch);
+  return !isFree || (us && *us < model.libraryGemmUs(product)) ? tile : nullptr;
 }
 
 namespace {

@@ -119,6 +119,7 @@ static void tryToFuse(AllGatherOp gather, const FusionPolicy &policy,
   auto fused = AllGatherGemmOp::create(
       rewriter, gather.getLoc(), types, gather.getInput(), weights,
       fusion.groups, plan->tile, plan->schedules);
+  setRivals(fused, plan->rivals);
   for (auto [op, result] : llvm::zip_equal(replaced, fused.getOutputs()))
     rewriter.replaceOp(op, result);
   if (!fusion.returnsGathered)
@@ -134,7 +135,7 @@ struct FuseAllGatherGemmPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm);
+    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm, tunes);
     IRRewriter rewriter(&getContext());
 
     SmallVector<Operation *> collectives;

@@ -108,11 +108,12 @@ static void tryToFuse(ReduceScatterOp scatter, const FusionPolicy &policy,
   if (!plan)
     return;
   rewriter.setInsertionPoint(scatter);
-  rewriter.replaceOpWithNewOp<GemmReduceScatterOp>(
+  auto fused = rewriter.replaceOpWithNewOp<GemmReduceScatterOp>(
       scatter, scatter.getType(), scatter.getReduction(), operands[0],
       operands[1], sum.gemms.front().getTransposed(),
       ArrayRef(operands).drop_front(2), scatter.getGroups(), plan->tile,
       plan->schedules);
+  setRivals(fused, plan->rivals);
   for (Operation *op : sum.ops)
     rewriter.eraseOp(op);
 }
@@ -127,7 +128,7 @@ struct FuseGemmReduceScatterPass
     FailureOr<CostModel> model = loadCostModel(getOperation(), target);
     if (failed(model))
       return signalPassFailure();
-    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm);
+    FusionPolicy policy(std::move(*model), fuse, overlaps, gemm, tunes);
     IRRewriter rewriter(&getContext());
 
     // The walk does not revisit the ops that are put before the current one.

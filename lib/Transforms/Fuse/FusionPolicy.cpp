@@ -41,22 +41,24 @@ FailureOr<CostModel> mlir::commfuse::loadCostModel(Operation *op,
 }
 
 std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
-                                                 ProductAttr product,
+                                                 const Fusion &fusion,
                                                  TileAttr written) {
   const TargetProfile &profile = model.getProfile();
   if (!profile.isGpu())
     return "CPUs have no generated kernels";
-  if (product.getInputType().isF32())
-    return "the generated kernels take bf16 and f16, not f32";
-  // Kernels count rows, columns and tiles in 32 bits.
-  constexpr int64_t kMaxSide = int64_t{1} << 30;
-  constexpr int64_t kMaxResults = int64_t{1} << 36;
-  if (std::max({product.getM(), product.getN(), product.getK()}) > kMaxSide ||
-      product.getM() * product.getN() > kMaxResults)
-    return "the generated kernels take sides of up to 2^30 and 2^36 results";
+  for (ProductAttr product : fusion.products) {
+    if (product.getInputType().isF32())
+      return "the generated kernels take bf16 and f16, not f32";
+    // Kernels count rows, columns and tiles in 32 bits.
+    constexpr int64_t kMaxSide = int64_t{1} << 30;
+    constexpr int64_t kMaxResults = int64_t{1} << 36;
+    if (std::max({product.getM(), product.getN(), product.getK()}) > kMaxSide ||
+        product.getM() * product.getN() > kMaxResults)
+      return "the generated kernels take sides of up to 2^30 and 2^36 results";
+  }
   if (written)
-    return explainUnusableTile(profile, product, written);
-  if (getTiles(product.getContext(), profile, product).empty())
+    return explainUnusableTile(profile, fusion.products, written);
+  if (getTiles(profile, fusion).empty())
     return formatv("no tile fits the shared memory of {0}", profile.name);
   return "";
 }
@@ -85,18 +87,33 @@ TileAttr mlir::commfuse::findTunedTile(const TargetProfile &profile,
   return best;
 }
 
-TileAttr mlir::commfuse::chooseTile(const CostModel &model, GemmKind kind,
-                                    ArrayRef<ProductAttr> products,
-                                    TileAttr written,
-                                    function_ref<double(TileAttr)> timeOf) {
+SmallVector<TileAttr>
+mlir::commfuse::rankTiles(const CostModel &model, const Fusion &fusion,
+                          TileAttr written,
+                          function_ref<double(TileAttr)> timeOf) {
   if (written)
-    return written;
-  if (TileAttr tuned = findTunedTile(model.getProfile(), kind, products))
-    return tuned;
-  SmallVector<TileAttr> tiles =
-      getTiles(products.front().getContext(), model.getProfile(), products);
-  return *llvm::min_element(
-      tiles, [&](TileAttr a, TileAttr b) { return timeOf(a) < timeOf(b); });
+    return {written};
+  SmallVector<TileAttr> tiles = getTiles(model.getProfile(), fusion);
+  ScheduleAttr kernel =
+      fusion.groups
+          ? ScheduleAttr::get(fusion.groups.getContext(), ScheduleKind::Kernel)
+          : nullptr;
+  auto measured = llvm::filter_to_vector(tiles, [&](TileAttr tile) {
+    return model.findMeasuredUs(fusion, kernel, tile, fusion.maxBatch)
+        .has_value();
+  });
+  if (!measured.empty())
+    tiles = measured;
+  else if (TileAttr tuned =
+               findTunedTile(model.getProfile(), fusion.kind, fusion.products))
+    return {tuned};
+  // The earlier wins a tie.
+  DenseMap<TileAttr, std::pair<double, size_t>> times;
+  for (auto [place, tile] : llvm::enumerate(tiles))
+    times[tile] = {timeOf(tile), place};
+  llvm::sort(tiles,
+             [&](TileAttr a, TileAttr b) { return times[a] < times[b]; });
+  return tiles;
 }
 
 std::string mlir::commfuse::describeOp(Operation *op) {
@@ -132,28 +149,33 @@ std::string FusionPolicy::explainObstacle(const Fusion &fusion) const {
 }
 
 bool mlir::commfuse::settleFusion(FuseMode mode, bool isWritten, double fusedUs,
-                                  double unfusedUs, StringRef what,
-                                  std::string &reason) {
-  bool pays = fusedUs < unfusedUs;
+                                  double unfusedUs, double margin,
+                                  StringRef what, Decision &decision) {
+  std::string &reason = decision.reason;
+  bool saves = fusedUs < unfusedUs;
+  bool pays = decision.isMeasured ? saves : fusedUs < (1 - margin) * unfusedUs;
   if (mode != FuseMode::Auto)
     reason += mode == FuseMode::Always ? "fuse=always was given; "
                                        : "fuse=never was given; ";
   else if (isWritten)
     reason += "the program is written so; ";
+  reason += formatv("{0} is {1} to ", what, decision.getBasis());
   if (fusedUs == unfusedUs)
-    reason += formatv("{0} is predicted to save nothing", what);
+    reason += "save nothing";
   else
-    reason += formatv("{0} is predicted to {1} {2:F1} us ({3:P1})", what,
-                      pays ? "save" : "cost", std::abs(fusedUs - unfusedUs),
+    reason += formatv("{0} {1:F1} us ({2:P1})", saves ? "save" : "cost",
+                      std::abs(fusedUs - unfusedUs),
                       std::abs(fusedUs / unfusedUs - 1));
+  if (saves && !pays)
+    reason += formatv(", which is within the model's error of {0:P0}", margin);
   return mode == FuseMode::Auto ? isWritten || pays : mode == FuseMode::Always;
 }
 
-/// The time of the elementwise ops that only the fused kernel can absorb.
-static double findEpiloguesUs(Operation *op, const Fusion &fusion,
-                              const CostModel &model) {
+/// The elementwise ops that only the fused kernel can absorb.
+static SmallVector<Epilogue> findEpilogues(Operation *op, const Fusion &fusion,
+                                           const CostModel &model) {
   if (!fusion.gathers() || !model.getProfile().isGpu())
-    return 0;
+    return {};
   SmallVector<Value> products;
   if (isa<AllGatherGemmOp>(op))
     llvm::append_range(products,
@@ -164,7 +186,10 @@ static double findEpiloguesUs(Operation *op, const Fusion &fusion,
           gemm && gemm.getLhs() == op->getResult(0) &&
           llvm::is_contained(fusion.products, gemm.getProduct()))
         products.push_back(gemm);
-  double us = 0;
+  if (products.size() == 2 && fusion.products.size() == 2)
+    if (Operation *gate = matchGate(products, fusion.products))
+      return {{gate, /*isGate=*/true}};
+  SmallVector<Epilogue> epilogues;
   // One kernel computes all of them, so none can be another's operand.
   auto isOwn = [&](Value operand) {
     return operand.getDefiningOp() == op ||
@@ -174,22 +199,22 @@ static double findEpiloguesUs(Operation *op, const Fusion &fusion,
     if (Operation *epilogue = matchEpilogue(product);
         epilogue &&
         llvm::none_of(getEpilogueOperands(product, epilogue), isOwn))
-      us += model.localOpUs(epilogue);
-  return us;
+      epilogues.push_back({epilogue});
+  return epilogues;
 }
 
 std::optional<double> FusionPolicy::findGainUs(const Fusion &fusion) const {
   if (!explainObstacle(fusion).empty())
     return std::nullopt;
-  return model.unfusedUs(fusion) -
-         ScheduleSearch(model, fusion, {gemm}).getUs();
+  ScheduleSearch search(model, fusion, {gemm});
+  return (1 - search.getMargin()) * search.getUnfusedUs() - search.getUs();
 }
 
 double FusionPolicy::findHiddenUs(Operation *collective) const {
   if (!overlaps)
     return 0;
   const TargetProfile &profile = model.getProfile();
-  Exchange library{libraryUs(profile, *model.getCollective(collective)),
+  Exchange library{model.libraryUs(*model.getCollective(collective)),
                    profile.overlapShare};
   return library.us - library.getDelayUs(work.findUs(collective));
 }
@@ -202,45 +227,50 @@ std::optional<FusionPlan> FusionPolicy::decide(Operation *op,
                     "unfused",
                     explainObstacle(fusion),
                     {{"unfused", unfused}},
-                    stringifyScheduleKind(ScheduleKind::Sequence).str()};
+                    stringifyScheduleKind(ScheduleKind::Sequence).str(),
+                    model.isMeasured(fusion)};
   if (!decision.reason.empty()) {
     decision.report(op);
     return std::nullopt;
   }
 
-  double hidden = findHiddenUs(op),
-         epilogues = findEpiloguesUs(op, fusion, model);
+  bool isFree = mode == FuseMode::Auto && !isWritten;
   ScheduleSearch search(model, fusion,
-                        {gemm, getFusionPlan(op),
-                         mode == FuseMode::Auto && !isWritten, epilogues});
+                        {gemm, getFusionPlan(op), isFree,
+                         findEpilogues(op, fusion, model), tunes});
+  // An elementwise op that neither absorbs counts for neither.
+  double hidden = findHiddenUs(op), absorbed = search.getAbsorbedUs();
   double fused = search.getUs();
-  unfused -= hidden;
-  // Where neither absorbs them, neither counts them.
-  bool absorbs = search.getKind() == ScheduleKind::Kernel;
-  if (absorbs)
-    unfused += epilogues;
-  else
-    fused -= epilogues;
+  unfused = search.getUnfusedUs() - hidden + absorbed;
   decision.alternatives = {{"unfused", unfused}, {"fused", fused}};
+  decision.isMeasured = search.isMeasured();
 
-  bool fuses =
-      settleFusion(mode, isWritten, fused, unfused, "fusing", decision.reason);
-  FusionPlan plan = fuses ? search.makePlan() : FusionPlan();
-  decision.reason += search.describe(plan);
-  if (absorbs && epilogues > 0)
+  bool fuses = settleFusion(mode, isWritten, fused, unfused, search.getMargin(),
+                            "fusing", decision);
+  std::optional<FusionPlan> plan;
+  if (fuses)
+    plan = search.makePlan();
+  decision.reason += search.describe(plan.value_or(FusionPlan()));
+  if (absorbed > 0)
     decision.reason += formatv(
-        "; the fused kernel absorbs {0:F1} us of elementwise ops", epilogues);
+        "; the fused kernel absorbs {0:F1} us of elementwise ops", absorbed);
   if (hidden > 0)
     decision.reason += formatv(
         "; unfused, other work hides {0:F1} us of the collective", hidden);
   if (fuses) {
     decision.choice = "fused";
     decision.schedule = stringifyScheduleKind(search.getKind());
+  } else if (isFree && tunes && model.getProfile().isGpu() && hidden == 0 &&
+             fused < unfused) {
+    // The op is kept whole, so that the machine can settle what the model
+    // cannot.
+    plan = search.makeSequence();
+    decision.reason += "; tuning may still fuse it";
   } else {
     work.claim(op);
   }
   decision.report(op);
-  return fuses ? std::optional(plan) : std::nullopt;
+  return plan;
 }
 
 void FusionPolicy::decline(Operation *op, GemmKind kind,
@@ -249,6 +279,7 @@ void FusionPolicy::decline(Operation *op, GemmKind kind,
            "unfused",
            std::move(reason),
            {{"unfused", predictUs(op, model)}},
-           stringifyScheduleKind(ScheduleKind::Sequence).str()}
+           stringifyScheduleKind(ScheduleKind::Sequence).str(),
+           model.isMeasured(op)}
       .report(op);
 }

@@ -4,6 +4,7 @@
 #define COMMFUSE_LIB_TRANSFORMS_FUSE_FUSIONPOLICY_H
 
 #include "commfuse/CostModel/IndependentWork.h"
+#include "commfuse/Transforms/Decision.h"
 #include "commfuse/Transforms/Passes.h"
 
 namespace mlir::commfuse {
@@ -11,35 +12,38 @@ namespace mlir::commfuse {
 /// Reports a bad target, or a size under `op` that has no bound, as an error.
 FailureOr<CostModel> loadCostModel(Operation *op, StringRef target);
 
-/// Why the target has no generated kernel for `product` with the tile `written`
+/// Why the target has no generated kernel for the op with the tile `written`
 /// or, if that is null, with any. Empty if it has.
-std::string explainMissingKernel(const CostModel &model, ProductAttr product,
+std::string explainMissingKernel(const CostModel &model, const Fusion &fusion,
                                  TileAttr written);
 
 /// The fastest that the profile has measured for these sizes, or null.
 TileAttr findTunedTile(const TargetProfile &profile, GemmKind kind,
                        ArrayRef<ProductAttr> products);
 
-/// `written` if it is not null, or else the tile that was timed fastest for
-/// these sizes on the target, or else the one with the least predicted time.
-TileAttr chooseTile(const CostModel &model, GemmKind kind,
-                    ArrayRef<ProductAttr> products, TileAttr written,
-                    function_ref<double(TileAttr)> timeOf);
+/// `written` if it is not null. Otherwise the tiles that the profile has
+/// measured for the op or, without those, all of them. The fastest comes first.
+SmallVector<TileAttr> rankTiles(const CostModel &model, const Fusion &fusion,
+                                TileAttr written,
+                                function_ref<double(TileAttr)> timeOf);
 
 /// Such as "linalg.add at mlp.mlir:12:9".
 std::string describeOp(Operation *op);
 
-/// Whether to take the fused alternative, called `what`. Adds why to `reason`.
+/// Whether to take the fused alternative, called `what`. Unless the decision is
+/// measured, that must save the share `margin`. Adds why to its reason.
 bool settleFusion(FuseMode mode, bool isWritten, double fusedUs,
-                  double unfusedUs, StringRef what, std::string &reason);
+                  double unfusedUs, double margin, StringRef what,
+                  Decision &decision);
 
 /// Each call reports one decision about `op`.
 class FusionPolicy {
 public:
   /// If other work `overlaps` collectives, fusion must beat that too.
-  FusionPolicy(CostModel model, FuseMode mode, bool overlaps, GemmMode gemm)
+  FusionPolicy(CostModel model, FuseMode mode, bool overlaps, GemmMode gemm,
+               bool tunes = false)
       : model(std::move(model)), mode(mode), overlaps(overlaps), gemm(gemm),
-        work(this->model) {}
+        tunes(tunes), work(this->model) {}
   FusionPolicy(const FusionPolicy &) = delete;
 
   /// Returns the fused op's plan, which is empty on CPUs, or nothing to
@@ -47,8 +51,8 @@ public:
   std::optional<FusionPlan> decide(Operation *op, const Fusion &fusion,
                                    bool isWritten = false) const;
 
-  /// What fusing is predicted to save, which may be negative, or nothing if the
-  /// target cannot fuse. Reports nothing.
+  /// What fusing saves beyond the model's margin, which may be negative, or
+  /// nothing if the target cannot fuse. Reports nothing.
   std::optional<double> findGainUs(const Fusion &fusion) const;
 
   /// The part of the library's time for `collective` that other work hides.
@@ -69,6 +73,7 @@ public:
       return op.unfuse(rewriter);
     op.setTileAttr(plan->tile);
     op.setSchedulesAttr(plan->schedules);
+    setRivals(op, plan->rivals);
   }
 
 private:
@@ -78,6 +83,7 @@ private:
   FuseMode mode;
   bool overlaps;
   GemmMode gemm;
+  bool tunes;
   mutable IndependentWork work;
 };
 

@@ -324,9 +324,12 @@ struct GroupAllToAllsPass
       std::string obstacle = explainNoPeers(profile, load.members, load.nodes);
       double peerUs = timeTables(model, load, /*peer=*/true).getUs();
       reason += "; " + obstacle;
-      usesPeer =
-          obstacle.empty() && settleFusion(fuse, op.getPeer(), peerUs, us,
-                                           "a kernel over peer memory", reason);
+      Decision transport;
+      usesPeer = obstacle.empty() &&
+                 settleFusion(fuse, op.getPeer(), peerUs, us,
+                              model.getMargin(load.nodes),
+                              "a kernel over peer memory", transport);
+      reason += transport.reason;
       us = usesPeer ? peerUs : us;
     }
     op.setPeer(usesPeer);
@@ -345,7 +348,7 @@ void mlir::commfuse::addPassesAfterGrouping(
   OverlapMode overlap = options.overlaps ? options.overlap : OverlapMode::Never;
   pm.addPass(
       createChooseCollectives({target, options.allReduce, options.deterministic,
-                               options.fuse, options.overlaps}));
+                               options.fuse, options.overlaps, options.tunes}));
   pm.addPass(createChooseGemmKernels({target, options.gemm}));
   pm.addPass(createPipelineEmbeddings(
       {target, options.lookupOrder, overlap, options.memory}));

@@ -15,7 +15,7 @@ static constexpr double kLeastGain = 0.03;
 
 ScheduleSearch::ScheduleSearch(const CostModel &model, const Fusion &fusion,
                                Freedom given)
-    : model(model), fusion(fusion), freedom(given),
+    : model(model), fusion(fusion), freedom(std::move(given)),
       context(fusion.groups.getContext()),
       withoutPeers(explainNoPeers(model.getProfile(), fusion.getMembers(),
                                   model.countNodes(fusion.groups))) {
@@ -32,8 +32,17 @@ ScheduleSearch::ScheduleSearch(const CostModel &model, const Fusion &fusion,
     candidates = {written.getLargest(context)};
   else if (!tile ||
            (freedom.gemm == GemmMode::Auto && !written.tile &&
-            !findTunedTile(model.getProfile(), fusion.kind, fusion.products)))
-    candidates.append(listPipelines(/*overLibrary=*/!withoutPeers.empty()));
+            (model.isMeasured(fusion) ||
+             !findTunedTile(model.getProfile(), fusion.kind, fusion.products))))
+    candidates.append(listPipelines(model.getProfile(), fusion,
+                                    /*overLibrary=*/!withoutPeers.empty()));
+  // A measurement and a prediction cannot be compared.
+  auto measured = llvm::filter_to_vector(candidates, [&](ScheduleAttr each) {
+    return model.findMeasuredUs(fusion, each, tile, fusion.maxBatch)
+        .has_value();
+  });
+  if (!measured.empty())
+    candidates = measured;
   best = chooseAt(candidates, fusion.maxBatch);
 }
 
@@ -47,23 +56,31 @@ bool ScheduleSearch::suitsTarget(ScheduleAttr schedule) const {
 }
 
 void ScheduleSearch::addKernel() {
-  for (ProductAttr product : fusion.products)
-    if (withoutKernel.empty())
-      withoutKernel =
-          explainMissingKernel(model, product, freedom.written.tile);
+  withoutKernel = explainMissingKernel(model, fusion, freedom.written.tile);
   if (!withoutKernel.empty())
     return;
   ScheduleAttr kernel =
       candidates.emplace_back(ScheduleAttr::get(context, ScheduleKind::Kernel));
-  tile = chooseTile(
-      model, fusion.kind, fusion.products, freedom.written.tile,
-      [&](TileAttr trial) {
-        return model.time(fusion, kernel, trial, fusion.maxBatch).endUs;
+  SmallVector<TileAttr> tiles =
+      rankTiles(model, fusion, freedom.written.tile, [&](TileAttr trial) {
+        return timeAt(kernel, trial, fusion.maxBatch);
       });
+  tile = tiles.front();
+  // The model is least sure between tiles of different heights.
+  for (TileAttr other : tiles) {
+    bool suits = llvm::all_of(freedom.epilogues, [&](Epilogue epilogue) {
+      return absorbs(kernel, other, epilogue) ||
+             !absorbs(kernel, tile, epilogue);
+    });
+    if (suits && !nextTile && other.getM() != tile.getM())
+      nextTile = other;
+  }
 }
 
 SmallVector<ScheduleAttr>
-ScheduleSearch::listPipelines(bool overLibrary) const {
+mlir::commfuse::listPipelines(const TargetProfile &profile,
+                              const Fusion &fusion, bool overLibrary) {
+  MLIRContext *context = fusion.groups.getContext();
   // Each further collective of the library adds its whole latency.
   constexpr int64_t kMostLibraryChunks = 4, kMostChunks = 16;
   // Room for a kernel that waits, and for GEMMs whose clusters are pairs.
@@ -87,34 +104,69 @@ ScheduleSearch::listPipelines(bool overLibrary) const {
     if (members % chunks != 0 || (chunks > kMostChunks && !pipelines.empty()))
       continue;
     add(chunks, 0);
-    if (model.getProfile().multiprocessors > 2 * kMargin)
+    if (profile.multiprocessors > 2 * kMargin)
       add(chunks, kMargin);
   }
   return pipelines;
 }
 
-double ScheduleSearch::timeAt(ScheduleAttr schedule, int64_t batch) const {
-  ScheduleTimes times = model.time(fusion, schedule, tile, batch);
+bool ScheduleSearch::absorbs(ScheduleAttr schedule, TileAttr with,
+                             Epilogue epilogue) const {
+  return schedule && schedule.getKind() == ScheduleKind::Kernel &&
+         (!epilogue.isGate || with.canPair(fusion.products.front()));
+}
+
+double ScheduleSearch::timeAt(ScheduleAttr schedule, TileAttr with,
+                              int64_t batch) const {
+  ScheduleTimes times = model.time(fusion, schedule, with, batch);
+  double epiloguesUs = 0;
+  for (Epilogue epilogue : freedom.epilogues)
+    epiloguesUs += absorbs(schedule, with, epilogue)
+                       ? model.epilogueUs(epilogue.op, with)
+                       : model.localOpUs(epilogue.op);
   // Calls that follow each other go no faster than the host issues their steps.
-  double us =
-      std::max(times.endUs, times.hostCalls * model.getProfile().hostCallUs);
-  bool absorbs = schedule && schedule.getKind() == ScheduleKind::Kernel;
-  return us + (absorbs ? 0 : freedom.epiloguesUs * batch / fusion.maxBatch);
+  return std::max(times.endUs,
+                  times.hostCalls * model.getProfile().hostCallUs) +
+         epiloguesUs * batch / fusion.maxBatch;
+}
+
+double ScheduleSearch::getUs() const {
+  double us = timeAt(best, fusion.maxBatch);
+  for (Epilogue epilogue : freedom.epilogues)
+    us -= absorbs(best, tile, epilogue) ? 0 : model.localOpUs(epilogue.op);
+  return us;
+}
+
+double ScheduleSearch::getAbsorbedUs() const {
+  double us = 0;
+  for (Epilogue epilogue : freedom.epilogues)
+    us += absorbs(best, tile, epilogue) ? model.localOpUs(epilogue.op) : 0;
+  return us;
+}
+
+bool ScheduleSearch::isMeasured() const {
+  return model.isMeasured(fusion) &&
+         model.findMeasuredUs(fusion, best, tile, fusion.maxBatch);
+}
+
+double ScheduleSearch::weighAt(ScheduleAttr schedule, int64_t batch) const {
+  double us = timeAt(schedule, batch);
+  if (model.findMeasuredUs(fusion, schedule, tile, batch))
+    return us;
+  if (schedule.getKind() == ScheduleKind::Sequence)
+    return us * (1 - model.getProfile().modelError);
+  // A kernel takes fewer calls of the host, so a pipeline must be clearly
+  // faster.
+  return tile && schedule.getKind() == ScheduleKind::Pipeline &&
+                 schedule.needsPeers()
+             ? us * (1 + kLeastGain)
+             : us;
 }
 
 ScheduleAttr ScheduleSearch::chooseAt(ArrayRef<ScheduleAttr> among,
                                       int64_t batch) const {
-  // A kernel takes fewer calls of the host, so a pipeline must be clearly
-  // faster.
-  auto weigh = [&](ScheduleAttr each) {
-    return timeAt(each, batch) *
-           (tile && each.getKind() == ScheduleKind::Pipeline &&
-                    each.needsPeers()
-                ? 1 + kLeastGain
-                : 1);
-  };
   return *llvm::min_element(among, [&](ScheduleAttr a, ScheduleAttr b) {
-    return weigh(a) < weigh(b);
+    return weighAt(a, batch) < weighAt(b, batch);
   });
 }
 
@@ -125,7 +177,10 @@ void ScheduleSearch::appendSwitch(ArrayRef<ScheduleAttr> among,
   ScheduleAttr kept = chooseAt(among, fusion.maxBatch);
   SizeSwitch<ScheduleAttr> bySize(fusion.maxBatch, [&](int64_t batch) {
     ScheduleAttr fastest = chooseAt(among, batch);
-    return timeAt(fastest, batch) < (1 - kLeastGain) * timeAt(kept, batch)
+    // The library keeps every size that it wins.
+    return fastest.getKind() == ScheduleKind::Sequence ||
+                   weighAt(fastest, batch) <
+                       (1 - kLeastGain) * weighAt(kept, batch)
                ? fastest
                : kept;
   });
@@ -137,7 +192,7 @@ void ScheduleSearch::appendSwitch(ArrayRef<ScheduleAttr> among,
 
 FusionPlan ScheduleSearch::makePlan() const {
   if (!best)
-    return {};
+    return {.rivals = listRivals()};
   if (keepsWritten)
     return {freedom.written.tile, freedom.written.schedules};
   ScheduleAttr sequence = ScheduleAttr::get(context, ScheduleKind::Sequence);
@@ -161,7 +216,8 @@ FusionPlan ScheduleSearch::makePlan() const {
   appendSwitch(among, schedules);
   if (schedules.back().needsPeers()) {
     among = {sequence};
-    among.append(listPipelines(/*overLibrary=*/true));
+    among.append(
+        listPipelines(model.getProfile(), fusion, /*overLibrary=*/true));
     keepOnePipeline(among);
     if (chooseAt(among, fusion.maxBatch) != sequence)
       appendSwitch(among, schedules);
@@ -171,7 +227,34 @@ FusionPlan ScheduleSearch::makePlan() const {
   });
   bool isOnlyKernel = hasKernel && schedules.size() == 1;
   return {hasKernel ? tile : nullptr,
-          isOnlyKernel ? nullptr : SchedulesAttr::get(context, schedules)};
+          isOnlyKernel ? nullptr : SchedulesAttr::get(context, schedules),
+          listRivals()};
+}
+
+FusionPlan ScheduleSearch::makeSequence() const {
+  return {nullptr,
+          SchedulesAttr::get(
+              context, ScheduleAttr::get(context, ScheduleKind::Sequence)),
+          listRivals()};
+}
+
+SmallVector<Attribute> ScheduleSearch::listRivals() const {
+  SmallVector<Attribute> rivals;
+  if (!freedom.tunes || !freedom.written.rivals.empty())
+    return rivals;
+  for (TileAttr each : {tile, nextTile})
+    if (each)
+      rivals.push_back(each);
+  auto pipelines = llvm::filter_to_vector(candidates, [](ScheduleAttr each) {
+    return each.getKind() == ScheduleKind::Pipeline;
+  });
+  if (!pipelines.empty())
+    rivals.push_back(chooseAt(pipelines, fusion.maxBatch));
+  if (!best)
+    rivals.push_back(UnitAttr::get(context));
+  if (freedom.allowsSequence)
+    rivals.push_back(ScheduleAttr::get(context, ScheduleKind::Sequence));
+  return rivals.size() > 1 ? rivals : SmallVector<Attribute>();
 }
 
 static std::string describeSchedule(ScheduleAttr schedule) {

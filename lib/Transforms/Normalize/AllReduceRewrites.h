@@ -7,12 +7,12 @@
 
 namespace mlir::commfuse {
 
-/// Reports that the rewrite `name` was made if it is predicted to save time,
+/// Reports that the rewrite `name` was made if it saves time,
 /// and that it was not otherwise. Returns which.
 bool judgeRewrite(Operation *at, StringRef name, StringRef what, double keptUs,
-                  double rewrittenUs);
+                  double rewrittenUs, bool isMeasured = false);
 
-/// Makes `op` an all_reduce_norm, if a residual and an RMSNorm follow it.
+/// Makes `op` an all_reduce_norm, if a residual and a norm follow it.
 void fuseNorm(AllReduceOp op, const CostModel &model, RewriterBase &rewriter);
 
 } // namespace mlir::commfuse

@@ -1,10 +1,11 @@
-//===- FuseNorm.cpp - All-reduce, residual and RMSNorm --------------------===//
+//===- FuseNorm.cpp - All-reduce, residual and norm -----------------------===//
 
 #include "AllReduceRewrites.h"
-#include "ScalarTrace.h"
+#include "NormMatcher.h"
 #include "Transforms/Dependences.h"
 
 #include "commfuse/Dialect/CommFuse/LinalgMatchers.h"
+#include "commfuse/Transforms/Decision.h"
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Math/IR/Math.h"
@@ -14,148 +15,12 @@ using namespace mlir;
 using namespace mlir::commfuse;
 
 namespace {
-/// A product, taken apart.
-struct Factors {
-  explicit Factors(const Scalar &product) { add(product); }
-
-  double constant = 1;
-  SmallVector<Scalar> others, divisors;
-
-private:
-  void add(const Scalar &factor) {
-    constexpr int kMostSteps = 32;
-    Scalar resolved = factor.resolve();
-    Operation *op = ++steps < kMostSteps ? resolved.getOp() : nullptr;
-    if (std::optional<double> value = factor.getConstant()) {
-      constant *= *value;
-    } else if (isa_and_present<arith::MulFOp>(op)) {
-      add(resolved.getOperand(0));
-      add(resolved.getOperand(1));
-    } else if (isa_and_present<arith::DivFOp>(op)) {
-      add(resolved.getOperand(0));
-      if (std::optional<double> divisor = resolved.getOperand(1).getConstant())
-        constant /= *divisor;
-      else
-        divisors.push_back(resolved.getOperand(1));
-    } else if (isa_and_present<math::PowFOp, math::FPowIOp>(op) &&
-               resolved.getOperand(1).getConstant() == 2.0) {
-      add(resolved.getOperand(0));
-      add(resolved.getOperand(0));
-    } else {
-      others.push_back(factor);
-    }
-  }
-
-  int steps = 0;
-};
-
-/// Recognizes the formulas of all_reduce_norm in what follows an all-reduce.
-class NormMatcher {
-public:
-  explicit NormMatcher(AllReduceOp op)
-      : reduced(getGeneralElement(op)), type(op.getType()),
-        column(type.getRank() - 1) {}
-
-  bool matchesSum(Value tensor) {
-    return tensor.getType() == type &&
-           isSum(Scalar::of({tensor, reduced.axes}));
-  }
-
-  bool matchesNormalized(Value tensor) {
-    if (tensor.getType() != type)
-      return false;
-    Factors factors(Scalar::of({tensor, reduced.axes}));
-    int sums = 0, scales = 0;
-    Value weightFound;
-    for (const Scalar &factor : factors.others) {
-      Element source = factor.getSource();
-      if (isSum(factor))
-        ++sums;
-      else if (isRoot<math::RsqrtOp>(factor))
-        ++scales;
-      else if (!weightFound && source.axes == SmallVector<int>{column} &&
-               source.tensor.getType() ==
-                   type.clone(type.getShape().take_back()))
-        weightFound = source.tensor;
-      else
-        return false;
-    }
-    if (factors.constant != 1 || sums != 1 ||
-        scales + factors.divisors.size() != 1 ||
-        !llvm::all_of(factors.divisors,
-                      [&](const Scalar &s) { return isRoot<math::SqrtOp>(s); }))
-      return false;
-    weight = weightFound;
-    epsilon = foundEpsilon;
-    return true;
-  }
-
-  Value residual;
-  /// Null if the norm has none.
-  Value weight;
-  double epsilon = 0;
-
-private:
-  bool isSum(const Scalar &scalar) {
-    Scalar sum = scalar.resolve();
-    if (!isa_and_present<arith::AddFOp>(sum.getOp()))
-      return false;
-    for (unsigned side : {0, 1}) {
-      Element other = sum.getOperand(1 - side).getSource();
-      if (sum.getOperand(side).getSource() == reduced && other.tensor &&
-          other.axes == reduced.axes && other.tensor.getType() == type &&
-          (!residual || residual == other.tensor)) {
-        residual = other.tensor;
-        return true;
-      }
-    }
-    return false;
-  }
-
-  /// Whether `scalar` is such a root of the mean square plus a constant.
-  template <typename RootOp>
-  bool isRoot(const Scalar &scalar) {
-    Scalar root = scalar.resolve();
-    Scalar sum = isa_and_present<RootOp>(root.getOp())
-                     ? root.getOperand(0).resolve()
-                     : Scalar();
-    if (!isa_and_present<arith::AddFOp>(sum.getOp()))
-      return false;
-    for (unsigned side : {0, 1})
-      if (std::optional<double> constant = sum.getOperand(side).getConstant();
-          constant && isMeanSquare(sum.getOperand(1 - side))) {
-        foundEpsilon = *constant;
-        return true;
-      }
-    return false;
-  }
-
-  bool isMeanSquare(const Scalar &scalar) {
-    Factors mean(scalar);
-    if (mean.others.size() != 1 || !mean.divisors.empty())
-      return false;
-    Factors square(Scalar::termOf(mean.others.front().getSource(), column));
-    // 1 / columns may have been rounded to f32.
-    constexpr double kSlack = 1e-6;
-    return std::abs(mean.constant * square.constant * type.getShape().back() -
-                    1) < kSlack &&
-           square.others.size() == 2 && square.divisors.empty() &&
-           llvm::all_of(
-               square.others,
-               [&](const Scalar &factor) { return isSum(factor); });
-  }
-
-  Element reduced;
-  RankedTensorType type;
-  int column;
-  double foundEpsilon = 0;
-};
-
 /// The ops between an all-reduce and its norm.
 struct NormRegion {
   SetVector<Operation *> ops;
   SmallVector<Value> sums;
   Value normalized;
+  NormMatcher::Norm norm;
 };
 } // namespace
 
@@ -166,7 +31,7 @@ static bool isPlainLocalOp(Operation *op) {
 
 /// Follows the uses of `op` up to the normalized value.
 static NormRegion findRegion(AllReduceOp op, NormMatcher &matcher) {
-  constexpr size_t kMostOps = 32;
+  constexpr size_t kMostOps = 48;
   NormRegion region;
   SmallVector<Value> reached = {op};
   for (size_t next = 0;
@@ -184,14 +49,22 @@ static NormRegion findRegion(AllReduceOp op, NormMatcher &matcher) {
       }
     }
   }
-  // The weight may follow what is already a norm without one.
-  if (Operation *user =
-          region.normalized ? getOnlyUser(region.normalized) : nullptr;
-      user && user->getBlock() == op->getBlock() &&
-      user->getNumResults() == 1 &&
-      matcher.matchesNormalized(user->getResult(0))) {
-    region.ops.insert(user);
-    region.normalized = user->getResult(0);
+  // A weight, a bias and a cast may follow what is already a norm. The last of
+  // those with the all-reduce's type counts.
+  SmallVector<Operation *> further;
+  for (Value value = region.normalized; value;) {
+    if (value.getType() == op.getType()) {
+      region.ops.insert_range(further);
+      region.normalized = value;
+    }
+    if (value == region.normalized)
+      region.norm = matcher.norm;
+    Operation *user = getOnlyUser(value);
+    bool goesOn = user && user->getBlock() == op->getBlock() &&
+                  user->getNumResults() == 1 &&
+                  matcher.matchesNormalized(user->getResult(0));
+    further.push_back(user);
+    value = goesOn ? user->getResult(0) : Value();
   }
   region.sums = llvm::filter_to_vector(
       reached, [&](Value value) { return matcher.matchesSum(value); });
@@ -220,54 +93,106 @@ static SmallVector<Operation *> findReplaced(AllReduceOp op,
   return dead;
 }
 
-void mlir::commfuse::fuseNorm(AllReduceOp op, const CostModel &model,
-                              RewriterBase &rewriter) {
-  RankedTensorType type = op.getType();
-  if (op.getReduction() != Reduction::Sum ||
-      !AllReduceNormOp::takesShape(type.getShape()) ||
-      !isMultiplied(type.getElementType()))
-    return;
-  NormMatcher matcher(op);
-  NormRegion region = findRegion(op, matcher);
-  SmallVector<Operation *> replaced = findReplaced(op, region);
-  if (!region.normalized || !llvm::is_contained(replaced, op))
-    return;
+/// Whether the region reduces and takes a root, as any norm does.
+static bool looksLikeNorm(const NormRegion &region) {
+  bool reduces = false, hasRoot = false;
+  for (Operation *op : region.ops) {
+    auto structured = dyn_cast<linalg::LinalgOp>(op);
+    reduces |= structured && structured.getNumReductionLoops() != 0;
+    op->walk([&](Operation *scalar) {
+      hasRoot |= isa<math::RsqrtOp, math::SqrtOp>(scalar);
+    });
+  }
+  return reduces && hasRoot;
+}
 
-  for (Value operand : {matcher.residual, matcher.weight})
-    if (operand && llvm::is_contained(replaced, operand.getDefiningOp()))
-      return;
-
-  // The fused op goes after its operands, which must be before its users.
+/// The fused op goes after its operands.
+static Operation *findLastProducer(AllReduceOp op, ArrayRef<Value> operands) {
   Operation *last = op;
-  for (Value operand : {matcher.residual, matcher.weight})
+  for (Value operand : operands)
     if (Operation *producer = operand ? operand.getDefiningOp() : nullptr;
         producer && producer->getBlock() == op->getBlock() &&
         last->isBeforeInBlock(producer))
       last = producer;
+  return last;
+}
+
+/// Empty if one op can stand for `replaced`.
+static StringRef explainUnfusable(AllReduceOp op, const NormRegion &region,
+                                  ArrayRef<Value> operands,
+                                  ArrayRef<Operation *> replaced) {
+  if (op.getReduction() != Reduction::Sum ||
+      !isMultiplied(op.getType().getElementType()))
+    return "the all-reduce is not a sum of f32, bf16 or f16";
+  if (!AllReduceNormOp::takesShape(op.getType().getShape()))
+    return "its rows are not of 8 to 16384 elements, in eights";
+  if (!operands.front())
+    return "no residual of the all-reduce's shape, and of its type or f32, is "
+           "added first";
+  if (!region.normalized)
+    return "it is not an RMSNorm or LayerNorm of the sum's rows, with a vector "
+           "for its weight";
+  if (region.normalized.getType() != op.getType())
+    return "its result has another type than the all-reduce";
+  if (!llvm::is_contained(replaced, op))
+    return "something else reads the all-reduce, or a value within the norm";
+  for (Value operand : operands)
+    if (operand && llvm::is_contained(replaced, operand.getDefiningOp()))
+      return "its residual or weight is computed from the all-reduce";
+  Operation *last = findLastProducer(op, operands);
   for (Value sum : region.sums)
     for (Operation *user : sum.getUsers())
       if (!llvm::is_contained(replaced, user) &&
           !last->isBeforeInBlock(getReader(*op->getBlock(), user)))
-        return;
+        return "the sum is needed before the weight is ready";
+  return "";
+}
 
-  rewriter.setInsertionPointAfter(last);
-  Value weight = matcher.weight;
-  if (!weight)
+void mlir::commfuse::fuseNorm(AllReduceOp op, const CostModel &model,
+                              RewriterBase &rewriter) {
+  RankedTensorType type = op.getType();
+  if (type.getRank() == 0)
+    return;
+  NormMatcher matcher(op);
+  NormRegion region = findRegion(op, matcher);
+  SmallVector<Operation *> replaced = findReplaced(op, region);
+  auto [weight, bias, epsilon, plusOne, isCentered] = region.norm;
+  Value operands[] = {matcher.residual, weight, bias};
+  if (StringRef why = explainUnfusable(op, region, operands, replaced);
+      !why.empty()) {
+    if (region.normalized || looksLikeNorm(region))
+      Decision{"all_reduce_rewrite",
+               "unfused",
+               ("a norm follows, but " + why).str(),
+               {{"unfused", predictUs(op, model)}},
+               /*schedule=*/"",
+               model.isMeasured(op)}
+          .report(op);
+    return;
+  }
+
+  rewriter.setInsertionPointAfter(findLastProducer(op, operands));
+  if (!weight) {
+    auto row = cast<ShapedType>(bias ? bias.getType()
+                                     : type.clone(type.getShape().take_back()));
     weight = arith::ConstantOp::create(
         rewriter, op.getLoc(),
-        DenseElementsAttr::get(
-            type.clone(type.getShape().take_back()),
-            rewriter.getFloatAttr(type.getElementType(), 1)));
+        DenseElementsAttr::get(row,
+                               rewriter.getFloatAttr(row.getElementType(), 1)));
+  }
   auto fused = AllReduceNormOp::create(
-      rewriter, op.getLoc(), type, type, op.getInput(), matcher.residual,
-      weight, APFloat(static_cast<float>(matcher.epsilon)), op.getGroups(),
-      op.getAlgorithmsAttr(), op.getRequired());
+      rewriter, op.getLoc(), matcher.residual.getType(), type, op.getInput(),
+      matcher.residual, weight, bias, APFloat(static_cast<float>(epsilon)),
+      plusOne, isCentered, op.getGroups(), op.getAlgorithmsAttr(),
+      op.getRequired());
   double keptUs = llvm::sum_of(llvm::map_range(
       replaced, [&](Operation *each) { return predictUs(each, model); }));
-  if (!judgeRewrite(
-          op, "norm",
-          "applying the residual and the RMSNorm in the all-reduce's kernel",
-          keptUs, predictUs(fused, model)))
+  if (!judgeRewrite(op, "norm",
+                    isCentered ? "applying the residual and the LayerNorm in "
+                                 "the all-reduce's kernel"
+                               : "applying the residual and the RMSNorm in the "
+                                 "all-reduce's kernel",
+                    keptUs, predictUs(fused, model)))
     return rewriter.eraseOp(fused);
   rewriter.replaceAllUsesWith(region.normalized, fused.getNormalized());
   for (Value sum : region.sums)

@@ -32,6 +32,7 @@ Value Rearrangement::lookUp(OpOperand &use) const {
 void Rearrangement::allow(const Fusion &fusion, double hiddenUs) {
   if (std::optional<double> us = policy.findGainUs(fusion)) {
     allowsFusion = true;
+    isMeasured &= policy.getModel().isMeasured(fusion);
     gainUs += std::max(0.0, *us - hiddenUs);
   }
 }
@@ -43,8 +44,10 @@ void Rearrangement::prepare(const Fusion &fusion) {
 bool Rearrangement::settle(StringRef name, StringRef what) {
   auto timeOf = [&](ArrayRef<Operation *> ops) {
     double us = 0;
-    for (Operation *op : ops)
+    for (Operation *op : ops) {
       us += predictUs(op, policy.getModel());
+      isMeasured &= policy.getModel().isMeasured(op);
+    }
     return us;
   };
   double keptUs = timeOf(dropped.getArrayRef());
@@ -54,9 +57,11 @@ bool Rearrangement::settle(StringRef name, StringRef what) {
                     "unfused",
                     "",
                     {{"unfused", keptUs}, {name.str(), newUs}}};
-  bool keepsNew =
-      settleFusion(allowsFusion ? policy.getMode() : FuseMode::Auto,
-                   /*isWritten=*/false, newUs, keptUs, what, decision.reason);
+  decision.isMeasured = isMeasured;
+  // The gain has had its margin.
+  bool keepsNew = settleFusion(allowsFusion ? policy.getMode() : FuseMode::Auto,
+                               /*isWritten=*/false, newUs, keptUs, /*margin=*/0,
+                               what, decision);
   if (keepsNew)
     decision.choice = name;
   decision.report(collective);

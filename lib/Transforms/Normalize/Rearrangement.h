@@ -50,6 +50,7 @@ private:
   SmallVector<std::pair<Operation *, Value>> replacements;
   bool allowsFusion = false;
   double gainUs = 0;
+  bool isMeasured = true;
 };
 
 /// Each of these returns whether it changed anything.

@@ -23,14 +23,18 @@ using namespace mlir;
 using namespace mlir::commfuse;
 
 bool mlir::commfuse::judgeRewrite(Operation *at, StringRef name, StringRef what,
-                                  double keptUs, double rewrittenUs) {
+                                  double keptUs, double rewrittenUs,
+                                  bool isMeasured) {
   bool pays = rewrittenUs < keptUs;
   Decision{"all_reduce_rewrite",
            pays ? name.str() : "unfused",
-           llvm::formatv("{0} is predicted to {1} {2:F1} us", what,
+           llvm::formatv("{0} is {1} to {2} {3:F1} us", what,
+                         isMeasured ? "measured" : "predicted",
                          pays ? "save" : "cost",
                          std::abs(keptUs - rewrittenUs)),
-           {{"unfused", keptUs}, {name.str(), rewrittenUs}}}
+           {{"unfused", keptUs}, {name.str(), rewrittenUs}},
+           /*schedule=*/"",
+           isMeasured}
       .report(at);
   return pays;
 }
@@ -76,7 +80,7 @@ static void reduceTheSum(linalg::LinalgOp add, const CostModel &model,
       !mayAddFirst(first.getInput(), second.getInput()) ||
       !judgeRewrite(second, "sum",
                     "adding before one all-reduce, rather than after two,",
-                    2 * eachUs, eachUs))
+                    2 * eachUs, eachUs, model.isMeasured(first)))
     return;
   rewriter.replaceOp(first, first.getInput());
   rewriter.replaceAllUsesWith(second, second.getInput());
@@ -143,7 +147,8 @@ static void scatterTheSlice(AllReduceOp op, const CostModel &model,
                                            op.getInput(), dim, op.getGroups());
     if (!judgeRewrite(op, "scatter",
                       "reducing only the part that each rank keeps",
-                      predictUs(op, model), predictUs(scatter, model)))
+                      predictUs(op, model), predictUs(scatter, model),
+                      model.isMeasured(op) && model.isMeasured(scatter)))
       return rewriter.eraseOp(scatter);
     rewriter.replaceOp(slice, scatter);
     return rewriter.eraseOp(op);
@@ -184,7 +189,9 @@ static void splitAfterGemm(AllReduceOp op, const FusionPolicy &policy,
   if (judgeRewrite(op, "split",
                    "hiding the reduce-scatter half behind the GEMM",
                    predictUs(gemm, model) + predictUs(op, model),
-                   fusedUs + predictUs(gather, model)))
+                   fusedUs + predictUs(gather, model),
+                   model.isMeasured(gemm) && model.isMeasured(op) &&
+                       model.isMeasured(fusion) && model.isMeasured(gather)))
     return rewriter.replaceOp(op, gather);
   rewriter.eraseOp(gather);
   rewriter.eraseOp(scatter);
@@ -246,7 +253,10 @@ static void launchTogether(std::list<AllReduceOp> &candidates,
   if (!judgeRewrite(
           first, "joined",
           llvm::formatv("one launch for {0} all-reduces", members.size()).str(),
-          keptUs, predictUs(many, model)))
+          keptUs, predictUs(many, model),
+          model.isMeasured(many) && llvm::all_of(members, [&](AllReduceOp op) {
+            return model.isMeasured(op);
+          })))
     return rewriter.eraseOp(many);
   for (auto [member, result] : llvm::zip_equal(members, many.getOutputs()))
     rewriter.replaceOp(member, result);

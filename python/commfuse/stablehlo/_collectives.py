@@ -30,8 +30,8 @@ Groups = list[list[int]]
 
 # The numbers of the dialect's `Reduction`.
 SUM, _MIN, _MAX = 0, 2, 3
-_REDUCTIONS = {"stablehlo.add": SUM, "stablehlo.minimum": _MIN, "stablehlo.maximum": _MAX}
-_LOGICAL = _REDUCTIONS | {"stablehlo.add": _MAX, "stablehlo.or": _MAX, "stablehlo.and": _MIN}
+REDUCTIONS = {"stablehlo.add": SUM, "stablehlo.minimum": _MIN, "stablehlo.maximum": _MAX}
+_LOGICAL = REDUCTIONS | {"stablehlo.add": _MAX, "stablehlo.or": _MAX, "stablehlo.and": _MIN}
 
 
 def create_collective(
@@ -71,7 +71,7 @@ def _get_groups(op: Any, ranks: int) -> Groups:
 
 
 def get_reduction(op: Any, tensor: Value) -> int:
-    known = _LOGICAL if element_of(tensor) == integer(1) else _REDUCTIONS
+    known = _LOGICAL if element_of(tensor) == integer(1) else REDUCTIONS
     reduction = known.get(combiner_of(op))
     if reduction is None or element_of(tensor) != element_of(op.results[0]):
         raise refusal(op, "the reduction must be a sum, minimum or maximum that keeps the type")

@@ -39,7 +39,7 @@ class Plan(list[Entry]):
     def __str__(self) -> str:
         counts = Counter(entry._replace(location="") for entry in self)
         firsts = {entry._replace(location=""): entry.location for entry in reversed(self)}
-        lines, graph = ["Every time is a prediction."], None
+        lines, graph = ["A time is a prediction, unless its reason says that it is measured."], None
         for entry, count in counts.items():
             if entry.graph != graph:
                 graph = entry.graph

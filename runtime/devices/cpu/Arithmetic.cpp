@@ -42,6 +42,12 @@ void combine(Reduction reduction, const T *left, const T *right, T *result,
              size_t count) {
   auto apply = [&](auto fn) {
     runVectorized([=] {
+    // The result may be one of the operands, but overlaps none in part.
+#ifdef __clang__
+#pragma clang loop vectorize(assume_safety)
+#else
+#pragma GCC ivdep
+#endif
       for (size_t i = 0; i < count; ++i)
         result[i] = fn(left[i], right[i]);
     });

@@ -10,7 +10,9 @@
 #include "devices/cpu/Workspace.h"
 #include "transports/mpi/NetworkOps.h"
 #include "transports/shm/SharedOps.h"
+#include "tuning/Tuner.h"
 
+#include <fstream>
 #include <list>
 #include <nlohmann/json.hpp>
 #include <sched.h>
@@ -23,6 +25,14 @@ int countUsableCores() {
   if (sched_getaffinity(0, sizeof(cores), &cores) != 0)
     return std::thread::hardware_concurrency();
   return CPU_COUNT(&cores);
+}
+
+std::string findProcessorName() {
+  std::ifstream processors("/proc/cpuinfo");
+  for (std::string line; std::getline(processors, line);)
+    if (line.starts_with("model name"))
+      return line.substr(line.find(':') + 1);
+  return "";
 }
 
 int chooseThreads(const ContextSetup &setup) {
@@ -97,7 +107,6 @@ public:
   Mapping rosterMemory;
   Roster roster;
   Workspace workspace;
-  std::optional<RemoteMemory> remote;
   /// MPI's communicators for the groups that exchange tables across hosts.
   std::map<Groups, mpi::Handle> tableGroups;
   /// Its temporary memory ends with the last program.
@@ -107,7 +116,7 @@ private:
   std::map<Address, Mapping> allocations;
 };
 
-class CpuProgram final : public Executable {
+class CpuProgram final : public Executable, TrialRunner {
 public:
   CpuProgram(CpuDevice &device, const RankSetup &setup)
       : device(device), manifest(setup.program.manifest),
@@ -120,21 +129,23 @@ public:
     connectNeighbours(setup);
     for (const Op &op : manifest.ops)
       ops.push_back(prepare(op, setup));
+    Tuning tuning = tune(setup, device, *this);
+    tuningReport = std::move(tuning.report);
+    for (const Op &op : manifest.ops) {
+      std::vector<Alternative> &chosen = ops[op.index].alternatives;
+      std::vector<Alternative> all = std::exchange(chosen, {});
+      for (auto [spec, maxBatch] : listChoices(op, tuning.verdicts))
+        if (auto found = std::ranges::find(all, spec, &Alternative::spec);
+            found != all.end())
+          chosen.emplace_back(*found).maxBatch = maxBatch;
+    }
   }
 
   Address beginCall() override { return device.workspace.scratch(); }
 
   void runOp(const OpCall &call) override {
     PreparedOp &op = ops[call.op.index];
-    Alternative &alternative = selectByBatch(op.alternatives, call);
-    if (op.group)
-      op.group->deferred.run();
-    if (alternative.close)
-      op.group->transport->open(call);
-    alternative.run(
-        call, {.member = op.member, .staging = device.workspace.staging()});
-    if (alternative.close)
-      alternative.close(call);
+    runAlternative(op, selectByBatch(op.alternatives, call), call);
   }
 
   void join(const Op &op) override {
@@ -148,9 +159,10 @@ public:
   void report(nlohmann::json &object) override {
     object = {{"device", "cpu"},
               {"threads", device.threads},
-              {"reads_remotely", device.remote.has_value()},
               {"workspace_bytes", device.workspace.bytes()}};
     updated.report(object, [&](size_t number) { return updateCounts[number]; });
+    if (!tuningReport.is_null())
+      object["tuning"] = tuningReport;
     if (usesNetwork)
       object["mpi_in_background"] =
           device.setup.network->progressesInBackground();
@@ -175,6 +187,51 @@ private:
     uint64_t member = 0;
     std::vector<Alternative> alternatives;
   };
+
+  void runAlternative(const PreparedOp &op, const Alternative &alternative,
+                      const OpCall &call) const {
+    if (op.group)
+      op.group->deferred.run();
+    if (alternative.close)
+      op.group->transport->open(call);
+    alternative.run(
+        call, {.member = op.member, .staging = device.workspace.staging()});
+    if (alternative.close)
+      alternative.close(call);
+  }
+
+  /// The same on all ranks, although only some groups may span hosts.
+  bool canRun(const Op &op, const schema::Alternative &alternative) override {
+    return std::ranges::all_of(op.groups, [&](const Group &group) {
+      return suits(alternative,
+                   device.setup.hosts.findDistantMember(group).has_value());
+    });
+  }
+
+  std::string describeMachine(const Op &) override {
+    return concat(findProcessorName(), ", ", device.threads, " thread(s), ",
+                  Gemms::describeLibrary());
+  }
+
+  Address getScratch() const override { return device.workspace.scratch(); }
+
+  double run(const schema::Alternative &spec, const OpCall &call, int calls,
+             Milliseconds) override {
+    const PreparedOp &op = ops[call.op.index];
+    auto alternative =
+        std::ranges::find(op.alternatives, &spec, &Alternative::spec);
+    Clock::time_point start = Clock::now();
+    // One more call lines the ranks up.
+    for (int i = calls > 1 ? -1 : 0; i < calls; ++i) {
+      if (i == 0)
+        start = Clock::now();
+      runAlternative(op, *alternative, call);
+      join(call.op);
+    }
+    return std::chrono::duration<double, std::micro>(Clock::now() - start)
+               .count() /
+           calls;
+  }
 
   PreparedOp prepare(const Op &op, const RankSetup &setup) {
     PreparedOp prepared;
@@ -257,7 +314,6 @@ private:
   /// All ops with the same groups take turns on one channel.
   void connectNeighbours(const RankSetup &setup) {
     Workspace::Needs needs{.scratchBytes = manifest.scratchBytes()};
-    bool wantsRemote = false;
     for (const Op &op : manifest.ops) {
       for (const schema::Alternative &alternative : op.schedule->alternatives) {
         needs.stagingBytes =
@@ -266,20 +322,16 @@ private:
           continue;
         size_t &bytes = needs.slotBytes[op.groups];
         bytes = std::max(bytes, SharedOps::slotBytesFor(op, alternative));
-        wantsRemote |= SharedOps::gainsFromRemoteMemory(op, alternative);
       }
     }
     lease = device.workspace.reserve(needs);
 
-    if (!device.remote && wantsRemote)
-      device.remote = RemoteMemory::connect(setup.bootstrap, setup.hosts);
-    const RemoteMemory *reach = device.remote ? &*device.remote : nullptr;
     for (const auto &[groups, bytes] : needs.slotBytes)
       if (!states.contains(groups))
         states[groups].transport = std::make_unique<SharedOps>(
             Channel(setup, device.roster, {groups, setup.bootstrap.rank},
                     device.workspace.slotsOf(groups)),
-            reach, TableExchange(manifest, fault, reach));
+            TableExchange(manifest, fault, /*streams=*/true));
   }
 
   CpuDevice &device;
@@ -295,6 +347,7 @@ private:
   /// The halves of the steps of async ops.
   std::list<CpuStep> halves;
   std::vector<PreparedOp> ops;
+  nlohmann::json tuningReport;
 };
 
 std::unique_ptr<Executable> CpuDevice::load(const RankSetup &program) {

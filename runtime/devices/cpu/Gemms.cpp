@@ -39,12 +39,14 @@ private:
   int previous = 0;
 };
 
-Memory::desc describeMatrix(int64_t rows, int64_t columns, ElementType type,
-                            bool transposed = false) {
-  return {{rows, columns},
-          type == ElementType::BF16 ? Memory::data_type::bf16
-                                    : Memory::data_type::f32,
-          transposed ? Memory::format_tag::ba : Memory::format_tag::ab};
+Memory::desc describeMatrices(int64_t count, int64_t rows, int64_t columns,
+                              ElementType type, bool transposed = false) {
+  using enum Memory::format_tag;
+  auto element = type == ElementType::BF16 ? Memory::data_type::bf16
+                                           : Memory::data_type::f32;
+  if (count == 1)
+    return {{rows, columns}, element, transposed ? ba : ab};
+  return {{count, rows, columns}, element, transposed ? acb : abc};
 }
 
 /// Empty if oneDNN has no fast code for these types on this CPU.
@@ -53,13 +55,15 @@ findPrimitive(const GemmShape &shape, const dnnl::engine &engine) {
   if (shape.inputType == ElementType::F16 ||
       shape.resultType == ElementType::F16)
     return std::nullopt;
-  Memory::desc lhs = describeMatrix(shape.m, shape.k, shape.inputType);
-  Memory::desc weight =
-      describeMatrix(shape.k, shape.n, shape.inputType, shape.transposed);
+  Memory::desc lhs =
+      describeMatrices(shape.matrices, shape.m, shape.k, shape.inputType);
+  Memory::desc weight = describeMatrices(shape.matrices, shape.k, shape.n,
+                                         shape.inputType, shape.transposed);
   Memory::desc bias = shape.hasBias
-                          ? describeMatrix(1, shape.n, shape.resultType)
+                          ? describeMatrices(1, 1, shape.n, shape.resultType)
                           : Memory::desc();
-  Memory::desc result = describeMatrix(shape.m, shape.n, shape.resultType);
+  Memory::desc result =
+      describeMatrices(shape.matrices, shape.m, shape.n, shape.resultType);
   // oneDNN's own scratch memory would tie the primitive to this thread.
   dnnl::primitive_attr attributes;
   attributes.set_scratchpad_mode(dnnl::scratchpad_mode::user);
@@ -99,10 +103,11 @@ struct Plan {
 };
 
 std::vector<Operand> listOperands(const GemmShape &shape) {
-  size_t m = shape.m, n = shape.n, k = shape.k;
+  size_t m = shape.matrices * shape.m, n = shape.n, k = shape.k;
   std::vector<Operand> operands = {
       {DNNL_ARG_SRC, &GemmOperands::lhs, shape.inputType, m * k},
-      {DNNL_ARG_WEIGHTS, &GemmOperands::weight, shape.inputType, k * n}};
+      {DNNL_ARG_WEIGHTS, &GemmOperands::weight, shape.inputType,
+       shape.matrices * k * n}};
   if (shape.hasBias)
     operands.push_back(
         {DNNL_ARG_BIAS, &GemmOperands::bias, shape.resultType, n});
@@ -160,6 +165,12 @@ Plan Gemms::State::createPlan(const GemmShape &shape) {
   if (layout.size() > temporary.bytes().size())
     temporary = allocateHostBuffer(layout.size());
   return plan;
+}
+
+std::string Gemms::describeLibrary() {
+  const dnnl::version_t &version = *dnnl::version();
+  return concat("oneDNN ", version.major, ".", version.minor, ".",
+                version.patch);
 }
 
 void Gemms::prepare(const GemmShape &shape) { state->getPlan(shape); }

@@ -20,6 +20,8 @@ public:
   void prepare(const GemmShape &shape);
   void run(const GemmShape &shape, const GemmOperands &operands);
 
+  static std::string describeLibrary();
+
 private:
   struct State;
   std::unique_ptr<State> state;

@@ -5,13 +5,12 @@
 #include "commfuse-rt/ProgramAbi.h"
 #include "core/Sizes.h"
 #include "devices/cpu/Chunk.h"
+#include "devices/cpu/ResultWriter.h"
 
 namespace commfuse::runtime::cpu {
 namespace {
 
 constexpr size_t kLineBytes = 64;
-/// From here on, a system call takes less time than a second copy.
-constexpr size_t kRemoteTableBytes = 64 << 10;
 
 size_t findFirstMessage(const Op &op) {
   return alignUp(op.exchange->headerBytes + op.groupSize() * sizeof(size_t),
@@ -54,15 +53,10 @@ size_t TableExchange::slotBytesFor(const Op &op) {
   return multiplySizes(getSenderBytes(op), op.groupSize());
 }
 
-bool TableExchange::gainsFromRemoteMemory(const Op &op) {
-  return op.groupSize() > 1 &&
-         op.exchange->mostMessageBytes >= kRemoteTableBytes;
-}
-
-bool TableExchange::staysInInput(const abi::ExchangePart &part,
-                                 size_t bytes) const {
-  return remote && bytes >= kRemoteTableBytes &&
-         bytesAt(part.inputRun, 1) == 0 && bytesAt(part.resultRun, 1) == 0;
+bool TableExchange::isStreamed(const abi::ExchangePart &part,
+                               size_t bytes) const {
+  return streams && bytes >= kStreamedBytes && bytesAt(part.inputRun, 1) == 0 &&
+         bytesAt(part.resultRun, 1) == 0;
 }
 
 size_t TableExchange::headBytesFor(const Op &op) {
@@ -116,20 +110,21 @@ void TableExchange::pack(const OpCall &call, const Membership &group,
       return;
   }
 
-  std::byte *sent = headers.find(index);
+  std::byte *head = headers.find(index);
   size_t end = findFirstMessage(op);
   passed.assign(parts.size(), 0);
+  sent.resize(members);
   for (size_t receiver = 0; receiver < members; ++receiver) {
-    getMessageOffset(op, sent, receiver) = end;
+    getMessageOffset(op, head, receiver) = end;
+    sent[receiver].clear();
     if (receiver == index)
       own = passed;
     for (size_t i = 0; i < parts.size(); ++i) {
       size_t bytes = headers.bytes(parts[i], call.batch, index, receiver);
-      if (receiver != index && staysInInput(parts[i], bytes)) {
-        *reinterpret_cast<Address *>(sent + end) = call[i] + passed[i];
-        end += abi::kTensorAlignment;
+      if (receiver != index && isStreamed(parts[i], bytes)) {
+        sent[receiver].add({toPointer(call[i] + passed[i]), bytes});
       } else if (receiver != index) {
-        copy({sent + end, bytes},
+        copy({head + end, bytes},
              findRows(call, i, parts[i].inputRun, receiver, passed[i], bytes),
              bytes);
         end += alignUp(bytes, abi::kTensorAlignment);
@@ -150,10 +145,28 @@ void TableExchange::unpack(const OpCall &call, const Membership &group,
   if (op.groups.size() == 1)
     checkFault(found, manifest);
 
+  size_t footprint = longestStream = 0;
+  if (streams && found == 0 &&
+      op.exchange->mostMessageBytes >= kStreamedBytes) {
+    for (size_t sender = 0; sender < members; ++sender) {
+      for (size_t receiver = 0; receiver < members; ++receiver) {
+        size_t stream = 0;
+        for (const abi::ExchangePart &part : parts) {
+          size_t bytes = headers.bytes(part, call.batch, sender, receiver);
+          stream += sender != receiver && isStreamed(part, bytes) ? bytes : 0;
+          footprint += 2 * bytes;
+        }
+        longestStream = std::max(longestStream, stream);
+      }
+    }
+  }
+
   passed.assign(parts.size(), 0);
+  received.resize(members);
   for (size_t sender = 0; sender < members && found == 0; ++sender) {
-    std::byte *sent = headers.find(sender);
-    std::byte *next = sent + getMessageOffset(op, sent, index);
+    std::byte *head = headers.find(sender);
+    std::byte *next = head + getMessageOffset(op, head, index);
+    received[sender].clear();
     for (size_t i = 0; i < parts.size(); ++i) {
       size_t bytes = headers.bytes(parts[i], call.batch, sender, index);
       Chunk to = findRows(call, parts.size() + i, parts[i].resultRun, sender,
@@ -161,10 +174,8 @@ void TableExchange::unpack(const OpCall &call, const Membership &group,
       if (sender == index) {
         copy(to, findRows(call, i, parts[i].inputRun, index, own[i], bytes),
              bytes);
-      } else if (staysInInput(parts[i], bytes)) {
-        remote->read(group.members[sender], *reinterpret_cast<Address *>(next),
-                     to.start, bytes);
-        next += abi::kTensorAlignment;
+      } else if (isStreamed(parts[i], bytes)) {
+        received[sender].add({to.start, bytes});
       } else {
         copy(to, {next, bytes}, bytes);
         next += alignUp(bytes, abi::kTensorAlignment);
@@ -172,11 +183,13 @@ void TableExchange::unpack(const OpCall &call, const Membership &group,
       passed[i] += bytes;
     }
   }
+  // Nobody reads the spare rows, so they keep out of the caches much earlier.
+  constexpr size_t kEarlier = 8;
+  ResultWriter spare(kEarlier * footprint);
   for (size_t i = 0; i < parts.size(); ++i)
-    std::fill_n(toPointer(call[parts.size() + i] + passed[i]),
+    spare.clear(toPointer(call[parts.size() + i] + passed[i]),
                 parts[i].capacity * bytesAt(parts[i].row, call.batch) -
-                    passed[i],
-                std::byte{});
+                    passed[i]);
 }
 
 } // namespace commfuse::runtime::cpu

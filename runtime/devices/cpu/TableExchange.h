@@ -4,7 +4,6 @@
 #define COMMFUSE_RUNTIME_DEVICES_CPU_TABLEEXCHANGE_H
 
 #include "core/Faults.h"
-#include "transports/shm/RemoteMemory.h"
 
 #include <span>
 
@@ -17,19 +16,41 @@ class TableExchange {
 public:
   static size_t slotBytesFor(const Op &op);
 
-  /// Whether it has rows that are best read straight from their sender's input.
-  static bool gainsFromRemoteMemory(const Op &op);
+  /// From here on, a table's rows for one member stay out of the message, if
+  /// the transport can stream them.
+  static constexpr size_t kStreamedBytes = 64 << 10;
 
-  /// `fault` is the rank's word. `remote` is null unless all members are within
-  /// its reach.
-  TableExchange(const Manifest &manifest, uint64_t &fault,
-                const RemoteMemory *remote = nullptr)
-      : manifest(manifest), fault(fault), remote(remote) {}
+  /// `fault` is the rank's word.
+  TableExchange(const Manifest &manifest, uint64_t &fault, bool streams = false)
+      : manifest(manifest), fault(fault), streams(streams) {}
 
-  /// If so, an input must stay as it is until all members have unpacked.
-  bool readsRemotely(const Op &op) const {
-    return remote && gainsFromRemoteMemory(op);
-  }
+  /// Such rows for or from one member, as one run of bytes.
+  class Stream {
+  public:
+    void clear() { pieces.clear(), next = 0; }
+    void add(std::span<std::byte> rows) { pieces.push_back(rows); }
+    /// Calls fn(rows, offset, bytes) for the pieces of the next `most` bytes.
+    template <typename Fn>
+    void take(size_t most, Fn fn) {
+      for (size_t done = 0, bytes; done < most && next < pieces.size();
+           done += bytes) {
+        std::span<std::byte> &rows = pieces[next];
+        bytes = std::min(most - done, rows.size());
+        fn(rows.data(), done, bytes);
+        rows = rows.subspan(bytes);
+        next += rows.empty();
+      }
+    }
+
+  private:
+    std::vector<std::span<std::byte>> pieces;
+    size_t next = 0;
+  };
+
+  /// By member. These are for the transport to carry after `unpack`.
+  std::vector<Stream> sent, received;
+  /// In bytes, between any two members.
+  size_t getLongestStream() const { return longestStream; }
 
   /// Writes this member's part of `slot`, whose parts are rotated by `shift`.
   void pack(const OpCall &call, const Membership &group, std::byte *slot,
@@ -51,12 +72,12 @@ public:
                                           size_t receiver);
 
 private:
-  /// Whether a message holds only the address of these rows.
-  bool staysInInput(const abi::ExchangePart &part, size_t bytes) const;
+  bool isStreamed(const abi::ExchangePart &part, size_t bytes) const;
 
   const Manifest &manifest;
   uint64_t &fault;
-  const RemoteMemory *remote;
+  bool streams;
+  size_t longestStream = 0;
   /// For each part: how far its input or result has been passed, and where this
   /// member's own rows begin in its input.
   std::vector<size_t> passed, own;

@@ -22,7 +22,8 @@ public:
   /// Whether a GPU that gives up ends the context, so that the caller's own
   /// wait fails too. It holds for work that is already enqueued.
   bool traps() const { return words[kTraps] != 0; }
-  void enableTraps() { words[kTraps] = 1; }
+  void setTraps(bool enabled) { words[kTraps] = enabled; }
+  void clearFailure() { words[kFailure] = 0; }
 
   /// For kernels' parameters.
   Address hostFailure() const { return words.onGpu(kFailure); }

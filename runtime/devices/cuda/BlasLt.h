@@ -36,6 +36,8 @@ enum class OperationAttribute : int {
   MultiprocessorTarget = 15
 };
 
+enum class LayoutAttribute : int { BatchCount = 5, BatchStride = 6 };
+
 enum class PreferenceAttribute : int {
   MaxWorkspaceBytes = 1,
   ReductionSchemeMask = 3,
@@ -88,6 +90,8 @@ struct Api {
   Status (*layoutCreate)(MatrixLayout *, DataType, uint64_t rows,
                          uint64_t columns, int64_t stride);
   Status (*layoutDestroy)(MatrixLayout);
+  Status (*layoutSet)(MatrixLayout, LayoutAttribute, const void *value,
+                      size_t bytes);
   Status (*preferenceCreate)(Preference *);
   Status (*preferenceDestroy)(Preference);
   Status (*preferenceSet)(Preference, PreferenceAttribute, const void *value,

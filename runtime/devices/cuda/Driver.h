@@ -106,6 +106,24 @@ struct StridedCopy {
   size_t rowBytes, rows, depth = 1;
 };
 
+struct LaunchAttribute {
+  /// The kernel may start before the one that it follows has ended.
+  static constexpr int kProgrammaticSerialization = 6;
+
+  int id = kProgrammaticSerialization;
+  alignas(8) int value[16] = {1};
+};
+
+struct LaunchConfig {
+  unsigned grid[3], block[3], sharedBytes;
+  Stream stream;
+  const LaunchAttribute *attributes;
+  unsigned attributeCount;
+};
+
+/// The first driver whose graphs can hold such a launch.
+constexpr int kProgrammaticGraphsVersion = 12030;
+
 struct Driver {
   Result (*init)(unsigned flags);
   Result (*getErrorString)(Result error, const char **text);
@@ -170,6 +188,9 @@ struct Driver {
                                  TensorMapPromotion, TensorMapFill);
 
   /// The simulator lacks these, and the doubles add them.
+  Result (*driverGetVersion)(int *version);
+  Result (*launchKernelEx)(const LaunchConfig *, Function, void **parameters,
+                           void **extra);
   Result (*memcpy3DAsync)(const StridedCopy *, Stream);
   Result (*streamBeginCapture)(Stream, CaptureMode);
   Result (*streamEndCapture)(Stream, Graph *);

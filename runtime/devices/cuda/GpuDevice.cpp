@@ -4,6 +4,7 @@
 
 #include "devices/cuda/GpuProgram.h"
 #include "devices/cuda/GpuSteps.h"
+#include "devices/cuda/GpuTrials.h"
 
 namespace commfuse::runtime::cuda {
 namespace {
@@ -12,10 +13,13 @@ namespace {
 /// behind another's that waits for it.
 void checkQueues(const Platform &platform, const RankSetup &setup) {
   bool hasSideStream =
-      std::ranges::any_of(setup.program.manifest.ops, [](const Op &op) {
+      std::ranges::any_of(setup.program.manifest.ops, [&](const Op &op) {
         return std::ranges::any_of(
-            op.schedule->alternatives,
-            [&](const auto &each) { return usesSideQueue(op, each); });
+            op.schedule->alternatives, [&](const schema::Alternative &each) {
+              return (!each.isSpare ||
+                      wantsTuning(setup.program.manifest, setup.options)) &&
+                     usesSideQueue(op, each);
+            });
       });
   int ranks = setup.bootstrap.size, streams = ranks * (hasSideStream ? 3 : 2);
   if (ranks == 1 || streams <= platform.hardwareQueues)
@@ -48,7 +52,8 @@ public:
       checkQueues(context.platform, setup);
     gpu.callIsCaptured = false;
     context.communicators.setWarmingUp(true);
-    std::unique_ptr<Executable> loaded = loadProgram(context, setup);
+    std::unique_ptr<Executable> loaded =
+        loadProgram(context, setup, tuneOnGpu(context, setup, *this));
     context.communicators.setWarmingUp(false);
     return loaded;
   }

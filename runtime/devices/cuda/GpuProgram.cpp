@@ -14,11 +14,12 @@ namespace {
 
 class GpuProgram final : public Executable {
 public:
-  GpuProgram(GpuContext &context, const RankSetup &setup)
+  GpuProgram(GpuContext &context, const RankSetup &setup, Tuning given)
       : context(context), gpu(context.gpu), monitor(context.monitor),
         workspace(context.workspace), setup(setup),
-        manifest(setup.program.manifest), steps(context, setup),
-        lease(workspace.reserve(manifest)) {
+        manifest(setup.program.manifest), tuning(std::move(given)),
+        steps(context, setup),
+        lease(workspace.reserve(manifest, tuning.verdicts)) {
     findFallbacks();
     for (const Op &op : manifest.ops)
       ops.push_back(prepare(op));
@@ -138,6 +139,8 @@ public:
         runs = alternative.runs + (runs.is_null() ? 0 : runs.get<uint64_t>());
       }
     }
+    if (!tuning.report.is_null())
+      object["tuning"] = tuning.report;
     if (pieces != 0)
       object["fused_pieces"] = pieces;
     if (setup.emulatesPeers())
@@ -178,8 +181,8 @@ private:
     using Obstacle = Workspace::Obstacle;
     std::map<Obstacle::Kind, std::string> lacks;
     for (const Op &op : manifest.ops) {
-      Workspace::Selection selection = workspace.select(op);
-      for (const schema::Alternative *alternative : selection.alternatives)
+      Workspace::Selection selection = workspace.select(op, tuning.verdicts);
+      for (auto [alternative, maxBatch] : selection.choices)
         hasChannels |= alternative->channel.has_value();
       for (const auto &[kind, reason] : selection.obstacles)
         if (lacks[kind].empty())
@@ -214,13 +217,15 @@ private:
       prepared.member = Membership(op.groups, setup.bootstrap.rank).index;
     if (op.isAsync)
       prepared.event = gpu.createEvent();
-    for (const schema::Alternative *spec : workspace.select(op).alternatives) {
+    for (auto [spec, maxBatch] :
+         workspace.select(op, tuning.verdicts).choices) {
       uint64_t collectives =
           std::ranges::count_if(spec->steps, [](const schema::Step &step) {
             return std::holds_alternative<schema::Collective>(step.primitive);
           });
       prepared.alternatives.push_back(
           {steps.prepare(op, *spec), collectives > 1 ? collectives : 0});
+      prepared.alternatives.back().maxBatch = maxBatch;
       if (!firstNcclOp && prepared.alternatives.back().communicator)
         firstNcclOp = &op;
     }
@@ -239,6 +244,7 @@ private:
   Workspace &workspace;
   RankSetup setup;
   const Manifest &manifest;
+  Tuning tuning;
   GpuSteps steps;
   Lease lease;
   /// The memory that graphs with this program's calls use.
@@ -258,8 +264,8 @@ private:
 } // namespace
 
 std::unique_ptr<Executable> loadProgram(GpuContext &context,
-                                        const RankSetup &setup) {
-  return std::make_unique<GpuProgram>(context, setup);
+                                        const RankSetup &setup, Tuning tuning) {
+  return std::make_unique<GpuProgram>(context, setup, std::move(tuning));
 }
 
 } // namespace commfuse::runtime::cuda

@@ -4,12 +4,13 @@
 #define COMMFUSE_RUNTIME_DEVICES_CUDA_GPUPROGRAM_H
 
 #include "devices/cuda/GpuContext.h"
+#include "tuning/Tuner.h"
 
 namespace commfuse::runtime::cuda {
 
 /// Collective.
 std::unique_ptr<Executable> loadProgram(GpuContext &context,
-                                        const RankSetup &setup);
+                                        const RankSetup &setup, Tuning tuning);
 
 } // namespace commfuse::runtime::cuda
 

@@ -2,6 +2,8 @@
 
 #include "devices/cuda/GpuSteps.h"
 
+#include "devices/cuda/HostCollective.h"
+
 namespace commfuse::runtime::cuda {
 
 bool usesSideQueue(const Op &op, const schema::Alternative &alternative) {
@@ -33,6 +35,8 @@ struct GpuSteps::Preparer {
   }
 
   PreparedStep operator()(const schema::Collective &) const {
+    if (!owner.context.platform.loadNccl)
+      return prepareHostCollective(owner.context, op, *step);
     return owner.libraries.prepareCollective(op, *step);
   }
 
@@ -153,7 +157,8 @@ GpuSteps::GpuSteps(GpuContext &context, const RankSetup &setup)
     return;
   PeerNeeds needs;
   for (const Op &op : setup.program.manifest.ops)
-    for (const auto *alternative : context.workspace.select(op).alternatives)
+    for (auto [alternative, maxBatch] :
+         context.workspace.select(op, {}).choices)
       if (alternative->channel)
         needs.include(op, *alternative->channel);
   emulatedLink.emplace(gpu, setup, context.monitor.alarm, needs);
@@ -183,7 +188,7 @@ GpuAlternative GpuSteps::prepare(const Op &op,
     alternative.channel =
         emulatedLink ? &emulatedLink->find(key) : &context.workspace.find(key);
   }
-  if (usesLibrary(op, spec))
+  if (usesLibrary(op, spec) && context.platform.loadNccl)
     alternative.communicator = &libraries.findCommunicator(op);
   if (usesSideQueue(op, spec) && !(sideStream = context.sideStream.lock()))
     context.sideStream = sideStream = gpu.createStream();
@@ -210,7 +215,7 @@ void GpuSteps::run(const GpuAlternative &alternative, const OpCall &call,
   alternative.run(call, {.member = member,
                          .op = setup.idOf(call.op),
                          .view = channel ? channel->view() : 0,
-                         .staging = context.workspace.staging()});
+                         .staging = context.workspace.staging(call.op)});
   if (emulatedLink)
     emulatedLink->deliver(call.op);
 }

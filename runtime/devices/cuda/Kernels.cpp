@@ -33,9 +33,17 @@ void Kernel::launch(unsigned blocks) {
     pointers.push_back(&word);
   for (cu::TensorMap &map : maps)
     pointers.push_back(&map);
-  cu::Result result = gpu->driver.launchKernel(
-      function, blocks, 1, 1, spec.threads, 1, 1, spec.sharedBytes,
-      gpu->stream(), pointers.data(), nullptr);
+  cu::LaunchAttribute early;
+  cu::LaunchConfig config{{blocks, 1, 1},   {spec.threads, 1, 1},
+                          spec.sharedBytes, gpu->stream(),
+                          &early,           1};
+  cu::Result result =
+      spec.isDependent
+          ? gpu->driver.launchKernelEx(&config, function, pointers.data(),
+                                       nullptr)
+          : gpu->driver.launchKernel(function, blocks, 1, 1, spec.threads, 1, 1,
+                                     spec.sharedBytes, gpu->stream(),
+                                     pointers.data(), nullptr);
   words.clear();
   maps.clear();
   pointers.clear();
@@ -134,6 +142,14 @@ Kernel Kernels::loadResident(schema::Kernel spec, int sharers) const {
            " virtual ranks, not ", sharers);
   }
   spec.blocks = std::min(spec.blocks, limit - limit % spec.cluster);
+  if (spec.isDependent) {
+    int version = 0;
+    gpu.check(gpu.driver.driverGetVersion(&version),
+              "ask for the driver's version");
+    // Blocks that come early would take the room of other virtual ranks.
+    spec.isDependent =
+        sharers == 1 && version >= cu::kProgrammaticGraphsVersion;
+  }
   Kernel kernel(gpu, function, spec);
   kernel.blocksPerMultiprocessor = resident;
   return kernel;

@@ -58,13 +58,22 @@ auto LibraryGemms::describeOperation(const GemmShape &shape,
   return owned;
 }
 
-auto LibraryGemms::describeMatrix(ElementType type, int64_t rows,
-                                  int64_t columns) const
+auto LibraryGemms::describeMatrices(int32_t count, ElementType type,
+                                    int64_t rows, int64_t columns) const
     -> Owned<lt::MatrixLayout> {
   lt::MatrixLayout layout;
   check(api.layoutCreate(&layout, lt::toDataType(type), rows, columns, rows),
         "describe a matrix");
-  return {layout, api.layoutDestroy};
+  Owned<lt::MatrixLayout> owned(layout, api.layoutDestroy);
+  auto describe = [&](lt::LayoutAttribute attribute, auto value) {
+    check(api.layoutSet(layout, attribute, &value, sizeof(value)),
+          "describe a batch");
+  };
+  if (count > 1) {
+    describe(lt::LayoutAttribute::BatchCount, count);
+    describe(lt::LayoutAttribute::BatchStride, rows * columns);
+  }
+  return owned;
 }
 
 auto LibraryGemms::describePreference(const GemmShape &shape) const
@@ -108,12 +117,13 @@ auto LibraryGemms::getPlan(const GemmShape &shape, int margin) -> const Plan & {
 
 auto LibraryGemms::createPlan(const GemmShape &shape, GemmOptions options)
     -> Plan {
-  Plan plan{describeOperation(shape, options),
-            shape.transposed
-                ? describeMatrix(shape.inputType, shape.k, shape.n)
-                : describeMatrix(shape.inputType, shape.n, shape.k),
-            describeMatrix(shape.inputType, shape.k, shape.m),
-            describeMatrix(shape.resultType, shape.n, shape.m)};
+  Plan plan{
+      describeOperation(shape, options),
+      shape.transposed
+          ? describeMatrices(shape.matrices, shape.inputType, shape.k, shape.n)
+          : describeMatrices(shape.matrices, shape.inputType, shape.n, shape.k),
+      describeMatrices(shape.matrices, shape.inputType, shape.k, shape.m),
+      describeMatrices(shape.matrices, shape.resultType, shape.n, shape.m)};
   if (sharers == 1) {
     plan.choice = chooseAlgorithm(shape, plan);
     return plan;
@@ -121,11 +131,11 @@ auto LibraryGemms::createPlan(const GemmShape &shape, GemmOptions options)
   // Loading a kernel waits for the whole GPU, where another rank may be waiting
   // for this one. So smaller batches keep the algorithm that has been run.
   GemmShape family = shape;
-  family.m = 0;
+  family.m = family.matrices = 0;
   auto &[rows, choice] = warmed[family];
-  if (rows < shape.m) {
+  if (rows < shape.matrices * shape.m) {
     choice = chooseAlgorithm(shape, plan);
-    rows = shape.m;
+    rows = shape.matrices * shape.m;
   }
   plan.choice = choice;
   return plan;

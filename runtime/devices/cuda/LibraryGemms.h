@@ -45,8 +45,8 @@ private:
   bool hasSmallClusters(const lt::Heuristic &choice) const;
   Owned<lt::Operation> describeOperation(const GemmShape &shape,
                                          GemmOptions options) const;
-  Owned<lt::MatrixLayout> describeMatrix(ElementType type, int64_t rows,
-                                         int64_t columns) const;
+  Owned<lt::MatrixLayout> describeMatrices(int32_t count, ElementType type,
+                                           int64_t rows, int64_t columns) const;
   Owned<lt::Preference> describePreference(const GemmShape &shape) const;
   template <typename T>
   void set(lt::Operation operation, lt::OperationAttribute attribute,

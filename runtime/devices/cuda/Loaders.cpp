@@ -30,6 +30,8 @@ cu::Driver bindDriver() {
   library.bind(table.occupancyMaxActiveBlocksPerMultiprocessor,
                "cuOccupancyMaxActiveBlocksPerMultiprocessor");
   library.bind(table.launchKernel, "cuLaunchKernel");
+  library.bind(table.launchKernelEx, "cuLaunchKernelEx");
+  library.bind(table.driverGetVersion, "cuDriverGetVersion");
   library.bind(table.memAlloc, "cuMemAlloc_v2");
   library.bind(table.memFree, "cuMemFree_v2");
   library.bind(table.memHostAlloc, "cuMemHostAlloc");
@@ -74,6 +76,7 @@ lt::Api bindBlasLt() {
   library.bind(table.operationDestroy, "cublasLtMatmulDescDestroy");
   library.bind(table.operationSet, "cublasLtMatmulDescSetAttribute");
   library.bind(table.layoutCreate, "cublasLtMatrixLayoutCreate");
+  library.bind(table.layoutSet, "cublasLtMatrixLayoutSetAttribute");
   library.bind(table.layoutDestroy, "cublasLtMatrixLayoutDestroy");
   library.bind(table.preferenceCreate, "cublasLtMatmulPreferenceCreate");
   library.bind(table.preferenceDestroy, "cublasLtMatmulPreferenceDestroy");

@@ -31,7 +31,7 @@ Monitor::Monitor(Gpu &gpu, const Platform &platform, const ContextSetup &setup,
                                }),
       watchdog(std::bind_front(&Monitor::watch, this)) {
   if (setup.options.trapOnTimeout > 0)
-    alarm.enableTraps();
+    alarm.setTraps(true);
 }
 
 void Monitor::admit(const Manifest &manifest) {
@@ -150,6 +150,24 @@ void Monitor::await(Milliseconds patience, size_t marksLeft) {
 void Monitor::wait() {
   await();
   stopOnBadInput([&] { readWords(); });
+}
+
+void Monitor::awaitTrial(Milliseconds patience) {
+  bool hasEnded = progress.wait(patience, /*marksLeft=*/0);
+  // The bootstrap may need multiprocessors that the kernels hold.
+  if (!hasEnded && failureWord)
+    alarm.setWord(failureWord, abi::kGaveUp);
+  if (!hasEnded || alarm.failure() != 0)
+    fail("it has timed out after ", patience.count(), " ms");
+}
+
+void Monitor::forgetTrial() {
+  if (failureWord)
+    alarm.setWord(failureWord, abi::kGaveUp);
+  if (!drain())
+    fail("a kernel that was being checked does not end. The next start will "
+         "not use it");
+  alarm.clearFailure();
 }
 
 void Monitor::readWords() const {

@@ -34,11 +34,11 @@ public:
   /// From now on, there may be launches that nobody announces.
   void noteCallersGraph() {
     hasCallersGraphs = true;
-    alarm.enableTraps();
+    alarm.setTraps(true);
   }
   void noteCallersWaits() {
     if (setup.options.trapOnTimeout == 0)
-      alarm.enableTraps();
+      alarm.setTraps(true);
   }
 
   /// As Progress::mark, but does nothing in a capture. It may wait.
@@ -51,6 +51,28 @@ public:
   void awaitCopy() const;
   /// Waits for the stream, and throws if anything on it has failed.
   void wait();
+
+  /// While it lives, a kernel that gives up neither traps nor ends the rank.
+  class Excuse {
+  public:
+    explicit Excuse(Monitor &monitor)
+        : alarm(monitor.alarm), lock(monitor.looking), trapped(alarm.traps()) {
+      alarm.setTraps(false);
+    }
+    Excuse(const Excuse &) = delete;
+    ~Excuse() { alarm.setTraps(trapped); }
+
+  private:
+    Alarm &alarm;
+    std::scoped_lock<std::recursive_mutex> lock;
+    bool trapped;
+  };
+  /// These two need an Excuse. The first waits for the stream, and throws if
+  /// that takes too long or a kernel gives up.
+  void awaitTrial(Milliseconds patience);
+  /// Makes all kernels give up, and then forgets that they have. The channels
+  /// are spoiled.
+  void forgetTrial();
 
   /// Ends NCCL's work for good, and makes all of the above throw `reason`.
   void halt(const std::string &reason) noexcept;

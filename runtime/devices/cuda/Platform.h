@@ -36,6 +36,8 @@ struct Platform {
   size_t (*historyBytes)() = nullptr;
   /// It moves only while it is waited for, so no other time is a stall.
   std::chrono::nanoseconds (*stuckFor)() = nullptr;
+  /// Ends the work of all ranks, and forgets a fault that it has met.
+  void (*dropWork)() = nullptr;
   /// Null if ranks that share a process have no multicast.
   cu::Result (*createMulticast)(cu::DevicePtr *,
                                 std::span<const cu::DevicePtr> members,

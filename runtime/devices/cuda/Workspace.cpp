@@ -13,7 +13,8 @@ bool usesLibrary(const Op &op, const schema::Alternative &alternative) {
 void Workspace::Needs::include(const Needs &other) {
   peers.include(other.peers);
   scratchBytes = std::max(scratchBytes, other.scratchBytes);
-  stagingBytes = std::max(stagingBytes, other.stagingBytes);
+  for (size_t i : {0, 1})
+    stagingBytes[i] = std::max(stagingBytes[i], other.stagingBytes[i]);
 }
 
 void Workspace::Needs::outgrow(const Needs &before) {
@@ -24,7 +25,8 @@ void Workspace::Needs::outgrow(const Needs &before) {
   for (const auto &[key, old] : before.peers.dataBytes)
     grow(peers.dataBytes.at(key), old);
   grow(scratchBytes, before.scratchBytes);
-  grow(stagingBytes, before.stagingBytes);
+  for (size_t i : {0, 1})
+    grow(stagingBytes[i], before.stagingBytes[i]);
 }
 
 Workspace::Workspace(Gpu &gpu, const Platform &platform,
@@ -53,22 +55,23 @@ auto Workspace::findObstacle(const Op &op,
   return std::nullopt;
 }
 
-auto Workspace::select(const Op &op) -> Selection {
+auto Workspace::select(const Op &op, const Verdicts &verdicts) -> Selection {
   // The kernels of other ops read more of their peers than flags.
   if (setup.emulatesPeers() && op.communicates() &&
       op.schedule->category != "fused")
     fail(op.describe(), " is not fused, and so cannot run on an emulated link");
   Selection selection;
   size_t covered = 0;
-  for (const schema::Alternative &alternative : op.schedule->alternatives) {
-    if (alternative.maxBatch <= covered)
+  for (Choice choice : listChoices(op, verdicts)) {
+    if (choice.maxBatch <= covered && !isOnTrial(op, verdicts))
       continue;
-    if (std::optional<Obstacle> obstacle = findObstacle(op, alternative)) {
+    if (std::optional<Obstacle> obstacle =
+            findObstacle(op, *choice.alternative)) {
       selection.obstacles.push_back(*obstacle);
       continue;
     }
-    selection.alternatives.push_back(&alternative);
-    covered = alternative.maxBatch;
+    selection.choices.push_back(choice);
+    covered = std::max(covered, choice.maxBatch);
   }
   if (covered >= op.schedule->maxBatch || selection.obstacles.empty())
     return selection;
@@ -78,23 +81,34 @@ auto Workspace::select(const Op &op) -> Selection {
        last.reason);
 }
 
-auto Workspace::findNeeds(const Manifest &manifest) -> Needs {
+auto Workspace::findNeeds(const Manifest &manifest, const Verdicts &verdicts)
+    -> Needs {
   Needs needs{.scratchBytes = manifest.scratchBytes()};
   for (const Op &op : manifest.ops) {
-    for (const schema::Alternative *alternative : select(op).alternatives) {
+    size_t &staging = needs.stagingBytes[op.communicates()];
+    for (auto [alternative, maxBatch] : select(op, verdicts).choices) {
       if (alternative->channel && !setup.emulatesPeers())
         needs.peers.include(op, *alternative->channel);
-      needs.stagingBytes =
-          std::max(needs.stagingBytes, alternative->stagingBytes);
+      staging = std::max(staging, alternative->stagingBytes);
     }
+    if (!isOnTrial(op, verdicts))
+      continue;
+    const schema::Trial &trial = *op.schedule->trial;
+    staging = std::max(staging,
+                       op.schedule->alternatives[trial.reference].stagingBytes);
+    Layout scratch;
+    for (const schema::TrialOperand &operand : trial.operands)
+      if (operand.isInScratch)
+        scratch.add(operand.extent.bytes);
+    needs.scratchBytes = std::max(needs.scratchBytes, scratch.size());
   }
   return needs;
 }
 
-Lease Workspace::reserve(const Manifest &manifest) {
+Lease Workspace::reserve(const Manifest &manifest, const Verdicts &verdicts) {
   bool pinned = isPinned();
   while (true) {
-    Needs own = findNeeds(manifest);
+    Needs own = findNeeds(manifest, verdicts);
     Lease lease = tenants.add(own);
     Needs all = tenants.combine();
     // Memory that a graph holds stays, so the next should last for long.
@@ -104,7 +118,7 @@ Lease Workspace::reserve(const Manifest &manifest) {
       return lease;
     std::optional<PeerMemory::Refusal> refusal = rebuild(all);
     // Multicast may have failed late.
-    if (!refusal && findNeeds(manifest) == own)
+    if (!refusal && findNeeds(manifest, verdicts) == own)
       return lease;
     if (!refusal)
       continue;
@@ -116,6 +130,12 @@ Lease Workspace::reserve(const Manifest &manifest) {
       communicators.discard(refusal->groups, refusal->reason);
     access[refusal->groups].withoutPeers = refusal->reason;
   }
+}
+
+void Workspace::renew() {
+  if (std::optional<PeerMemory::Refusal> refusal =
+          rebuild(Needs(current->fits)))
+    fail(refusal->reason);
 }
 
 bool Workspace::isPinned() {
@@ -151,7 +171,8 @@ std::optional<PeerMemory::Refusal> Workspace::rebuild(const Needs &needs) {
   };
   next->scratch =
       layout.scratch ? base + *layout.scratch : allocate(needs.scratchBytes);
-  next->staging = allocate(needs.stagingBytes);
+  for (size_t i : {0, 1})
+    next->staging[i] = allocate(needs.stagingBytes[i]);
   monitor.awaitSetUp();
   setup.bootstrap.barrier();
 

@@ -4,6 +4,7 @@
 #define COMMFUSE_RUNTIME_DEVICES_CUDA_WORKSPACE_H
 
 #include "core/Tenants.h"
+#include "core/Verdict.h"
 #include "transports/peer/PeerMemory.h"
 
 namespace commfuse::runtime::cuda {
@@ -22,8 +23,9 @@ public:
   };
 
   struct Selection {
-    /// Each is for larger batches than the one before.
-    std::vector<const schema::Alternative *> alternatives;
+    /// Each is for larger batches than the one before, unless the op is on
+    /// trial.
+    std::vector<Choice> choices;
     /// Of those that would have come first.
     std::vector<Obstacle> obstacles;
   };
@@ -33,15 +35,24 @@ public:
 
   /// Collective. Finds out which alternatives the machine can run, and
   /// fits the memory to all programs that hold a lease.
-  Lease reserve(const Manifest &manifest);
+  Lease reserve(const Manifest &manifest, const Verdicts &verdicts);
+  /// Collective. Starts all channels afresh, in new memory.
+  void renew();
+
+  /// Collective. Why the machine cannot run it, if it cannot.
+  std::optional<Obstacle> findObstacle(const Op &op,
+                                       const schema::Alternative &alternative);
 
   /// Collective, until `reserve` has seen the op. Throws if none is left.
-  Selection select(const Op &op);
+  Selection select(const Op &op, const Verdicts &verdicts);
   /// Of a selected alternative. It follows the memory when that moves.
   const Channel &find(const ChannelKey &key) const { return channels.at(key); }
 
   Address scratch() const { return current->scratch; }
-  Address staging() const { return current->staging; }
+  /// An op that does not communicate may run beside one that does.
+  Address staging(const Op &op) const {
+    return current->staging[op.communicates()];
+  }
   size_t bytes() const { return current->bytes; }
 
   /// Keeps the memory where it is, for a graph that has its addresses.
@@ -55,21 +66,20 @@ private:
     bool operator==(const Needs &) const = default;
 
     PeerNeeds peers;
-    size_t scratchBytes = 0, stagingBytes = 0;
+    size_t scratchBytes = 0;
+    std::array<size_t, 2> stagingBytes{};
   };
 
   struct Memory {
     Needs fits;
     Allocations own;
     PeerMemory shared;
-    Address scratch = 0, staging = 0;
+    Address scratch = 0;
+    std::array<Address, 2> staging{};
     size_t bytes = 0;
   };
 
-  /// Collective. Why the machine cannot run it, if it cannot.
-  std::optional<Obstacle> findObstacle(const Op &op,
-                                       const schema::Alternative &alternative);
-  Needs findNeeds(const Manifest &manifest);
+  Needs findNeeds(const Manifest &manifest, const Verdicts &verdicts);
   /// Collective. Whether a graph holds the current memory.
   bool isPinned();
   /// Collective. Changes nothing unless it succeeds on all ranks.

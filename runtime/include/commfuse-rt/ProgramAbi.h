@@ -83,19 +83,20 @@ using Entry = int32_t (*)(RunOp run, void *context, void *const *buffers,
 // from[sender].calls[e % 2]. An epoch ends only if all members have the same.
 
 constexpr int kMaxChannelMembers = 64;
+constexpr int kSliceFlags = 2048;
 
 /// What one member writes to another.
 struct PeerFlags {
   uint32_t arrived;
-  /// A second round of arrivals, for all-reduces in two shots.
+  /// A second round of arrivals.
   uint32_t reduced;
   uint32_t released;
   /// The op, the batch and the last bits of the epoch, from high to low.
   uint64_t calls[2];
 };
 
-/// Starts with `completed`, `arrived`, `reduced` and `released` all at one
-/// value, the same on every member, and the rest at zero.
+/// Starts with `completed`, `arrived`, `reduced`, `released` and `slices` all
+/// at one value, the same on every member, and the rest at zero.
 struct ChannelControl {
   uint32_t completed;
   /// The current epoch, for copy engines to forward as a signal.
@@ -104,6 +105,9 @@ struct ChannelControl {
   uint32_t finishedBlocks;
   uint32_t sentTiles[kMaxChannelMembers];
   PeerFlags from[kMaxChannelMembers];
+  /// An all-reduce cuts its message into slices, each for one block. These are
+  /// their two rounds of arrivals, at slice * members + sender.
+  uint32_t slices[2][kSliceFlags];
 };
 
 constexpr int kCallBatchShift = 2, kCallOpShift = 33;
@@ -145,15 +149,16 @@ constexpr uint32_t kOutOfStep = UINT32_MAX;
 //===----------------------------------------------------------------------===//
 
 /// One launch computes all GEMMs of an op. After these parameters come the
-/// GemmOperands of each, the operands of their epilogues, and then the kernel's
-/// tensor maps, by value.
+/// GemmOperands of each, the operands of their epilogues, room for partial
+/// products if K is split, and then the kernel's tensor maps, by value.
 /// Any number of whole clusters up to the manifest's will do; on a channel they
 /// spin.
 ///  - Plain: `view` and `op` are ignored.
 ///  - All-gather: `lhs` is this member's shard, and the other shards are read
 ///    from the data area (step 3). Does step 4 unless a `collect` follows.
 ///  - Reduce-scatter: does steps 1 and 2, and writes its own chunk into its own
-///    data area. `result` is ignored. It has one GemmOperands, and then the
+///    data area. `result` is ignored, unless it also sums, and so does steps 3
+///    and 4. It has one GemmOperands, and then the
 ///    TermOperands of each further product of its sum.
 struct GemmParameters {
   uint64_t view, op, batch, lhs;

@@ -26,7 +26,7 @@ extern "C" {
 #pragma GCC visibility push(default)
 
 /// Rises with every addition to this file.
-#define COMMFUSE_RUNTIME_VERSION 4
+#define COMMFUSE_RUNTIME_VERSION 5
 
 /// The COMMFUSE_RUNTIME_VERSION of the library that is loaded.
 int32_t commfuseGetRuntimeVersion(void);
@@ -135,8 +135,20 @@ enum {
   COMMFUSE_SIM_NCCL_NO_WINDOWS = 2
 };
 
+/// Whether ranks check and time each op's candidates as they load a program.
+typedef int64_t CommfuseTuneMode;
+enum {
+  /// As the program's `--tune` says.
+  COMMFUSE_TUNE_AUTO = 0,
+  /// They do, unless this machine has kept the outcome.
+  COMMFUSE_TUNE_ON = 1,
+  COMMFUSE_TUNE_OFF = 2,
+  /// They do, and neither read nor keep any outcome.
+  COMMFUSE_TUNE_AFRESH = 3
+};
+
 /// Zero is the default of every member but `structSize`. All ranks must agree
-/// on `device`, `shareGpu`, `firstEpoch` and the `sim` members.
+/// on `device`, `shareGpu`, `firstEpoch`, `tune` and the `sim` members.
 typedef struct CommfuseRankOptions {
   /// sizeof(CommfuseRankOptions). Members beyond it count as zero.
   size_t structSize;
@@ -190,6 +202,7 @@ typedef struct CommfuseRankOptions {
   /// How many updates the embedding tables have had before. It starts the
   /// report's counts, and the random numbers that round 16-bit tables.
   uint64_t earlierUpdates;
+  CommfuseTuneMode tune;
 } CommfuseRankOptions;
 
 typedef struct CommfuseRank CommfuseRank;

@@ -119,6 +119,8 @@ struct Kernel {
   std::string name;
   unsigned blocks = 0, threads = 0, sharedBytes = 0, cluster = 1;
   std::vector<TensorMap> tensorMaps;
+  /// Whether it waits for the kernel before it by itself.
+  bool isDependent = false;
 
   void map(auto &io) {
     io("name", name);
@@ -127,6 +129,7 @@ struct Kernel {
     io.optional("shared_bytes", sharedBytes, kCountOrZero);
     io.optional("cluster", cluster, Range{1, 8});
     io.optional("tensor_maps", tensorMaps);
+    io.optional("dependent", isDependent);
   }
 };
 
@@ -248,6 +251,10 @@ struct Gemm {
   size_t alignment = abi::kTensorAlignment;
   /// The multiprocessors that it leaves to other work.
   int margin = 0;
+  /// So many share the rows, and each has its own weight. Fewer rows make fewer
+  /// matrices if those vary, and otherwise shorter ones.
+  size_t matrices = 1;
+  bool matricesVary = false;
 
   void map(auto &io) {
     io("max_rows", maxRows, kPositive);
@@ -260,6 +267,8 @@ struct Gemm {
     io.optional("bias", hasBias);
     io.optional("accumulates", accumulates);
     io.optional("margin", margin, kCountOrZero);
+    io.optional("matrices", matrices, Range{1, INT32_MAX});
+    io.optional("matrices_vary", matricesVary);
   }
 };
 
@@ -424,9 +433,17 @@ struct Alternative {
   std::optional<Channel> channel;
   size_t stagingBytes = 0;
   std::vector<Step> steps;
+  /// Sets it apart from others of its name, such as a kernel's tile.
+  std::string variant;
+  /// Only tuning makes a call take a spare one. A rival may win by its time,
+  /// and any other only where those before it are wrong.
+  bool isSpare = false, isRival = false;
 
   void map(auto &io) {
     io("name", name);
+    io.optional("variant", variant);
+    io.optional("spare", isSpare);
+    io.optional("rival", isRival);
     io("symbol", symbol);
     io.optional("max_batch", maxBatch, kCount);
     io.optional("channel", channel);
@@ -435,7 +452,34 @@ struct Alternative {
   }
 };
 
+struct TrialOperand {
+  ElementType type = ElementType::F32;
+  Extent extent;
+  bool isResult = false, isInScratch = false;
+
+  void map(auto &io) {
+    io("type", type);
+    io("extent", extent);
+    io.optional("result", isResult);
+    io.optional("in_scratch", isInScratch);
+  }
+};
+
+/// How to run a schedule on synthetic data.
+struct Trial {
+  std::vector<TrialOperand> operands;
+  /// The alternative that the others must agree with.
+  size_t reference = 0;
+
+  void map(auto &io) {
+    io("operands", operands);
+    io("reference", reference);
+  }
+};
+
 struct Schedule {
+  static constexpr size_t kMostAlternatives = 256;
+
   /// These two only label errors, reports and traces.
   std::string name, category;
   /// Empty unless it communicates.
@@ -443,6 +487,7 @@ struct Schedule {
   /// 1 unless its sizes follow the call's batch.
   size_t maxBatch = 1;
   std::vector<Alternative> alternatives;
+  std::optional<Trial> trial;
 
   void map(auto &io) {
     io("name", name);
@@ -450,6 +495,7 @@ struct Schedule {
     io.optional("groups", groups, kRank);
     io.optional("max_batch", maxBatch, kCount);
     io("alternatives", alternatives);
+    io.optional("trial", trial);
   }
 };
 
@@ -503,6 +549,8 @@ struct Header {
   int ranks = 0;
   std::string target, planHash, hostCpu, ptxArch, cubinArch;
   size_t constantsBytes = 0;
+  /// Whether ranks tune by default on any device, and not only on real GPUs.
+  bool tunesEverywhere = false;
 
   void map(auto &io) {
     io("abi_version", abiVersion, kCount);
@@ -514,6 +562,7 @@ struct Header {
     io.optional("ptx_arch", ptxArch);
     io.optional("cubin_arch", cubinArch);
     io("constants_bytes", constantsBytes);
+    io.optional("tunes_everywhere", tunesEverywhere);
   }
 };
 

@@ -31,6 +31,8 @@ struct OpaqueOperation {
 struct OpaqueMatrixLayout {
   ElementType type;
   int64_t rows, columns, stride;
+  int32_t batchCount = 1;
+  int64_t batchStride = 0;
 
   bool operator==(const OpaqueMatrixLayout &) const = default;
 };
@@ -128,6 +130,13 @@ Status createLayout(MatrixLayout *layout, DataType type, uint64_t rows,
   return Status::NotSupported;
 }
 
+Status setLayout(MatrixLayout layout, LayoutAttribute attribute,
+                 const void *value, size_t bytes) {
+  return attribute == LayoutAttribute::BatchCount
+             ? assign(layout->batchCount, value, bytes)
+             : assign(layout->batchStride, value, bytes);
+}
+
 Status setPreference(Preference preference, PreferenceAttribute attribute,
                      const void *value, size_t bytes) {
   if (attribute == PreferenceAttribute::MaxWorkspaceBytes)
@@ -150,9 +159,11 @@ Status findShape(Operation operation, MatrixLayout a, MatrixLayout b,
   if (aRows != d->rows || aColumns != b->rows || b->columns != d->columns)
     return Status::InvalidValue;
   for (MatrixLayout matrix : {a, b, c, d}) {
-    if (matrix->stride < matrix->rows)
+    if (matrix->stride < matrix->rows || matrix->batchCount != d->batchCount)
       return Status::InvalidValue;
-    if (matrix->stride > matrix->rows)
+    if (matrix->stride > matrix->rows ||
+        (matrix->batchCount > 1 &&
+         matrix->batchStride != matrix->rows * matrix->columns))
       return Status::NotSupported;
   }
   if (*c != *d || a->type != b->type ||
@@ -165,6 +176,7 @@ Status findShape(Operation operation, MatrixLayout a, MatrixLayout b,
            d->type,
            transposed,
            operation->epilogue == Epilogue::Bias};
+  shape.matrices = d->batchCount;
   return Status::Success;
 }
 
@@ -277,6 +289,7 @@ const commfuse::runtime::lt::Api &commfuse::runtime::doubles::getBlasLt() {
                        .operationSet = setOperation,
                        .layoutCreate = createLayout,
                        .layoutDestroy = destroy,
+                       .layoutSet = setLayout,
                        .preferenceCreate = create,
                        .preferenceDestroy = destroy,
                        .preferenceSet = setPreference,

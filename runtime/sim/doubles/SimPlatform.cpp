@@ -28,10 +28,24 @@ cu::Result copyRows(const cu::StridedCopy *given, cu::Stream stream) {
   return enqueueTask(stream, task);
 }
 
+/// CUDA may start a dependent kernel early, and this never does.
+cu::Result launchInOrder(const cu::LaunchConfig *config, cu::Function function,
+                         void **parameters, void **extra) {
+  const auto &[grid, block, sharedBytes, stream, attributes, count] = *config;
+  return getDriverWithGraphs().launchKernel(
+      function, grid[0], grid[1], grid[2], block[0], block[1], block[2],
+      sharedBytes, stream, parameters, extra);
+}
+
 const cu::Driver &getWholeDriver() {
   static const cu::Driver whole = [] {
     cu::Driver driver = getDriverWithGraphs();
     driver.memcpy3DAsync = copyRows;
+    driver.launchKernelEx = launchInOrder;
+    driver.driverGetVersion = [](int *version) {
+      *version = cu::kProgrammaticGraphsVersion;
+      return cu::Result::Success;
+    };
     return driver;
   }();
   return whole;
@@ -58,7 +72,8 @@ cuda::Platform createSimPlatform(const ContextSetup &setup) {
       .describeWaits = sim::describeWaits,
       .countersAsJson = sim::countersAsJson,
       .historyBytes = []() -> size_t { return sim::historyBytes; },
-      .stuckFor = sim::stuckFor};
+      .stuckFor = sim::stuckFor,
+      .dropWork = sim::dropWork};
   if (!options.shareGpu && !options.simWithoutMulticast)
     platform.createMulticast = sim::createMulticast;
   if (options.simCollectives != COMMFUSE_SIM_COPIES && !setup.emulatesPeers()) {

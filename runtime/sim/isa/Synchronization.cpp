@@ -133,6 +133,11 @@ void addSynchronization(DecodeTable &table) {
     return memoryFence(
         {scopes[decoder.takeOne({"cta", "gl", "sys"})], true, true});
   };
+  // The kernel before has always ended.
+  table["griddepcontrol"] = [](Decoder &decoder) -> Action {
+    decoder.takeOne({"wait", "launch_dependents"});
+    return [](Warp &, LaneMask) {};
+  };
   table["nanosleep"] = [](Decoder &decoder) -> Action {
     decoder.source(decoder.takeType());
     return [](Warp &, LaneMask) {};

@@ -57,6 +57,15 @@ void Machine::advance() {
   released.clear();
 }
 
+void Machine::dropWork() {
+  for (const auto &stream : streams)
+    stream->dropWork();
+  world.memory.forgetAccesses();
+  for (Gpu &gpu : gpus)
+    std::ranges::fill(gpu.multiprocessors, Resources());
+  stuckSince.reset();
+}
+
 std::chrono::nanoseconds Machine::stuckFor() const {
   return stuckSince ? timerUpdated - *stuckSince : WallClock::duration::zero();
 }

@@ -24,6 +24,7 @@ public:
   std::chrono::nanoseconds stuckFor() const;
 
   std::string describeWaits() const;
+  void dropWork();
 
   World world;
   std::deque<Gpu> gpus;

@@ -101,6 +101,10 @@ public:
   bool free(uint64_t base);
   /// Running kernels may point into freed memory, so it is dropped only here.
   void reclaim() { freed.clear(); }
+  void forgetAccesses() {
+    for (auto &[base, region] : regions)
+      region->shadow.forget();
+  }
 
   /// Has no region unless the range lies within one allocation.
   Place find(uint64_t address, uint64_t bytes);

@@ -33,6 +33,14 @@ Step Stream::step() {
   return Step::Ran;
 }
 
+void Stream::dropWork() {
+  // Events and queries may hold on to these.
+  for (const auto &operation : queue)
+    operation->done = true;
+  queue.clear();
+  headHasStarted = false;
+}
+
 void Stream::describeWaits(std::ostream &out) const {
   if (!queue.empty())
     queue.front()->describeWaits(*this, out);

@@ -39,6 +39,7 @@ public:
 
   Step step();
   void describeWaits(std::ostream &out) const;
+  void dropWork();
 
   World &world;
   Gpu &gpu;

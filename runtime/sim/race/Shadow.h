@@ -32,6 +32,8 @@ public:
   void settle(uint64_t offset, uint64_t bytes, const Access &issued,
               Agent agent, Tick tick);
 
+  void forget() { pages.assign(pages.size(), {}); }
+
 private:
   static constexpr uint64_t kGranuleBytes = 16, kPageBytes = 4096;
 

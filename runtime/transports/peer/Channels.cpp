@@ -67,6 +67,8 @@ Channel::Channel(const Gpu &gpu, Allocations &memory, const ContextSetup &setup,
   abi::ChannelControl control{};
   control.completed = *epoch;
   std::ranges::fill(control.from, abi::PeerFlags{*epoch, *epoch, *epoch});
+  for (auto &round : control.slices)
+    std::ranges::fill(round, *epoch);
   gpu.upload(ownControl(), &control, sizeof(control));
   if (key.holdsEpochs) {
     std::vector<uint32_t> words(alignUp(place.dataBytes, sizeof(uint32_t)) /

@@ -3,30 +3,26 @@
 #ifndef COMMFUSE_RUNTIME_TRANSPORTS_SHM_ALLREDUCE_H
 #define COMMFUSE_RUNTIME_TRANSPORTS_SHM_ALLREDUCE_H
 
+#include "devices/cpu/ResultWriter.h"
 #include "transports/shm/Channel.h"
-#include "transports/shm/RemoteMemory.h"
 
 namespace commfuse::runtime::cpu {
 
-/// One call. The parts count as one tensor, which passes through the slots in
-/// segments that stay in the caches. In one shot, each member reduces all of a
-/// segment. In two, each reduces one slice, and then they gather the slices.
-/// A large tensor in two shots skips the slots, if the members can read each
-/// other's memory. All three sum in member order, so they give the same bits.
+/// One call. The parts count as one tensor, which passes through shared memory
+/// in segments that stay in the caches. In one shot, each member reduces all of
+/// a segment. In two, each reduces one slice, and writes it back over the lines
+/// that it has just read, which costs no further transfer of their ownership.
+/// Both sum in member order, so they give the same bits.
 class AllReduce {
 public:
   static size_t slotBytesFor(const Op &op, const schema::Collective &spec);
 
-  /// Whether a call of `bytes` would use a RemoteMemory.
-  static bool readsRemotely(const Op &op, const schema::Collective &spec,
-                            size_t bytes);
-
-  /// `remote` may be null. `sources` is space for a pointer to each member.
+  /// `sources` is space for a pointer to each member.
   AllReduce(const CollectiveCall &call, Channel &channel,
-            const RemoteMemory *remote, std::span<const std::byte *> sources);
+            std::span<const std::byte *> sources);
 
   /// Waits for nobody.
-  void start();
+  void start() { publish(segmentAt(0)); }
   void finish();
 
 private:
@@ -38,19 +34,22 @@ private:
   Range segmentAt(size_t begin) const;
   /// What `member` reduces.
   Range sliceOf(Range segment, size_t member) const;
-  std::byte *findInSlot(std::byte *slot, size_t member, size_t offset) const;
+  /// Where `member` has that byte, in one shot.
+  std::byte *findInSlot(std::byte *slot, size_t shift, size_t member,
+                        size_t offset) const;
+  /// The same in two.
+  std::byte *findInRow(size_t member, size_t offset) const;
+  /// Calls `fn` for all pieces of the segment but this member's slice.
   template <typename Fn>
-  void forEachPiece(Range range, Fn fn) const;
+  void forOthersSlices(Range segment, Fn fn) const;
   void publish(Range segment);
-  void complete(Range segment);
-  void finishRemotely();
+  void completeOneShot(Range segment);
+  void completeTwoShots(Range segment, const ResultWriter &writer);
 
   const CollectiveCall &call;
   Channel &channel;
-  /// Null if the data passes through the slots.
-  const RemoteMemory *remote;
   std::span<const std::byte *> sources;
-  size_t index, bytes, stride;
+  size_t index, bytes;
   bool inTwoShots;
 };
 

@@ -14,16 +14,23 @@ void checkInStep(const RankSetup &setup, const Op &op, int64_t batch, int peer,
          peersBatch, " on rank ", peer);
 }
 
+static size_t rowBytesFor(size_t members, size_t slotBytes) {
+  return std::min(Channel::kMostRowBytes,
+                  alignUp(slotBytes / members, Layout::kAlignment));
+}
+
 size_t Channel::bytesFor(size_t members, size_t slotBytes) {
   return alignUp(members * sizeof(Announcement), Layout::kAlignment) +
-         2 * alignUp(slotBytes, Layout::kAlignment);
+         2 * alignUp(slotBytes, Layout::kAlignment) +
+         members * rowBytesFor(members, slotBytes);
 }
 
 Channel::Slots::Slots(const Membership &group, std::byte *memory,
                       size_t slotBytes, uint32_t epoch)
     : announcements(reinterpret_cast<Announcement *>(memory)),
       start(memory + bytesFor(group.size(), 0)),
-      bytes(alignUp(slotBytes, Layout::kAlignment)), epoch(epoch) {
+      bytes(alignUp(slotBytes, Layout::kAlignment)),
+      rowBytes(rowBytesFor(group.size(), slotBytes)), epoch(epoch) {
   announcements[group.index].epoch = epoch;
 }
 

@@ -36,7 +36,7 @@ public:
 
     Announcement *announcements = nullptr;
     std::byte *start = nullptr;
-    size_t bytes = 0;
+    size_t bytes = 0, rowBytes = 0;
     uint32_t epoch = 0;
   };
 
@@ -57,11 +57,21 @@ public:
     return slots.start + slots.epoch % 2 * slots.bytes;
   }
 
+  uint32_t epoch() const { return slots.epoch; }
+
   /// By how many places an op may rotate the members' parts of those two slots.
   /// A member then writes cache lines that it was the last to read, which
   /// between two cores saves half of their transfers.
   size_t nextShift() const { return (slots.epoch + 1) / 2 % group.size(); }
   size_t shift() const { return slots.epoch / 2 % group.size(); }
+
+  /// Memory besides the slots, which `member` is always the first to write in
+  /// an op and the last to read. So it need not alternate. It has as much as a
+  /// part of a slot, but at most this.
+  static constexpr size_t kMostRowBytes = 512 << 10;
+  std::byte *rowOf(size_t member) const {
+    return slots.start + 2 * slots.bytes + member * slots.rowBytes;
+  }
 
   /// Announces this member's writes to `nextSlot`, which becomes `slot`.
   void announce(const OpCall &call);

@@ -20,9 +20,24 @@ static Chunk findInSlot(const CollectiveCall &call, std::byte *slot,
   return {slot + place * call.chunkBytes, call.chunkBytes};
 }
 
+/// What one member streams to one other in an epoch. All of them stay in the
+/// caches.
+static size_t findPieceBytes(const Op &op) {
+  constexpr size_t kSentBytes = 512 << 10, kLeast = 16 << 10;
+  if (op.exchange->mostMessageBytes < TableExchange::kStreamedBytes)
+    return 0;
+  return std::clamp(
+      std::bit_floor(kSentBytes / std::max<size_t>(op.groupSize() - 1, 1)),
+      kLeast, std::bit_ceil(op.exchange->mostMessageBytes));
+}
+
 size_t SharedOps::slotBytesFor(const Op &op,
                                const schema::Alternative &alternative) {
-  size_t most = op.exchange ? TableExchange::slotBytesFor(op) : 0;
+  size_t most =
+      op.exchange
+          ? std::max(TableExchange::slotBytesFor(op),
+                     op.groupSize() * op.groupSize() * findPieceBytes(op))
+          : 0;
   if (alternative.channel)
     most = std::max(most, alternative.channel->bytes);
   for (const schema::Step &step : alternative.steps) {
@@ -39,19 +54,9 @@ size_t SharedOps::slotBytesFor(const Op &op,
   return most;
 }
 
-bool SharedOps::gainsFromRemoteMemory(const Op &op,
-                                      const schema::Alternative &alternative) {
-  if (op.exchange)
-    return TableExchange::gainsFromRemoteMemory(op);
-  const auto *collective = findStep<schema::Collective>(alternative);
-  return collective && collective->pattern == schema::Pattern::AllReduce &&
-         AllReduce::readsRemotely(op, *collective,
-                                  findMostChunkBytes(*collective));
-}
-
 void SharedOps::startCollective(const CollectiveCall &call) {
   if (call.spec.pattern == schema::Pattern::AllReduce)
-    return AllReduce(call, channel, remote, sources).start();
+    return AllReduce(call, channel, sources).start();
   size_t index = channel.group.index;
   for (size_t receiver = 0; receiver < sources.size(); ++receiver) {
     if (receiver == index)
@@ -68,7 +73,7 @@ void SharedOps::startCollective(const CollectiveCall &call) {
 void SharedOps::finishCollective(const CollectiveCall &call) {
   const schema::Collective &spec = call.spec;
   if (spec.pattern == schema::Pattern::AllReduce)
-    return AllReduce(call, channel, remote, sources).finish();
+    return AllReduce(call, channel, sources).finish();
   channel.await(call);
   size_t index = channel.group.index;
   auto findChunkOf = [&](size_t sender) {
@@ -97,8 +102,37 @@ void SharedOps::startExchange(const OpCall &call) {
 void SharedOps::finishExchange(const OpCall &call) {
   channel.await(call);
   tables.unpack(call, channel.group, channel.slot(), channel.shift());
-  if (tables.readsRemotely(call.op))
+  if (tables.getLongestStream() != 0)
+    streamRows(call);
+}
+
+void SharedOps::streamRows(const OpCall &call) {
+  size_t members = sources.size(), index = channel.group.index,
+         piece = findPieceBytes(call.op);
+  // The two members of a pair swap places, so each writes the lines that it has
+  // read last.
+  auto locate = [&](std::byte *slot, uint32_t epoch, size_t sender,
+                    size_t receiver) {
+    return slot + (epoch / 2 % 2 ? sender * members + receiver
+                                 : receiver * members + sender) *
+                      piece;
+  };
+  for (size_t done = 0; done < tables.getLongestStream(); done += piece) {
+    for (size_t peer = 0; peer < members; ++peer)
+      tables.sent[peer].take(
+          piece,
+          [to = locate(channel.nextSlot(), channel.epoch() + 1, index, peer)](
+              std::byte *rows, size_t offset, size_t bytes) {
+            std::memcpy(to + offset, rows, bytes);
+          });
     channel.exchange(call);
+    for (size_t peer = 0; peer < members; ++peer)
+      tables.received[peer].take(
+          piece, [from = locate(channel.slot(), channel.epoch(), peer, index)](
+                     std::byte *rows, size_t offset, size_t bytes) {
+            std::memcpy(rows, from + offset, bytes);
+          });
+  }
 }
 
 } // namespace commfuse::runtime::cpu

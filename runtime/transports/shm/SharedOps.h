@@ -6,7 +6,6 @@
 #include "devices/cpu/TableExchange.h"
 #include "devices/cpu/Transport.h"
 #include "transports/shm/Channel.h"
-#include "transports/shm/RemoteMemory.h"
 
 namespace commfuse::runtime::cpu {
 
@@ -16,11 +15,9 @@ class SharedOps final : public Transport {
 public:
   static size_t slotBytesFor(const Op &op,
                              const schema::Alternative &alternative);
-  static bool gainsFromRemoteMemory(const Op &op,
-                                    const schema::Alternative &alternative);
 
-  SharedOps(Channel channel, const RemoteMemory *remote, TableExchange tables)
-      : channel(std::move(channel)), remote(remote), tables(std::move(tables)),
+  SharedOps(Channel channel, TableExchange tables)
+      : channel(std::move(channel)), tables(std::move(tables)),
         sources(this->channel.group.size()) {}
 
   void startCollective(const CollectiveCall &call) override;
@@ -44,9 +41,10 @@ public:
   void wait(const OpCall &call, size_t) override { channel.await(call); }
 
 private:
+  /// The rows that an exchange has left out of its messages.
+  void streamRows(const OpCall &call);
+
   Channel channel;
-  /// May be null.
-  const RemoteMemory *remote;
   TableExchange tables;
   std::vector<const std::byte *> sources;
   std::byte *area = nullptr;

@@ -72,33 +72,53 @@ def CommFuse_AllReduceManyOp : CommFuse_AllReduceOpBase<"all_reduce_many", [
 }
 
 def CommFuse_AllReduceNormOp : CommFuse_AllReduceOpBase<"all_reduce_norm", [
-    AllTypesMatch<["input", "residual", "sum", "normalized"]>]> {
-  let summary = "An all-reduce, a residual and an RMSNorm";
+    AllTypesMatch<["input", "normalized"]>, AllTypesMatch<["residual", "sum"]>,
+    OptionalTypesMatchWith<"the bias is like the weight", "weight", "bias", "$_self">]> {
+  let summary = "An all-reduce, a residual and an RMSNorm or LayerNorm";
   let description = [{
     `sum` is the all-reduced input plus `residual`. `normalized` is
-    `sum * rsqrt(mean(sum * sum) + epsilon) * weight`, with the mean along the
-    last dimension, computed in f32 from the sum before it is rounded.
+    `sum * rsqrt(mean(sum * sum) + epsilon) * weight + bias`, with the mean along the
+    last dimension, computed in f32 from the sum before it is rounded. With `centered`,
+    the row's mean is first taken from the sum. With `plus_one`, the weight counts as
+    `1 + weight`. A third type is that of `residual` and `sum`.
 
     ```mlir
     %sum, %normalized = commfuse.all_reduce_norm %x residual %r weight %w
         epsilon 1.0e-5 over [[0, 1]] : tensor<4x64xbf16>, tensor<64xbf16>
+    %wide, %layer = commfuse.all_reduce_norm %x residual %s weight %v bias %b centered
+        epsilon 1.0e-5 over [[0, 1]] : tensor<4x64xbf16>, tensor<64xf32>, tensor<4x64xf32>
     ```
 
     - all_reduce_norm_c1: The input is not empty. Its last dimension is static, a
       multiple of 8, and at most 16384.
-    - all_reduce_norm_c2: `weight` is a vector of that length and element type.
+    - all_reduce_norm_c2: `weight` is a vector of that length, and of that element
+      type or f32.
     - all_reduce_norm_c3: The rules of `all_reduce` hold.
+    - all_reduce_norm_c4: `residual` has the input's shape, and its element type or f32.
   }];
   let arguments = !con((ins CommFuse_GemmTensor:$input,
                             CommFuse_GemmTensor:$residual,
-                            CommFuse_GemmTensor:$weight, F32Attr:$epsilon), choice);
+                            CommFuse_GemmTensor:$weight,
+                            Optional<CommFuse_GemmTensor>:$bias, F32Attr:$epsilon,
+                            UnitAttr:$plus_one, UnitAttr:$centered), choice);
   let results = (outs CommFuse_GemmTensor:$sum, CommFuse_GemmTensor:$normalized);
-  let assemblyFormat =
-      "$input `residual` $residual `weight` $weight `epsilon` $epsilon" #
-      choiceFormat # "type($input) `,` type($weight)";
+  let assemblyFormat = [{
+    $input `residual` $residual `weight` $weight (`plus_one` $plus_one^)? (`bias` $bias^)?
+    (`centered` $centered^)? `epsilon` $epsilon
+  }] # choiceFormat # [{
+    type($input) `,` type($weight) `` custom<ResidualType>(ref(type($input)), type($residual))
+  }];
+  let builders = [OpBuilder<(ins "Type":$sum, "Type":$normalized, "Value":$input,
+      "Value":$residual, "Value":$weight, "::llvm::APFloat":$epsilon, "GroupsAttr":$groups,
+      "AlgorithmsAttr":$algorithms, CArg<"bool", "false">:$required), [{
+    build($_builder, $_state, sum, normalized, input, residual, weight, Value(), epsilon,
+          false, false, groups, algorithms, required);
+  }]>];
   let hasCanonicalizeMethod = 0;
   let extraClassDeclaration = [{
     static bool takesShape(ArrayRef<int64_t> shape);
+    /// Whether an operand of `type` may stand beside an input of `input`'s elements.
+    static bool takesElements(Type type, Type input);
     Reduction getReduction() { return Reduction::Sum; }
     ValueRange getReduced() { return (*this)->getOperands().take_front(); }
   }];

@@ -25,6 +25,10 @@ def CommFuse_Dialect : Dialect {
     ranks, and defaults to the number in the ops' groups, or else to 1.
     `commfuse.version` is the version of the IR, and defaults to 1.
 
+    The compiler lists in `commfuse.rivals` the other ways to run an op, which the
+    machine may time against the chosen one: schedules, tiles of kernels, all-reduce
+    algorithms, or `unit` for all the ways that the op has anyhow.
+
     Each rule below has a label, which also marks its check and its test.
   }];
   let dependentDialects = ["::mlir::arith::ArithDialect",
@@ -106,7 +110,15 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
 
     Without `wgmma` it is the `mma.sync` kernel, for sm_80 and later. With it,
     it is the sm_90a kernel, which has four more warps to move data, and in
-    which `cluster` blocks share each load of the weight.
+    which `cluster` blocks share each load of the weight. The other parameters
+    are for that kernel.
+
+    | With | The kernel |
+    |---|---|
+    | `sharesLhs` | has the blocks of a cluster side by side, and they share the lhs instead |
+    | `pingPong` | has two sets of those warps, which take tiles in turn. One multiplies while the other finishes its results. |
+    | `splits` | cuts K into that many parts for each tile. The block that finishes last adds them, in f32 and in order. |
+    | `sums` | of a `gemm_reduce_scatter` adds the peers' products as it stores the rank's own rows, if each rank's rows are whole clusters of tiles |
 
     ```mlir
     <m = 128, n = 128, k = 32, stages = 4, warpsM = 2, warpsN = 2>
@@ -119,32 +131,47 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
       with `wgmma` 16 whole rows.
     - tile_c3: There are 3 to 8 stages.
     - tile_c4: With `wgmma`, `k` is 64.
-    - tile_c5: `cluster` is 1, or 2 with `wgmma`.
+    - tile_c5: `cluster` is 1, or 2 with `wgmma`. `sharesLhs` needs 2.
+    - tile_c6: `pingPong`, `splits` and `sums` need `wgmma`. There are 1 to 16
+      splits. With `pingPong` there is one, and `m` is 64.
   }];
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
                         "int64_t":$stages, "int64_t":$warpsM,
                         "int64_t":$warpsN,
                         DefaultValuedParameter<"bool", "false">:$wgmma,
-                        DefaultValuedParameter<"int64_t", "1">:$cluster);
+                        DefaultValuedParameter<"int64_t", "1">:$cluster,
+                        DefaultValuedParameter<"bool", "false">:$sharesLhs,
+                        DefaultValuedParameter<"bool", "false">:$pingPong,
+                        DefaultValuedParameter<"int64_t", "1">:$splits,
+                        DefaultValuedParameter<"bool", "false">:$sums);
   let assemblyFormat = "`<` struct(params) `>`";
   let genVerifyDecl = 1;
   let extraClassDeclaration = [{
     static constexpr int64_t kElementBytes = 2;
+    static constexpr int64_t kHopperSharedBytes = 227 << 10;
     /// The end of shared memory tells a block's warps which tiles come next.
     static constexpr int64_t kQueueBytes = 64;
 
-    int64_t getMathThreads() const { return 32 * getWarpsM() * getWarpsN(); }
+    /// The sets of warps that multiply, each with a tile of its own.
+    int64_t countConsumers() const { return getPingPong() ? 2 : 1; }
+    int64_t getTileThreads() const { return 32 * getWarpsM() * getWarpsN(); }
+    int64_t getMathThreads() const { return countConsumers() * getTileThreads(); }
+    /// The tiles of a cluster, in each direction.
+    int64_t getClusterRows() const { return getSharesLhs() ? 1 : getCluster(); }
+    int64_t getClusterColumns() const { return getCluster() / getClusterRows(); }
     int64_t getThreads() const { return getMathThreads() + (getWgmma() ? 128 : 0); }
     int64_t getStageBytes() const {
       return (getM() + getN()) * getK() * kElementBytes;
     }
-    /// Where a wgmma kernel's results wait to be stored. Rows are padded.
+    /// Where a consumer's results wait to be stored. Rows are padded.
     int64_t getStagingBytes() const;
     /// In how many parts a tile of 16-bit results passes through there: 2 if the
     /// stages leave no room for all of it.
     int64_t countStagingPasses() const;
     /// Whether TMA can load this tile of the product's operands.
     bool canLoad(ProductAttr product) const;
+    /// Whether its two halves can hold the same columns of two such weights.
+    bool canPair(ProductAttr product) const;
     int64_t getSharedBytes() const;
     /// Whether each member's rows start a tile of their own, as one TMA load
     /// cannot read both this rank's shard and a peer's.
@@ -153,6 +180,14 @@ def CommFuse_TileAttr : CommFuse_Attr<"Tile", "tile"> {
     }
     /// The rows of tiles that cover `m` rows, in whole clusters.
     int64_t countTileRows(GemmKind kind, int64_t members, int64_t m) const;
+    /// Likewise for the product's columns.
+    int64_t countTileColumns(ProductAttr product) const;
+    int64_t countTiles(const Fusion &fusion) const;
+    /// The rows of clusters that blocks go down before they move right.
+    int64_t getBandHeight(const Fusion &fusion) const;
+    /// `splits` and `sums`, as far as they apply to that op.
+    int64_t countSplits(const Fusion &fusion) const;
+    bool sumsInKernel(const Fusion &fusion) const;
   }];
 }
 
@@ -161,19 +196,21 @@ def CommFuse_ProductAttr : CommFuse_Attr<"Product", "product"> {
   let description = [{
     If `m` varies with the batch, it is the largest. An `epilogue` names a
     `tile.epilogue` that takes each result, and an element of each of that many
-    `epilogueOperands`, to the `storedType`.
+    `epilogueOperands`, to the `storedType`. A `paired` product is two products with
+    two weights, and its epilogue takes a result of each.
   }];
   let parameters = (ins "int64_t":$m, "int64_t":$n, "int64_t":$k,
                         "Type":$inputType, "Type":$resultType,
                         "bool":$transposed, "bool":$bias,
                         OptionalParameter<"StringAttr">:$epilogue,
                         OptionalParameter<"Type">:$storedType,
-                        DefaultValuedParameter<"int64_t", "0">:$epilogueOperands);
+                        DefaultValuedParameter<"int64_t", "0">:$epilogueOperands,
+                        DefaultValuedParameter<"bool", "false">:$paired);
   let builders = [AttrBuilderWithInferredContext<
       (ins "int64_t":$m, "int64_t":$n, "int64_t":$k, "Type":$inputType,
            "Type":$resultType, "bool":$transposed, "bool":$bias), [{
     return $_get(inputType.getContext(), m, n, k, inputType, resultType, transposed, bias,
-                 StringAttr(), Type(), 0);
+                 StringAttr(), Type(), 0, false);
   }]>];
   let assemblyFormat = "`<` struct(params) `>`";
   let extraClassDeclaration = [{

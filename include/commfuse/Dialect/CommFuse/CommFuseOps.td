@@ -7,6 +7,7 @@ include "commfuse/Dialect/CommFuse/AllReduceOps.td"
 include "commfuse/Dialect/CommFuse/AsyncOps.td"
 include "commfuse/Dialect/CommFuse/CommFuseBase.td"
 include "commfuse/Dialect/CommFuse/TableOps.td"
+include "mlir/Interfaces/DestinationStyleOpInterface.td"
 
 def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
   let summary = "The number of the rank that runs this";
@@ -17,6 +18,42 @@ def CommFuse_RankOp : CommFuse_Op<"rank", [Pure]> {
   }];
   let results = (outs Index:$result);
   let assemblyFormat = "attr-dict";
+}
+
+def CommFuse_Elements : AnyTypeOf<[CommFuse_Tensor, AnyMemRef], "tensor or buffer of elements",
+                                  "::mlir::ShapedType">;
+
+def CommFuse_IndexUpdateOp : CommFuse_Op<"index_update", [
+    DestinationStyleOpInterface, DeclareOpInterfaceMethods<MemoryEffectsOpInterface>]> {
+  let summary = "Scatters slices into a tensor";
+  let description = [{
+    Slice i of `updates` along `dim` replaces slice `indices[i]` of `dest`, or is reduced
+    into it. They do so in order, so the bits repeat. An index outside `dest` is skipped.
+
+    ```mlir
+    %y = commfuse.index_update sum %u into %x at %i dim 0
+        : tensor<3x8xf32>, tensor<100x8xf32>, tensor<3xi64> -> tensor<100x8xf32>
+    ```
+
+    - index_update_c1: The sizes are static. `indices` is a vector of i64, and `updates` has the
+      type of `dest` with that length along `dim`.
+    - index_update_c2: The reduction is not `avg`.
+  }];
+  let arguments = (ins OptionalAttr<CommFuse_Reduction>:$reduction, CommFuse_Elements:$updates,
+                       CommFuse_Elements:$dest, CommFuse_Elements:$indices, I64Attr:$dim);
+  let results = (outs Optional<CommFuse_Tensor>:$result);
+  let assemblyFormat = [{
+    ($reduction^)? $updates `into` $dest `at` $indices `dim` $dim attr-dict `:`
+    type($updates) `,` type($dest) `,` type($indices) (`->` type($result)^)?
+  }];
+  let extraClassDeclaration = [{
+    MutableOperandRange getDpsInitsMutable() { return getDestMutable(); }
+    /// The elements of one slice.
+    int64_t countSliceElements();
+    /// On a GPU, so many threads share the slices of `dest`, for each of those elements.
+    int64_t countOwners();
+  }];
+  let hasVerifier = 1;
 }
 
 def CommFuse_ExtentOp : CommFuse_Op<"extent", [Pure]> {
@@ -205,6 +242,32 @@ def CommFuse_GemmOp : CommFuse_Op<"gemm", [Pure]> {
   }];
   let hasVerifier = 1;
   let hasCanonicalizer = 1;
+}
+
+def CommFuse_BatchGemmOp : CommFuse_Op<"batch_gemm", [Pure]> {
+  let summary = "A `gemm` for each pair of matrices, in one call of the library";
+  let description = [{
+    ```mlir
+    %y = commfuse.batch_gemm %q, %k transposed
+        : (tensor<3x4x8xbf16>, tensor<3x2x8xbf16>) -> tensor<3x4x2xf32>
+    ```
+
+    - batch_gemm_c1: The operands and the result have three dimensions, and the same
+      first one. None is 0.
+    - batch_gemm_c2: Their matrices keep the rules of `gemm`.
+  }];
+  let arguments = (ins CommFuse_GemmTensor:$lhs, CommFuse_GemmTensor:$weight,
+                       UnitAttr:$transposed);
+  let results = (outs CommFuse_GemmTensor:$result);
+  let assemblyFormat = [{
+    $lhs `,` $weight (`transposed` $transposed^)? attr-dict `:`
+    functional-type(operands, results)
+  }];
+  let extraClassDeclaration = [{
+    /// Its rows are those of all matrices together.
+    ProductAttr getProduct();
+  }];
+  let hasVerifier = 1;
 }
 
 def CommFuse_AllGatherGemmOp

@@ -13,6 +13,8 @@
 
 namespace mlir::commfuse {
 
+class ProductAttr;
+
 /// The op that all uses of `value` belong to.
 Operation *getOnlyUser(Value value);
 
@@ -49,7 +51,12 @@ Value matchRowAddition(Operation *op, Value matrix);
 Operation *matchEpilogue(Value product);
 /// The tensors that it reads besides the product.
 SmallVector<Value> getEpilogueOperands(Value product, Operation *epilogue);
-/// That op, if `result` is the product of a kernel that will apply it.
+/// Such an op that alone reads two equal products of one lhs, and nothing else.
+Operation *matchGate(ValueRange products, ArrayRef<ProductAttr> shapes);
+/// That op, if `op` is an all_gather_gemm whose kernel will apply it.
+Operation *findAbsorbedGate(Operation *op);
+/// Either kind of op, if `result` is the product of a kernel that will apply
+/// it.
 Operation *findAbsorbedUser(Value result);
 
 } // namespace mlir::commfuse

@@ -12,7 +12,7 @@ include "commfuse/Dialect/Sched/SchedBase.td"
 def Sched_GemmKernelOp : Sched_StepOp<"gemm_kernel",
     (ins Optional<Sched_Channel>:$channel, Variadic<Sched_Buffer>:$buffers,
          CommFuse_GemmKind:$kind, TypedArrayAttrBase<CommFuse_ProductAttr, "products">:$products,
-         CommFuse_TileAttr:$tile, UnitAttr:$keeps_inbox),
+         CommFuse_TileAttr:$tile, UnitAttr:$keeps_inbox, OptionalAttr<CommFuse_Reduction>:$reduction),
     "$kind (`over` $channel^)? `(` $buffers `)` `tile` $tile", "", [AttrSizedOperandSegments]> {
   let summary = "A generated GEMM, which may wait for its rows or send its results";
   let description = [{
@@ -20,6 +20,10 @@ def Sched_GemmKernelOp : Sched_StepOp<"gemm_kernel",
     operands of the epilogues. A `gemm_reduce_scatter` has no result, and a further
     lhs before each further weight. An `all_gather_gemm` releases the channel unless
     it `keeps_inbox`.
+
+    A `paired` product has its second weight in the place of a bias. A
+    `gemm_reduce_scatter` whose tile sums has a result after all, and releases the
+    channel. A tile that splits K takes room for its partial products, last.
 
     - sched_gemm_kernel_c1: It has a channel unless it is a plain `gemm`, and the
       buffers that its products need.
@@ -29,6 +33,7 @@ def Sched_GemmKernelOp : Sched_StepOp<"gemm_kernel",
     SmallVector<ProductAttr> getProductList() {
       return llvm::to_vector(getProducts().getAsRange<ProductAttr>());
     }
+    Fusion getFusion();
   }];
 }
 

@@ -70,13 +70,17 @@ class Sched_Attr<string name, string attrMnemonic> : AttrDef<Sched_Dialect, name
 
 def Sched_KernelAttr : Sched_Attr<"Kernel", "kernel"> {
   let summary = "A GPU kernel and how to launch it";
+  let description = [{
+    A `dependent` kernel itself waits for the one before it, so its launch need not.
+  }];
   let parameters = (ins "StringAttr":$symbol, "int64_t":$blocks, "int64_t":$threads,
                         DefaultValuedParameter<"int64_t", "0">:$sharedBytes,
                         DefaultValuedParameter<"int64_t", "1">:$cluster,
-                        OptionalParameter<"ArrayAttr">:$tensorMaps);
+                        OptionalParameter<"ArrayAttr">:$tensorMaps,
+                        DefaultValuedParameter<"bool", "false">:$dependent);
   let builders = [AttrBuilderWithInferredContext<
       (ins "StringAttr":$symbol, "int64_t":$blocks, "int64_t":$threads), [{
-    return $_get(symbol.getContext(), symbol, blocks, threads, 0, 1, ArrayAttr());
+    return $_get(symbol.getContext(), symbol, blocks, threads, 0, 1, ArrayAttr(), false);
   }]>];
 }
 
@@ -100,8 +104,16 @@ def Sched_RunAttr : Sched_Attr<"Run", "run"> {
 }
 
 def Sched_NormAttr : Sched_Attr<"Norm", "norm"> {
-  let summary = "The RMSNorm after an all-reduce";
-  let parameters = (ins "int64_t":$columns, "FloatAttr":$epsilon);
+  let summary = "The norm after an all-reduce";
+  let description = [{
+    The flags are those of `commfuse.all_reduce_norm`. A wide operand is in f32.
+  }];
+  let parameters = (ins "int64_t":$columns, "FloatAttr":$epsilon,
+                        DefaultValuedParameter<"bool", "false">:$plusOne,
+                        DefaultValuedParameter<"bool", "false">:$bias,
+                        DefaultValuedParameter<"bool", "false">:$centered,
+                        DefaultValuedParameter<"bool", "false">:$wideWeight,
+                        DefaultValuedParameter<"bool", "false">:$wideResidual);
 }
 
 def Sched_StepOpInterface : OpInterface<"StepOpInterface"> {

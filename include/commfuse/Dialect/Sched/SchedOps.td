@@ -15,7 +15,9 @@ def Sched_ScheduleOp : Sched_Op<"schedule", [
   let description = [{
     `label` names its ops in errors and traces. If its sizes vary, it has the
     `commfuse.max_batch` of the functions that execute it. An argument with
-    `sched.in_scratch` is always a whole buffer of the scratch arena.
+    `sched.in_scratch` is always a whole buffer of the scratch arena. With
+    `trial_results`, the machine may run it on synthetic data, and that many of its last
+    arguments are results.
 
     ```mlir
     sched.schedule @copy(%from: memref<8xf32>, %to: memref<8xf32>) attributes {label = "copy"} {
@@ -29,6 +31,7 @@ def Sched_ScheduleOp : Sched_Op<"schedule", [
   }];
   let arguments = (ins SymbolNameAttr:$sym_name, TypeAttrOf<FunctionType>:$function_type,
                        StrAttr:$label, OptionalAttr<CommFuse_GroupsAttr>:$groups,
+                       OptionalAttr<I64Attr>:$trial_results,
                        OptionalAttr<DictArrayAttr>:$arg_attrs,
                        OptionalAttr<DictArrayAttr>:$res_attrs);
   let regions = (region SizedRegion<1>:$body);
@@ -52,6 +55,9 @@ def Sched_AlternativeOp : Sched_Op<"alternative", [
     run. One with a `channel` needs that channel's transport, and on a GPU one with
     a `collective` needs NCCL. All ranks of a group take the same.
 
+    Tuning may prefer a `rival` that is faster, and any other in place of one that is
+    wrong. Only tuning takes a `spare`. `variant` tells apart those of one name.
+
     ```mlir
     sched.alternative "sequence" up_to 32 {
       ...
@@ -62,9 +68,12 @@ def Sched_AlternativeOp : Sched_Op<"alternative", [
     - sched_alternative_c2: At its end, `main` has awaited all steps on other queues.
     - sched_alternative_c3: It communicates only if its schedule has `groups`.
   }];
-  let arguments = (ins StrAttr:$name, OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$up_to);
+  let arguments = (ins StrAttr:$name, OptionalAttr<ConfinedAttr<I64Attr, [IntPositive]>>:$up_to,
+                       OptionalAttr<StrAttr>:$variant, UnitAttr:$spare, UnitAttr:$rival);
   let regions = (region SizedRegion<1>:$region);
-  let assemblyFormat = "$name (`up_to` $up_to^)? $region attr-dict";
+  let assemblyFormat = [{
+    $name ($variant^)? (`up_to` $up_to^)? (`spare` $spare^)? (`rival` $rival^)? $region attr-dict
+  }];
   let hasRegionVerifier = 1;
   let extraClassDeclaration = [{
     /// May be null.

@@ -105,12 +105,15 @@ def Sched_ClearOp : Sched_StepOp<"clear", (ins Sched_Buffer:$start, Index:$bytes
 def Sched_GemmOp : Sched_StepOp<"gemm",
     (ins Index:$rows, Sched_Buffer:$lhs, Sched_Buffer:$weight, Sched_Buffer:$result,
          Optional<Sched_Buffer>:$bias, CommFuse_ProductAttr:$product, UnitAttr:$accumulates,
-         DefaultValuedAttr<I64Attr, "16">:$alignment, DefaultValuedAttr<I64Attr, "0">:$margin),
+         DefaultValuedAttr<I64Attr, "16">:$alignment, DefaultValuedAttr<I64Attr, "0">:$margin,
+         DefaultValuedAttr<I64Attr, "1">:$matrices, UnitAttr:$matrices_vary),
     "$lhs `,` $weight (`bias` $bias^)? `to` $result `rows` $rows $product"> {
   let summary = "The library's GEMM";
   let description = [{
     `product` has the most rows. `alignment` is that of `lhs` and `result`, and
-    `margin` counts the multiprocessors that it leaves to other work.
+    `margin` counts the multiprocessors that it leaves to other work. The rows are those of
+    `matrices` equal matrices, each with its own weight. If `matrices_vary`, fewer rows make
+    fewer matrices, and otherwise shorter ones.
 
     - sched_gemm_c1: It has a `bias` if its product has, and no epilogue.
   }];

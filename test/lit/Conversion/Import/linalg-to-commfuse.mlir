@@ -37,3 +37,12 @@ func.func @batched_and_integer_products_stay(%x: tensor<2x4x4xf32>, %i: tensor<4
   %1 = linalg.matmul ins(%i, %i : tensor<4x4xi32>, tensor<4x4xi32>) outs(%i : tensor<4x4xi32>) -> tensor<4x4xi32>
   return %0, %1 : tensor<2x4x4xf32>, tensor<4x4xi32>
 }
+
+// CHECK-LABEL: @batch
+// CHECK: commfuse.batch_gemm %arg0, %arg0
+// CHECK: linalg.batch_matmul ins(%arg1
+func.func @batch(%x: tensor<3x16x16xf32>, %tiny: tensor<3x8x8xf32>) -> (tensor<3x16x16xf32>, tensor<3x8x8xf32>) {
+  %0 = linalg.batch_matmul ins(%x, %x : tensor<3x16x16xf32>, tensor<3x16x16xf32>) outs(%x : tensor<3x16x16xf32>) -> tensor<3x16x16xf32>
+  %1 = linalg.batch_matmul ins(%tiny, %tiny : tensor<3x8x8xf32>, tensor<3x8x8xf32>) outs(%tiny : tensor<3x8x8xf32>) -> tensor<3x8x8xf32>
+  return %0, %1 : tensor<3x16x16xf32>, tensor<3x8x8xf32>
+}

@@ -33,3 +33,28 @@ func.func @rows(%x: memref<3x100xf32>, %y: memref<3xf32>) {
   linalg.reduce {arith.addf} ins(%x : memref<3x100xf32>) outs(%y : memref<3xf32>) dimensions = [1]
   return
 }
+
+// -----
+
+// One row cannot fill a GPU, so a first kernel sums its parts.
+// CHECK-LABEL: @one_long_row
+// CHECK-COUNT-2: sched.execute
+// CHECK-NOT: sched.execute
+// CHECK: return
+func.func @one_long_row(%x: memref<1x1048576xf32>, %y: memref<1xf32>) {
+  linalg.reduce {arith.addf} ins(%x : memref<1x1048576xf32>) outs(%y : memref<1xf32>) dimensions = [1]
+  return
+}
+
+// -----
+
+// Four threads share the rows of each column.
+// CHECK-LABEL: @scatter
+// CHECK: sched.execute
+// CHECK-NEXT: return
+// CHECK: arith.remui
+// CHECK: blocks = 1, threads = 32
+func.func @scatter(%u: memref<5x8xf32>, %x: memref<100x8xf32>, %i: memref<5xi64>) {
+  commfuse.index_update sum %u into %x at %i dim 0 : memref<5x8xf32>, memref<100x8xf32>, memref<5xi64>
+  return
+}

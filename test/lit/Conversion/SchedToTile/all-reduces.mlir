@@ -14,8 +14,9 @@ func.func @f(%x: tensor<64xbf16>) -> tensor<64xbf16> {
 // -----
 
 // CHECK-LABEL: llvm.func @{{.*}}one_shot
+// Each block signals its own slice, so blocks are counted only at the end.
 // CHECK: tile.await
-// CHECK: tile.count_down
+// CHECK-NOT: tile.count_down
 // CHECK: tile.notify %
 // CHECK: tile.await
 // CHECK: llvm.fadd
@@ -28,10 +29,10 @@ func.func @f(%x: tensor<64xbf16>) -> tensor<64xbf16> {
 // -----
 
 // CHECK-LABEL: llvm.func @{{.*}}two_shot
-// CHECK: tile.count_down
+// CHECK-NOT: tile.count_down
 // CHECK: tile.notify %
 // CHECK: tile.await
-// CHECK: tile.count_down
+// CHECK-NOT: tile.count_down
 // CHECK: tile.notify %
 // CHECK: tile.await
 // CHECK: tile.count_down
@@ -44,6 +45,7 @@ func.func @f(%x: tensor<64xbf16>) -> tensor<64xbf16> {
 
 // CHECK: chip = "sm_90"
 // CHECK-LABEL: llvm.func @{{.*}}multimem
+// CHECK: griddepcontrol
 // CHECK: multimem.ld_reduce
 // CHECK: multimem.st
 func.func @f(%x: tensor<64xbf16>) -> tensor<64xbf16> {

@@ -151,3 +151,11 @@ func.func @wait_c1(%x: tensor<8xf32>, %i: tensor<8xi32>, %odd: tensor<7xf32>) {
   %0 = commfuse.wait %t : tensor<8xf32>
   return
 }
+
+// -----
+
+func.func @all_reduce_norm_c4(%x: tensor<8xbf16>, %r: tensor<8xf16>) {
+  // expected-error @+1 {{needs a residual of 'tensor<8xbf16>', or the same in f32}}
+  %0:2 = commfuse.all_reduce_norm %x residual %r weight %x epsilon 0.5 over [[0, 1]] : tensor<8xbf16>, tensor<8xbf16>, tensor<8xf16>
+  return
+}

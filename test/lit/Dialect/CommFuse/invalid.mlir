@@ -378,3 +378,99 @@ func.func private @schedule_c1() attributes {a = #commfuse.schedule<sequence, ch
 
 // expected-error @+1 {{a pipeline has 1 to 64 chunks}}
 func.func private @schedule_c1() attributes {a = #commfuse.schedule<pipeline, chunks = 65>}
+
+// -----
+
+func.func @tile_c5(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{only a cluster of 2 blocks can share the lhs}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 64, stages = 3, warpsM = 4, warpsN = 1, wgmma = true, sharesLhs = true> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c6(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{pingPong, splits and sums need wgmma}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 32, stages = 3, warpsM = 2, warpsN = 2, splits = 2> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c6(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{a tile has 1 to 16 splits}}
+  %0 = commfuse.gemm %x, %w tile <m = 64, n = 64, k = 64, stages = 3, warpsM = 4, warpsN = 1, wgmma = true, splits = 17> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @tile_c6(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{with pingPong one split and 64 rows}}
+  %0 = commfuse.gemm %x, %w tile <m = 128, n = 64, k = 64, stages = 3, warpsM = 8, warpsN = 1, wgmma = true, pingPong = true> : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @rivals(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{must be a list, on a GEMM or a collective}}
+  %0 = commfuse.gemm %x, %w {commfuse.rivals = 1} : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @rivals(%x: tensor<8x8xf16>, %w: tensor<8x8xf16>) {
+  // expected-error @+1 {{cannot have the rival 1}}
+  %0 = commfuse.gemm %x, %w {commfuse.rivals = [1]} : (tensor<8x8xf16>, tensor<8x8xf16>) -> tensor<8x8xf16>
+  return
+}
+
+// -----
+
+func.func @batch_gemm_c1(%x: tensor<2x8x8xf16>, %w: tensor<3x8x8xf16>) {
+  // expected-error @+1 {{needs two equally long batches}}
+  %0 = commfuse.batch_gemm %x, %w : (tensor<2x8x8xf16>, tensor<3x8x8xf16>) -> tensor<2x8x8xf16>
+  return
+}
+
+// -----
+
+func.func @batch_gemm_c2(%x: tensor<2x8x8xf16>, %w: tensor<2x4x8xf16>) {
+  // expected-error @+1 {{cannot multiply}}
+  %0 = commfuse.batch_gemm %x, %w : (tensor<2x8x8xf16>, tensor<2x4x8xf16>) -> tensor<2x8x8xf16>
+  return
+}
+
+// -----
+
+func.func @index_update_c1(%x: tensor<8xf32>, %i: tensor<8xi32>) {
+  // expected-error @+1 {{a vector of i64 indices}}
+  %0 = commfuse.index_update %x into %x at %i dim 0 : tensor<8xf32>, tensor<8xf32>, tensor<8xi32> -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @index_update_c1(%x: tensor<8xf32>, %i: tensor<8xi64>) {
+  // expected-error @+1 {{has no dimension -1}}
+  %0 = commfuse.index_update %x into %x at %i dim -1 : tensor<8xf32>, tensor<8xf32>, tensor<8xi64> -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @index_update_c1(%x: tensor<8xf32>, %i: tensor<3xi64>) {
+  // expected-error @+1 {{needs updates of 'tensor<3xf32>'}}
+  %0 = commfuse.index_update %x into %x at %i dim 0 : tensor<8xf32>, tensor<8xf32>, tensor<3xi64> -> tensor<8xf32>
+  return
+}
+
+// -----
+
+func.func @index_update_c2(%x: tensor<8xf32>, %i: tensor<8xi64>) {
+  // expected-error @+1 {{cannot take an average}}
+  %0 = commfuse.index_update avg %x into %x at %i dim 0 : tensor<8xf32>, tensor<8xf32>, tensor<8xi64> -> tensor<8xf32>
+  return
+}

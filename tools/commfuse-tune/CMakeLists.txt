@@ -1,0 +1,2 @@
+commfuse_library(CommFuseTuning Trials.cpp LINK CommFusePipelines)
+commfuse_tool(commfuse-tune commfuseTuneMain CommFuseFrontend CommFuseTuning commfuse_runtime)
