@@ -22,6 +22,11 @@ FirstError &asFirstError(const Mapping &memory) {
   return *reinterpret_cast<FirstError *>(memory.data());
 }
 
+/// Whether a child has ended as it does after an error of its own.
+bool hasReported(int status) {
+  return WIFEXITED(status) && WEXITSTATUS(status) == 1;
+}
+
 [[noreturn]] void throwInterrupted(int signal) {
   throw Exit{128 + signal, concat("interrupted by SIG", sigabbrev_np(signal))};
 }
@@ -93,8 +98,6 @@ void Children::start(std::string name, const std::function<void()> &work) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (getppid() != parent)
     _exit(1);
-  // Where Yama is on, this lets the ranks read each other's tensors.
-  prctl(PR_SET_PTRACER, parent);
   sigset_t none;
   sigemptyset(&none);
   sigprocmask(SIG_SETMASK, &none, nullptr);
@@ -126,8 +129,9 @@ void Children::reapFinished() {
       ++child;
       continue;
     }
-    // A killed rank is the cause of the errors that others report.
-    if (status != 0 && (!failed || WIFSIGNALED(status))) {
+    // A rank that has died is the cause of the errors that others report.
+    if (status != 0 &&
+        (!failed || WIFSIGNALED(status) || hasReported(failed->second))) {
       failed = {child->second, status};
       isProgram = child->first == processGroup;
     }
@@ -140,7 +144,8 @@ void Children::reapFinished() {
   checkInterrupted();
   if (WIFSIGNALED(status))
     fail(name, " died: ", strsignal(WTERMSIG(status)));
-  if (FirstError &first = asFirstError(firstError); first.written)
+  if (FirstError &first = asFirstError(firstError);
+      first.written && hasReported(status))
     fail(first.text);
   if (isProgram)
     throw Exit{WEXITSTATUS(status)};
