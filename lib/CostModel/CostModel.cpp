@@ -6,6 +6,7 @@
 #include "commfuse/CostModel/AllReduces.h"
 #include "commfuse/CostModel/Kernels.h"
 #include "commfuse/CostModel/Measurements.h"
+#include "commfuse/CostModel/Tiles.h"
 #include "commfuse/Dialect/CommFuse/Reductions.h"
 
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
@@ -19,10 +20,18 @@ using namespace mlir::commfuse;
 struct CostModel::Known {
   DenseMap<Attribute, OwningOpRef<sched::ScheduleOp>> schedules;
   DenseMap<std::pair<Attribute, int64_t>, ScheduleTimes> times;
+  DenseMap<Attribute, SmallVector<TileAttr>> tiles;
 };
 
 CostModel::CostModel(TargetProfile profile)
     : known(std::make_shared<Known>()), profile(std::move(profile)) {}
+
+SmallVector<TileAttr> CostModel::getTiles(const Fusion &fusion) const {
+  auto [entry, isNew] = known->tiles.try_emplace(fusion.getKey());
+  if (isNew)
+    entry->second = commfuse::getTiles(profile, fusion);
+  return entry->second;
+}
 
 int64_t CostModel::countNodes(GroupsAttr groups) const {
   int64_t most = 1;

@@ -31,6 +31,9 @@ public:
 
   const TargetProfile &getProfile() const { return profile; }
 
+  /// Those that suit the op on this target.
+  SmallVector<TileAttr> getTiles(const Fusion &fusion) const;
+
   /// A kernel that reads and writes `bytes` in all.
   double streamingUs(double bytes) const;
   double copiesUs(ArrayRef<LayoutCopy> copies) const;

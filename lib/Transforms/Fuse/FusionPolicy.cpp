@@ -58,7 +58,7 @@ std::string mlir::commfuse::explainMissingKernel(const CostModel &model,
   }
   if (written)
     return explainUnusableTile(profile, fusion.products, written);
-  if (getTiles(profile, fusion).empty())
+  if (model.getTiles(fusion).empty())
     return formatv("no tile fits the shared memory of {0}", profile.name);
   return "";
 }
@@ -93,7 +93,7 @@ mlir::commfuse::rankTiles(const CostModel &model, const Fusion &fusion,
                           function_ref<double(TileAttr)> timeOf) {
   if (written)
     return {written};
-  SmallVector<TileAttr> tiles = getTiles(model.getProfile(), fusion);
+  SmallVector<TileAttr> tiles = model.getTiles(fusion);
   ScheduleAttr kernel =
       fusion.groups
           ? ScheduleAttr::get(fusion.groups.getContext(), ScheduleKind::Kernel)
