@@ -2,6 +2,8 @@
 
 #include "KernelBuilder.h"
 
+#include "commfuse/Support/Branches.h"
+
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "llvm/Support/SaveAndRestore.h"
 
@@ -241,15 +243,7 @@ Value KernelBuilder::emitAssembly(Type result, ValueRange operands,
 
 void KernelBuilder::emitIf(Int condition, function_ref<void()> body,
                            function_ref<void()> otherwise) {
-  auto branch =
-      scf::IfOp::create(*this, Value(condition), static_cast<bool>(otherwise));
-  InsertionGuard guard(*this);
-  setInsertionPoint(branch.thenYield());
-  body();
-  if (!otherwise)
-    return;
-  setInsertionPoint(branch.elseYield());
-  otherwise();
+  createBranch(*this, condition, body, otherwise);
 }
 
 Value KernelBuilder::emitIfOrZero(Int condition, Type type,

@@ -73,6 +73,9 @@ bool hasContiguousParts(ShapedType type, int64_t dim);
 /// `tensor` has.
 Value createReshape(OpBuilder &builder, Location loc, Value tensor,
                     ArrayRef<int64_t> shape);
+/// Dimension i of the result is dimension `order[i]` of `tensor`.
+Value createTranspose(OpBuilder &builder, Location loc, Value tensor,
+                      ArrayRef<int64_t> order);
 
 struct Fusion;
 

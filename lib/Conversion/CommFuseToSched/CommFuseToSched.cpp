@@ -25,12 +25,8 @@ using namespace mlir::commfuse;
 /// Views `tensor` as `first` x `second` x `rest`, and swaps the first two.
 static Value swapLeadingDims(OpBuilder &builder, Location loc, Value tensor,
                              int64_t first, int64_t second, int64_t rest) {
-  RankedTensorType largest = getLargestType(tensor);
   Value view = createReshape(builder, loc, tensor, {first, second, rest});
-  Value init = createEmpty(builder, loc, largest.clone({second, first, rest}),
-                           largest.getNumElements());
-  return linalg::TransposeOp::create(builder, loc, view, init, {1, 0, 2})
-      ->getResult(0);
+  return createTranspose(builder, loc, view, {1, 0, 2});
 }
 
 namespace {

@@ -9,7 +9,6 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 #include "mlir/IR/Matchers.h"
 
 namespace mlir::commfuse {
@@ -95,14 +94,9 @@ static Indexed arrange(ImplicitLocOpBuilder &builder, const Indexed &source,
     return source;
   auto permutation = llvm::map_to_vector(
       loops, [&](int64_t loop) { return source.find(loop); });
-  auto type =
-      RankedTensorType::get(applyPermutation(source.getShape(), permutation),
-                            getElementTypeOrSelf(source.tensor));
-  Value init = createEmpty(builder, builder.getLoc(), type,
-                           getLargestType(source.tensor).getNumElements());
-  auto transpose =
-      linalg::TransposeOp::create(builder, source.tensor, init, permutation);
-  return {transpose->getResult(0), llvm::to_vector(loops)};
+  return {
+      createTranspose(builder, builder.getLoc(), source.tensor, permutation),
+      llvm::to_vector(loops)};
 }
 
 static Value widen(ImplicitLocOpBuilder &builder, Value tensor, Type element) {

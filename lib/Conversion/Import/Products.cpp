@@ -9,7 +9,6 @@
 #include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
-#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 using namespace mlir::commfuse;
@@ -102,13 +101,10 @@ static Value createVaryingSum(ImplicitLocOpBuilder &b, Matrices lhs,
 static Value arrangeByRows(ImplicitLocOpBuilder &b, Matrices lhs) {
   if (!lhs.transposed)
     return lhs.tensor;
-  RankedTensorType type = typeOf(lhs.tensor);
-  auto order = llvm::to_vector(llvm::seq(type.getRank()));
-  std::swap(order.back(), order[type.getRank() - 2]);
-  Value init = createEmpty(b, b.getLoc(),
-                           type.clone(applyPermutation(type.getShape(), order)),
-                           getLargestType(lhs.tensor).getNumElements());
-  return linalg::TransposeOp::create(b, lhs.tensor, init, order)->getResult(0);
+  int64_t rank = typeOf(lhs.tensor).getRank();
+  auto order = llvm::to_vector(llvm::seq(rank));
+  std::swap(order[rank - 1], order[rank - 2]);
+  return createTranspose(b, b.getLoc(), lhs.tensor, order);
 }
 
 static Value createProduct(ImplicitLocOpBuilder &b, Matrices lhs,

@@ -2,7 +2,9 @@
 
 #include "commfuse/Dialect/CommFuse.h"
 
+#include "mlir/Dialect/Linalg/IR/Linalg.h"
 #include "mlir/Dialect/Tensor/IR/Tensor.h"
+#include "mlir/Dialect/Utils/IndexingUtils.h"
 
 using namespace mlir;
 
@@ -64,4 +66,14 @@ Value mlir::commfuse::createReshape(OpBuilder &builder, Location loc,
   Value flat =
       createReshape(builder, loc, tensor, {countElements(from.getShape())});
   return createReshape(builder, loc, flat, shape);
+}
+
+Value mlir::commfuse::createTranspose(OpBuilder &builder, Location loc,
+                                      Value tensor, ArrayRef<int64_t> order) {
+  auto type = cast<RankedTensorType>(tensor.getType());
+  Value init = createEmpty(builder, loc,
+                           type.clone(applyPermutation(type.getShape(), order)),
+                           getLargestType(tensor).getNumElements());
+  return linalg::TransposeOp::create(builder, loc, tensor, init, order)
+      ->getResult(0);
 }

@@ -2,6 +2,8 @@
 
 #include "ScheduleBuilder.h"
 
+#include "commfuse/Support/Branches.h"
+
 #include "mlir/Dialect/Arith/IR/Arith.h"
 #include "mlir/Dialect/SCF/IR/SCF.h"
 #include "mlir/Dialect/Utils/StaticValueUtils.h"
@@ -219,13 +221,5 @@ void ScheduleBuilder::forEach(int64_t from, int64_t to,
 
 void ScheduleBuilder::when(Value condition, function_ref<void()> body,
                            function_ref<void()> otherwise) {
-  auto branch =
-      scf::IfOp::create(*this, condition, static_cast<bool>(otherwise));
-  InsertionGuard guard(*this);
-  setInsertionPoint(branch.thenYield());
-  body();
-  if (!otherwise)
-    return;
-  setInsertionPoint(branch.elseYield());
-  otherwise();
+  createBranch(*this, condition, body, otherwise);
 }
